@@ -1,0 +1,44 @@
+"""Device facts and tensor layout for the kernel back ends."""
+
+import functools
+from typing import NamedTuple
+
+import torch
+
+
+class Card(NamedTuple):
+    """What launch settings depend on."""
+
+    capability: int  # 90 for SM90
+    shared_bytes: int  # the most that one block may use
+
+
+@functools.cache
+def card(device: torch.device) -> Card:
+    """The card behind `device`. Interpreted kernels on the CPU take the settings of an H100."""
+    if device.type != "cuda":
+        return Card(90, 227 * 1024)
+    properties = torch.cuda.get_device_properties(device)
+    return Card(10 * properties.major + properties.minor, properties.shared_memory_per_block_optin)
+
+
+def rows(tensor: torch.Tensor, leading: int = 2) -> tuple[torch.Tensor, int]:
+    """`tensor` as evenly spaced dense rows, and their spacing in elements; the first `leading` axes count rows.
+
+    A slice of a wider tensor is returned as it is. Any other layout is copied.
+    """
+    shape, strides = tensor.shape, tensor.stride()
+    width = 1
+    even = True
+    for axis in range(len(shape) - 1, leading - 1, -1):
+        even = even and (shape[axis] == 1 or strides[axis] == width)
+        width *= shape[axis]
+    spacing, count = None, 1
+    for axis in range(leading - 1, -1, -1):
+        if shape[axis] != 1:
+            spacing = strides[axis] if spacing is None else spacing
+            even = even and strides[axis] == spacing * count
+            count *= shape[axis]
+    if not even or (spacing is not None and spacing < width):
+        return tensor.contiguous(), width
+    return tensor, width if spacing is None else spacing

@@ -1,0 +1,65 @@
+"""The vocabulary that ops, autograd and back ends share, and the contract of a back end.
+
+Letters: B rows, T tokens, N sequences, Hk key heads, Hv value heads, K key size, V value size. Value head h reads
+key head h // (Hv // Hk). A state is [N, Hv, K, V]; a convolution state is [N, channels, 4], raw inputs, newest last.
+
+A back end is a package with `decline(request) -> str | None` and the functions below. Its arguments are already
+validated and have their public shapes, but may have any strides. `cu_seqlens` is None for B sequences of T tokens,
+or else an int32 or int64 tensor on the inputs' device (B is then 1); on a GPU its values are unchecked.
+
+Every back end, without gradients:
+
+    recurrent_rule(q, k, v, g, beta, initial_state, cu_seqlens, scale, l2norm, final) -> (o, state | None)
+    decode_pool(mixed_qkv, a, b, A_log, dt_bias, state, state_indices, output, scale, l2norm) -> None
+    chunk_cumsum(g, cu_seqlens, chunk_size, reverse) -> Tensor
+    group_reduce(buffer, groups) -> Tensor
+
+The reference gives `chunk_rule`, `mixer` and `norm` as plain PyTorch, which autograd differentiates. A kernel back
+end gives a forward and a backward for each instead. A forward returns its results, then whatever its backward wants
+kept. A backward takes the results' gradients, the kept list and the forward's arguments, and returns one gradient
+for each floating input. In these lists an absent tensor is `absent(...)`, as a custom op cannot return None.
+
+    rule_forward(q, k, v, g, beta, initial_state, cu_seqlens, scale, l2norm, final) -> [o, state, *kept]
+    rule_backward(do, dstate, kept, <the forward's arguments>) -> [dq, dk, dv, dg, dbeta, dinitial_state]
+    mixer_forward(x, z, a, b, conv_weight, A_log, dt_bias, norm_weight, conv_state, initial_state,
+                  cu_seqlens, key_dim, eps, gate, beta_scale, final) -> [y, conv_state, state, *kept]
+    mixer_backward(dy, dconv_state, dstate, kept, <the forward's arguments>) -> [dx, ..., dinitial_state]
+    norm_forward(x, y, weight, bias, layer, eps, zero_centered) -> [out, *kept]
+    norm_backward(dout, kept, <the forward's arguments>) -> [dx, dy, dweight, dbias]
+
+`mixer_step` has the arguments of `mixer_forward` and returns [y, conv_state, state]: one token, no backward.
+"""
+
+from typing import Literal, NamedTuple
+
+import torch
+
+CONV_WIDTH = 4
+L2_EPS = 1e-6
+GATES = ("silu", "sigmoid")
+KERNEL_DTYPES = (torch.bfloat16, torch.float16, torch.float32)
+
+Op = Literal[
+    "chunk_gated_delta_rule",
+    "fused_recurrent_gated_delta_rule",
+    "gated_delta_mixer",
+    "gdn_decode_pool",
+    "chunk_local_cumsum",
+    "group_reduce_vector",
+    "norm",
+]
+
+
+class Request(NamedTuple):
+    """All that the choice of a back end depends on; never a length. The small ops leave the head sizes at 0."""
+
+    op: Op
+    device: torch.device
+    dtype: torch.dtype
+    key_dim: int = 0
+    value_dim: int = 0
+
+
+def absent(like: torch.Tensor) -> torch.Tensor:
+    """The stand-in for None in a list that a custom op returns."""
+    return like.new_empty(0)

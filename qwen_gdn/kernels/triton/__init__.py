@@ -1,0 +1,55 @@
+"""The Triton back end, for SM80 and later. Importing this package does not import Triton; its functions do."""
+
+import importlib
+import importlib.util
+import os
+import shutil
+from typing import Any
+
+import torch
+
+from qwen_gdn.kernels.launch import card
+from qwen_gdn.kernels.spec import KERNEL_DTYPES, Request
+
+HEAD_SIZES = range(64, 257)
+
+_MODULES = {
+    "tracing": "runtime",
+    "rule_forward": "rule",
+    "rule_backward": "rule",
+    "mixer_forward": "mixer",
+    "mixer_backward": "mixer",
+    "mixer_step": "mixer",
+    "recurrent_rule": "recurrent",
+    "decode_pool": "recurrent",
+    "norm_forward": "norm",
+    "norm_backward": "norm",
+    "chunk_cumsum": "cumsum",
+    "group_reduce": "group_sum",
+}
+
+
+def decline(request: Request) -> str | None:
+    """Why this back end cannot serve `request`, or None if it can."""
+    interpreted = request.device.type == "cpu" and os.environ.get("TRITON_INTERPRET") == "1"
+    if not interpreted:
+        if request.device.type != "cuda" or torch.version.hip:
+            return "it needs an NVIDIA GPU"
+        if (capability := card(request.device).capability) < 80:
+            return f"it needs SM80 or later, and this card is SM{capability}"
+        if not (os.environ.get("CC") or shutil.which("gcc") or shutil.which("clang")):
+            return "Triton builds its launcher with a C compiler; install gcc, or name one in CC"
+    if importlib.util.find_spec("triton") is None:
+        return "Triton is not installed"
+    if request.dtype not in KERNEL_DTYPES:
+        return f"it takes bfloat16, float16 and float32, not {request.dtype}"
+    if request.key_dim and not (request.key_dim in HEAD_SIZES and request.value_dim in HEAD_SIZES):
+        return f"it takes head sizes from 64 to 256, not {request.key_dim} and {request.value_dim}"
+    return None
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _MODULES:
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    function = globals()[name] = getattr(importlib.import_module(f"{__name__}.{_MODULES[name]}"), name)
+    return function
