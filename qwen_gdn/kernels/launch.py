@@ -5,6 +5,8 @@ from typing import NamedTuple
 
 import torch
 
+_WIDEST = 2**24  # offsets within a tile of up to 128 rows stay in 32 bits
+
 
 class Card(NamedTuple):
     """What launch settings depend on."""
@@ -33,12 +35,10 @@ def rows(tensor: torch.Tensor, leading: int = 2) -> tuple[torch.Tensor, int]:
     for axis in range(len(shape) - 1, leading - 1, -1):
         even = even and (shape[axis] == 1 or strides[axis] == width)
         width *= shape[axis]
-    spacing, count = None, 1
-    for axis in range(leading - 1, -1, -1):
-        if shape[axis] != 1:
-            spacing = strides[axis] if spacing is None else spacing
-            even = even and strides[axis] == spacing * count
-            count *= shape[axis]
-    if not even or (spacing is not None and spacing < width):
-        return tensor.contiguous(), width
-    return tensor, width if spacing is None else spacing
+    spacing, count = strides[leading - 1], shape[leading - 1]
+    for axis in range(leading - 2, -1, -1):
+        even = even and (shape[axis] == 1 or strides[axis] == spacing * count)
+        count *= shape[axis]
+    if even and (spacing == width or width < spacing <= _WIDEST):
+        return tensor, spacing
+    return tensor.contiguous(), width

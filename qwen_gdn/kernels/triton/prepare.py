@@ -1,0 +1,159 @@
+"""All that a chunk needs and that does not depend on the state; a program owns one (chunk, value head).
+
+    G = cumsum(g)    D_ij = exp(G_i - G_j) for i >= j    P = D * (Q K^T)    A = inverse(I + strict_lower(beta D * K K^T))
+
+Q and K stand for the rows of q and k times their row scales: `scale`, and the L2 norm where the rule applies it. The
+rows are never rescaled in memory, which would round them again: the scales ride on P, A and the per-token factors.
+"""
+
+from typing import NamedTuple
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from qwen_gdn.kernels.triton.maths import L2_EPS, LOG2_E, dot, gates, load_tile, store_tile
+from qwen_gdn.kernels.triton.operands import Operands
+from qwen_gdn.kernels.triton.runtime import launch
+from qwen_gdn.kernels.triton.sequences import SIZES, find_chunk
+
+# The rows of `factors` [slots, Hv, FACTORS, C]. Tokens past a sequence's end have beta = g = 0.
+BETA = tl.constexpr(0)
+Q_DECAY = tl.constexpr(1)  # exp(G) times q's row scale
+K_DECAY = tl.constexpr(2)  # exp(G) times k's row scale
+K_TAIL = tl.constexpr(3)  # exp(G_last - G) times k's row scale
+THROUGH = tl.constexpr(4)  # exp(G_last), in the first entry alone
+G_HIGH = tl.constexpr(5)  # this row and the next three are written for the backward pass alone
+G_LOW = tl.constexpr(6)
+Q_SCALE = tl.constexpr(7)
+K_SCALE = tl.constexpr(8)
+FACTORS = tl.constexpr(9)
+
+# Makes g = -inf safe, and bounds G so that it keeps its low bits. exp(-30) is far below every dtype's rounding.
+STRONGEST_DECAY = tl.constexpr(-30.0)
+
+
+@triton.jit
+def decay_matrix(high, low, SPLIT: tl.constexpr):
+    """D, from G in base 2. The mask comes before the exponential, which would overflow above the diagonal."""
+    t = tl.arange(0, high.shape[0])
+    exponent = high[:, None] - high[None, :]
+    if SPLIT:
+        exponent += low[:, None] - low[None, :]
+    return tl.exp2(tl.where(t[:, None] >= t[None, :], exponent, float("-inf")))
+
+
+@triton.constexpr_function
+def _log2(size: int) -> int:
+    return size.bit_length() - 1
+
+
+@triton.jit
+def _invert(negated, C: tl.constexpr, OPERAND: tl.constexpr):
+    """inverse(I - negated) for a strictly lower matrix, by merging diagonal blocks of 2, 4, 8, ... rows.
+
+    With M the block-diagonal inverse so far, each pair's lower-left block is M negated M. Every factor is a true
+    inverse and so bounded; powers of the matrix would overflow for nearly parallel keys.
+    """
+    t = tl.arange(0, C)
+    apart = t[:, None] ^ t[None, :]
+    inverse = tl.where(apart == 0, 1.0, tl.where(apart == 1, negated, 0.0))
+    coupling = negated.to(OPERAND)
+    for level in range(1, _log2(C)):
+        blocks = inverse.to(OPERAND)
+        corners = tl.where((apart >> level) == 1, dot(blocks, coupling), 0.0)
+        inverse = dot(corners.to(OPERAND), blocks, inverse)
+    return inverse
+
+
+@triton.jit(do_not_specialize=["decay", "write", "A_log", "dt_bias", *SIZES])
+def _prepare(
+    q, k, decay, write, A_log, dt_bias, beta_scale, scale, factors, scores, inverse, cu, sequences, tokens, length,
+    HK: tl.constexpr, HV: tl.constexpr, K: tl.constexpr, V: tl.constexpr, C: tl.constexpr, BK: tl.constexpr,
+    Q_STRIDE: tl.constexpr, K_STRIDE: tl.constexpr, V_STRIDE: tl.constexpr,
+    DECAY_STRIDE: tl.constexpr, WRITE_STRIDE: tl.constexpr, L2NORM: tl.constexpr,
+):  # fmt: skip
+    slot, head = tl.program_id(0) // HV, tl.program_id(0) % HV
+    _, first, _, count = find_chunk(slot, cu, sequences, tokens, length, C)
+    if count <= 0:
+        return
+    FP32: tl.constexpr = q.dtype.element_ty == tl.float32
+    t = tl.arange(0, C)
+    live = t < count
+
+    g = tl.load(decay + first * DECAY_STRIDE + head + t * DECAY_STRIDE, mask=live, other=0.0).to(tl.float32)
+    beta = tl.load(write + first * WRITE_STRIDE + head + t * WRITE_STRIDE, mask=live, other=0.0).to(tl.float32)
+    if A_log is not None:
+        g, beta = gates(g, beta, tl.load(A_log + head), tl.load(dt_bias + head), beta_scale)
+        g, beta = tl.where(live, g, 0.0), tl.where(live, beta, 0.0)
+
+    q += first * Q_STRIDE + head // (HV // HK) * K
+    k += first * K_STRIDE + head // (HV // HK) * K
+    qk, kk = tl.zeros((C, C), tl.float32), tl.zeros((C, C), tl.float32)
+    q_square, k_square = tl.zeros((C,), tl.float32), tl.zeros((C,), tl.float32)
+    for column in tl.static_range(0, K, BK):
+        queries = load_tile(q, Q_STRIDE, t, live, column + tl.arange(0, BK), K)
+        keys = load_tile(k, K_STRIDE, t, live, column + tl.arange(0, BK), K)
+        qk = dot(queries, tl.trans(keys), qk)
+        if inverse is not None:
+            kk = dot(keys, tl.trans(keys), kk)
+        if L2NORM:
+            q_square += tl.sum(queries.to(tl.float32) * queries.to(tl.float32), 1)
+            k_square += tl.sum(keys.to(tl.float32) * keys.to(tl.float32), 1)
+    q_scale, k_scale = tl.full((C,), 1.0, tl.float32) * scale, tl.full((C,), 1.0, tl.float32)
+    if L2NORM:
+        q_scale, k_scale = q_scale * tl.rsqrt(q_square + L2_EPS), tl.rsqrt(k_square + L2_EPS)
+
+    # Differences of G lose digits under strong decay. For fp32, G is a part on a grid, summed exactly, plus the rest.
+    g = tl.where(g < STRONGEST_DECAY, STRONGEST_DECAY, g) * LOG2_E
+    coarse = tl.floor(g * 1024.0 + 0.5) * (1.0 / 1024.0) if FP32 else g
+    high = tl.cumsum(coarse, 0)
+    low = tl.cumsum(g - coarse, 0) if FP32 else tl.zeros((C,), tl.float32)
+    high_last = tl.sum(tl.where(t == C - 1, high, 0.0))
+    low_last = tl.sum(tl.where(t == C - 1, low, 0.0)) if FP32 else 0.0
+    since_start = tl.exp2(high + low)
+
+    factors += tl.program_id(0).to(tl.int64) * (FACTORS * C)
+    tl.store(factors + BETA * C + t, beta)
+    tl.store(factors + Q_DECAY * C + t, since_start * q_scale)
+    tl.store(factors + K_DECAY * C + t, since_start * k_scale)
+    tl.store(factors + K_TAIL * C + t, tl.exp2((high_last - high) + (low_last - low)) * k_scale)
+    tl.store(factors + THROUGH * C, tl.exp2(high_last + low_last))
+
+    decays = decay_matrix(high, low, FP32) * k_scale[None, :]
+    square = (head.to(tl.int64) * tokens + first) * C
+    store_tile(scores + square, C, t, live, t, C, qk * decays * q_scale[:, None])
+    if inverse is not None:
+        negated = tl.where(t[:, None] > t[None, :], kk * decays * -(beta * k_scale)[:, None], 0.0)
+        # The inverse's entries are at most about 2, where fp16 keeps three more bits than bf16.
+        store_tile(inverse + square, C, t, live, t, C, _invert(negated, C, tl.float32 if FP32 else tl.float16))
+    else:
+        tl.store(factors + G_HIGH * C + t, high)
+        tl.store(factors + Q_SCALE * C + t, q_scale)
+        if FP32:
+            tl.store(factors + G_LOW * C + t, low)
+        if L2NORM:
+            tl.store(factors + K_SCALE * C + t, k_scale)
+
+
+class Chunks(NamedTuple):
+    """Per-token factors [slots, Hv, FACTORS, C], and the rows of P and A, each [Hv, tokens, C]."""
+
+    factors: Tensor
+    scores: Tensor
+    inverse: Tensor
+
+
+def prepare(ops: Operands, kept_inverse: Tensor | None = None) -> Chunks:
+    """The backward pass hands back the forward's inverse, the one costly part, and gets the rest anew."""
+    heads, chunk, slots = ops.layout["HV"], ops.settings.chunk, ops.slots
+    factors = ops.q.new_empty((slots, heads, FACTORS.value, chunk), dtype=torch.float32)
+    scores = ops.q.new_empty((heads, ops.sequences.tokens, chunk))
+    inverse = torch.empty_like(scores) if kept_inverse is None else kept_inverse
+    launch(
+        _prepare, slots * heads,
+        ops.q, ops.k, *ops.gates.arguments, ops.scale, factors, scores, inverse if kept_inverse is None else None,
+        *ops.sequences, C=chunk, L2NORM=ops.l2norm, **ops.layout, **ops.gates.strides, **ops.settings.prepare,
+    )  # fmt: skip
+    return Chunks(factors, scores, inverse)

@@ -1,0 +1,107 @@
+"""The gated delta rule a token at a time, in fp32; a program owns one (sequence, value head, V tile).
+
+    S <- exp(g) S;    u = beta (v - S^T k);    S <- S + k u^T;    o = scale S^T q
+
+It serves the recurrent rule, the mixer's one-token step and the slot pool, whose states it updates in place.
+"""
+
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from qwen_gdn.kernels.triton.maths import L2_EPS, gates, within
+from qwen_gdn.kernels.triton.operands import Operands, gates_of, mixed_operands, operands_of
+from qwen_gdn.kernels.triton.runtime import cdiv, launch
+from qwen_gdn.kernels.triton.sequences import SIZES, find_sequence, sequences_of
+
+
+@triton.jit(
+    do_not_specialize=["decay", "write", "A_log", "dt_bias", "has_initial", "wants_final", "slots", "pool_size", *SIZES]
+)
+def _recurrent(
+    q, k, v, decay, write, A_log, dt_bias, beta_scale, scale, o, initial, has_initial, final, wants_final,
+    slots, pool_size, slot_stride, cu, sequences, tokens, length,
+    HK: tl.constexpr, HV: tl.constexpr, K: tl.constexpr, V: tl.constexpr, BK: tl.constexpr, BV: tl.constexpr,
+    Q_STRIDE: tl.constexpr, K_STRIDE: tl.constexpr, V_STRIDE: tl.constexpr,
+    DECAY_STRIDE: tl.constexpr, WRITE_STRIDE: tl.constexpr, L2NORM: tl.constexpr, V_FIRST: tl.constexpr,
+):  # fmt: skip
+    TILES: tl.constexpr = (V + BV - 1) // BV
+    n, head = tl.program_id(0) // (TILES * HV), tl.program_id(0) // TILES % HV
+    ks, vs = tl.arange(0, BK), tl.program_id(0) % TILES * BV + tl.arange(0, BV)
+    start, count, _ = find_sequence(n, cu, tokens, length, 1)
+    k_exists, v_exists = within(ks, K)[:, None], within(vs, V)[None, :]
+    ks, vs = ks[:, None], vs[None, :]
+
+    slot = n.to(tl.int64)
+    exists = k_exists & v_exists
+    if slots is not None:
+        slot = tl.load(slots + n).to(tl.int64)
+        in_pool = (slot >= 0) & (slot < pool_size)
+        exists &= in_pool
+    entries = slot * slot_stride + head * (K * V) + (vs * K + ks if V_FIRST else ks * V + vs)
+    state = tl.load(initial + entries, mask=exists & (has_initial != 0), other=0.0).to(tl.float32)
+
+    key_columns = head // (HV // HK) * K + ks
+    for i in range(count):
+        token = start + i
+        query = tl.load(q + token * Q_STRIDE + key_columns, mask=k_exists, other=0.0).to(tl.float32)
+        key = tl.load(k + token * K_STRIDE + key_columns, mask=k_exists, other=0.0).to(tl.float32)
+        value = tl.load(v + token * V_STRIDE + head * V + vs, mask=v_exists, other=0.0).to(tl.float32)
+        g = tl.load(decay + token * DECAY_STRIDE + head).to(tl.float32)
+        beta = tl.load(write + token * WRITE_STRIDE + head).to(tl.float32)
+        if A_log is not None:
+            g, beta = gates(g, beta, tl.load(A_log + head), tl.load(dt_bias + head), beta_scale)
+        if L2NORM:
+            query *= tl.rsqrt(tl.sum(query * query) + L2_EPS)
+            key *= tl.rsqrt(tl.sum(key * key) + L2_EPS)
+        state *= tl.exp(g)
+        state += key * (beta * (value - tl.sum(state * key, 0, keep_dims=True)))
+        out = tl.sum(state * query, 0, keep_dims=True) * scale
+        if slots is not None:
+            out = tl.where(in_pool, out, 0.0)
+        tl.store(o + (token * HV + head) * V + vs, out.to(o.dtype.element_ty), mask=v_exists)
+    tl.store(final + entries, state.to(final.dtype.element_ty), mask=exists & (wants_final != 0))
+
+
+def _run(ops: Operands, o: Tensor, initial: Tensor | None, final: Tensor, slots: Tensor | None, v_first: bool) -> None:
+    heads, size = ops.layout["HV"], ops.layout["K"] * ops.layout["V"]
+    launch(
+        _recurrent, ops.sequences.sequences * heads * cdiv(ops.layout["V"], ops.settings.recurrent["BV"]),
+        ops.q, ops.k, ops.v, *ops.gates.arguments, ops.scale, o,
+        final if initial is None else initial, int(initial is not None), final, int(final.ndim == 4),
+        slots, final.shape[0], heads * size if slots is None else final.stride(0), *ops.sequences,
+        L2NORM=ops.l2norm, V_FIRST=v_first, **ops.layout, **ops.gates.strides, **ops.settings.recurrent,
+    )  # fmt: skip
+
+
+def recur(ops: Operands, initial: Tensor | None, final: bool, v_first: bool = False) -> tuple[Tensor, Tensor]:
+    """(o, the final state or an absent tensor). With `v_first`, both states lie in memory as [N, Hv, V, K]."""
+    o, state = ops.new_values(), ops.new_state(final)
+    if v_first and final:
+        state = state.view(*state.shape[:2], state.shape[3], state.shape[2]).mT
+    _run(ops, o, initial if v_first or initial is None else initial.contiguous(), state, None, v_first)
+    return o, state
+
+
+def recurrent_rule(
+    q: Tensor, k: Tensor, v: Tensor, g: Tensor, beta: Tensor, initial_state: Tensor | None,
+    cu_seqlens: Tensor | None, scale: float, l2norm: bool, final: bool,
+) -> list[Tensor]:  # fmt: skip
+    """See `spec`. A state that is a transposed view keeps its layout, so neither end needs a copy."""
+    ops = operands_of(q, k, v, gates_of(g, beta), sequences_of(v, cu_seqlens), scale, l2norm)
+    return list(recur(ops, initial_state, final, initial_state is not None and initial_state.mT.is_contiguous()))
+
+
+def decode_pool(
+    mixed_qkv: Tensor, a: Tensor, b: Tensor, A_log: Tensor, dt_bias: Tensor,
+    state: Tensor, state_indices: Tensor, output: Tensor, scale: float, l2norm: bool,
+) -> None:  # fmt: skip
+    """See `spec`."""
+    mixed = mixed_qkv.unsqueeze(0)
+    heads, value_dim, key_dim = map(int, state.shape[1:])
+    sequences = sequences_of(mixed_qkv.unsqueeze(1), None)
+    ops = mixed_operands(mixed, heads, key_dim, value_dim, gates_of(a, b, A_log, dt_bias), sequences, scale, l2norm)
+    o = output if output.is_contiguous() else output.new_empty(output.shape)
+    _run(ops, o, state, state, state_indices.contiguous(), v_first=True)
+    if o is not output:
+        output.copy_(o)
