@@ -1,0 +1,17 @@
+"""The reference back end: plain PyTorch, for any device, float dtype and head size.
+
+Its arithmetic is fp64 for fp64 inputs and fp32 otherwise. It reads `cu_seqlens` on the host.
+"""
+
+from qwen_gdn.kernels.reference.chunked import chunk_rule
+from qwen_gdn.kernels.reference.layer import mixer
+from qwen_gdn.kernels.reference.recurrent import decode_pool, recurrent_rule
+from qwen_gdn.kernels.reference.rowwise import chunk_cumsum, group_reduce, norm
+from qwen_gdn.kernels.spec import Request
+
+__all__ = ["chunk_cumsum", "chunk_rule", "decline", "decode_pool", "group_reduce", "mixer", "norm", "recurrent_rule"]
+
+
+def decline(request: Request) -> str | None:
+    """The reference serves every request."""
+    return None

@@ -1,0 +1,67 @@
+"""The precision of the reference, and the steps around the rule that its forms share."""
+
+import contextlib
+from collections.abc import Callable
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from qwen_gdn.kernels.reference.packing import Dense, by_length
+from qwen_gdn.kernels.spec import L2_EPS
+
+
+def working_dtype(tensor: Tensor) -> torch.dtype:
+    """The dtype of the arithmetic on `tensor`."""
+    return torch.float64 if tensor.dtype == torch.float64 else torch.float32
+
+
+def without_autocast(tensor: Tensor) -> contextlib.AbstractContextManager[Any]:
+    """Keeps products on the device of `tensor` in the dtype of their operands."""
+    return contextlib.nullcontext() if tensor.is_meta else torch.autocast(tensor.device.type, enabled=False)
+
+
+def unit_length(x: Tensor) -> Tensor:
+    """The L2 norm of q and k."""
+    return x * torch.rsqrt(x.square().sum(-1, keepdim=True) + L2_EPS)
+
+
+def log_decay(a: Tensor, A_log: Tensor, dt_bias: Tensor, dtype: torch.dtype) -> Tensor:
+    """g = -exp(A_log) softplus(a + dt_bias)."""
+    return -A_log.to(dtype).exp() * F.softplus(a.to(dtype) + dt_bias.to(dtype))
+
+
+def split_heads(x: Tensor, key_dim: int, heads: int, value_dim: int) -> tuple[Tensor, Tensor, Tensor]:
+    """q, k and v from [..., 2 Hk K + Hv V]."""
+    key_heads = (x.shape[-1] - heads * value_dim) // (2 * key_dim)
+    q, k, v = x.split([key_heads * key_dim, key_heads * key_dim, heads * value_dim], -1)
+    return q.unflatten(-1, (key_heads, key_dim)), k.unflatten(-1, (key_heads, key_dim)), v.unflatten(-1, (heads, -1))
+
+
+def run_rule(
+    dense: Dense,
+    padded: Callable[[int], int],
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    g: Tensor,
+    beta: Tensor,
+    initial_state: Tensor | None,
+    cu_seqlens: Tensor | None,
+    scale: float,
+    l2norm: bool,
+    final: bool,
+) -> tuple[Tensor, Tensor | None]:
+    """The rule of `spec` from `dense(q, k, v, g, beta, state, final)`, which takes unit keys and scaled queries.
+
+    Padding with zeros is exact: a token with g = beta = 0 leaves the state as it is.
+    """
+    result, dtype = v.dtype, working_dtype(v)
+    with without_autocast(v):
+        q, k, v, g, beta = (tensor.to(dtype) for tensor in (q, k, v, g, beta))
+        if l2norm:
+            q, k = unit_length(q), unit_length(k)
+        state = None if initial_state is None else initial_state.to(dtype)
+        o, state = by_length(dense, padded, (q * scale, k, v, g, beta), state, cu_seqlens, final)
+    return o.to(result).contiguous(), None if state is None else state.contiguous()
