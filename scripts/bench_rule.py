@@ -1,0 +1,63 @@
+"""The gated delta rule beside flash-linear-attention (FLA) and FlashQLA: device time, forward and with backward.
+
+    python scripts/bench_rule.py                     # the table; run warm_peers.py once before
+    python scripts/bench_rule.py --peers --kernels   # ours alone, kernel by kernel
+    python scripts/bench_rule.py --peers --heads 16/32 --tokens 8x4096 ragged --no-check
+
+Outputs, final states and gradients are first compared with the fp32 reference on the same inputs. The floor is the
+time to move the forward's inputs and outputs at the card's measured copy bandwidth. Writes rule.json and rule.md.
+"""
+
+import functools
+
+from harness import peers
+from harness.cases import TOKENS, Op, add_shape_options, grid, rule_case
+from harness.contest import (
+    OURS,
+    add_contest_options,
+    error_table,
+    forbid_fallback,
+    kernel_table,
+    run_contest,
+    time_table,
+)
+from harness.measure import copy_bandwidth
+from harness.report import Report, cell, make_parser
+from qwen_gdn.kernels import chunk_gated_delta_rule
+
+LIMIT = 6e-3
+PEERS: dict[str, Op] = {"FLA": peers.fla_rule, "FlashQLA": peers.flashqla_rule}
+
+
+def ours(backend: str | None) -> Op:
+    return functools.partial(chunk_gated_delta_rule, output_final_state=True, backend=backend)  # type: ignore[return-value]
+
+
+def main() -> None:
+    parser = make_parser(__doc__)
+    add_shape_options(parser, TOKENS)
+    add_contest_options(parser, list(PEERS))
+    args = parser.parse_args()
+    peers.pin_caches()
+    forbid_fallback()
+
+    report, shapes = Report("rule", args.out), grid(args.heads, args.tokens)
+    bandwidth = copy_bandwidth()
+    report.add(copy_tb_per_s=bandwidth / 1e9)
+    cases = [rule_case(shape) for shape in shapes]
+    for case in cases:
+        traffic = sum(tensor.nbytes for tensor in (*case.inputs.values(), *case.output_grads.values()))
+        report.add(shape=str(case.shape), floor_ms=traffic / bandwidth)
+
+    ops = {OURS: ours(args.backend)} | {name: PEERS[name] for name in args.peers}
+    run_contest(report, cases, ops, ours("reference") if args.check else None, LIMIT)
+    floor = {"Forward floor": lambda shape: cell([report.get("floor_ms", shape=str(shape))])}
+    report.finish(
+        time_table(report, shapes, args.peers, "device", floor),
+        error_table(report, list(ops)),
+        kernel_table(report, shapes) if args.kernels else "",
+    )
+
+
+if __name__ == "__main__":
+    main()

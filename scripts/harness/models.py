@@ -1,0 +1,87 @@
+"""The 0.8B shape with random weights, and what the model benchmarks ask of it.
+
+Qwen3.5-0.8B.json is the `config.json` of the Qwen team's Qwen3.5-0.8B, as copied in the GitHub repository
+ohdearquant/lattice (crates/inference/tests/fixtures/qwen35_0_8b_config.json, commit 8dd827d82b).
+"""
+
+import json
+import sys
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from harness.measure import DEVICE
+
+RELEASED_CONFIG = Path(__file__).with_name("Qwen3.5-0.8B.json")
+PROMPTS = (512, 8192)
+TRAINING_BATCH = (2, 4096)
+
+
+def hide_peers() -> None:
+    """Keeps stock Transformers on its own PyTorch code. Call it before Transformers is imported."""
+    for package in ("fla", "causal_conv1d"):
+        sys.modules[package] = None  # type: ignore[assignment]
+
+
+def read_config(path: Path = RELEASED_CONFIG) -> dict[str, Any]:
+    return json.loads(path.read_text(encoding="utf-8"))
+
+
+def draw(name: str, size: tuple[int, ...], generator: torch.Generator) -> Tensor:
+    """Random fp32 values for a checkpoint's tensor. A state lasts from a few tokens to a thousand, by head."""
+    noise = torch.randn(size, generator=generator, device=DEVICE)
+    if name.endswith("A_log"):
+        return torch.linspace(-7, -1, size[0], device=DEVICE) + noise / 10
+    if name.endswith("conv1d.weight"):
+        return noise / 2
+    if len(size) > 1:
+        return noise * 0.02
+    scales_by_weight = name.endswith("linear_attn.norm.weight") or ("visual" in name and name.endswith("weight"))
+    return noise / 10 + float(scales_by_weight)  # the other norms scale by 1 + weight
+
+
+def random_model(text_config: dict[str, Any], ours: bool) -> Any:
+    """A bf16 language model built on the device, with the same weights whether ours or stock."""
+    from transformers import AutoModelForCausalLM, Qwen3_5TextConfig
+
+    maker: Any = AutoModelForCausalLM
+    if ours:
+        from qwen_gdn import QwenGDNForCausalLM
+
+        maker = QwenGDNForCausalLM
+    with DEVICE:
+        model = maker.from_config(Qwen3_5TextConfig(**text_config), dtype=torch.bfloat16)
+    generator = torch.Generator(DEVICE).manual_seed(0)
+    with torch.no_grad():
+        for name, parameter in sorted(model.named_parameters()):
+            parameter.copy_(draw(name, tuple(parameter.shape), generator))
+    return model
+
+
+def random_tokens(model: Any, rows: int, length: int) -> Tensor:
+    """The same tokens on every call, from the lower half of the vocabulary, where none is special."""
+    size = model.get_input_embeddings().num_embeddings // 2
+    return torch.randint(size, (rows, length), generator=torch.Generator().manual_seed(0)).to(DEVICE)
+
+
+def generate(model: Any, prompt: Tensor, count: int, **options: Any) -> Any:
+    """Exactly `count` greedy tokens."""
+    model.eval()
+    return model.generate(
+        prompt,
+        attention_mask=torch.ones_like(prompt),
+        max_new_tokens=count,
+        do_sample=False,
+        eos_token_id=None,
+        **options,
+    )
+
+
+def train_step(model: Any, tokens: Tensor) -> Tensor:
+    """Forward and backward, without an optimizer. Returns the loss."""
+    model.train().zero_grad()
+    loss = model(input_ids=tokens, labels=tokens, use_cache=False).loss
+    loss.backward()
+    return loss.detach()
