@@ -34,8 +34,25 @@ def teach_the_interpreter_bfloat16():
     InterpreterBuilder.cast_impl, InterpreterBuilder.create_dot = cast, dot
 
 
+def speed_up_the_interpreter():
+    """Each call of a device function patches all of `triton.language` again, though its launch already has."""
+    from triton.language import core
+    from triton.runtime import interpreter
+
+    stock_call = interpreter.InterpretedFunction.__call__
+
+    def call(function, *args, **kwargs):
+        # Triton's own device functions reach the language through another module, which the first of them patches.
+        if hasattr(core.full, "__triton_builtin__"):
+            return stock_call(function, *args, **kwargs)
+        return function.rewrite()(*args, **kwargs)
+
+    interpreter.InterpretedFunction.__call__ = call
+
+
 if os.environ.get("TRITON_INTERPRET") == "1" and importlib.util.find_spec("triton"):
     teach_the_interpreter_bfloat16()
+    speed_up_the_interpreter()
 
 
 def pytest_addoption(parser):

@@ -29,7 +29,7 @@ def _gate_grads(
     slot, heads = tl.program_id(0) // BLOCKS, tl.program_id(0) % BLOCKS * HEADS + tl.arange(0, HEADS)[:, None]
     _, first, _, count = find_chunk(slot, cu, sequences, tokens, length, C)
     t = tl.arange(0, C)[None, :]
-    exists = (heads < HV) & (count > 0)
+    exists = heads < tl.where(count > 0, HV, 0)
     live = exists & (t < count)
 
     sums += (slot.to(tl.int64) * HV + heads) * (PARTS * SUMS * C) + t
@@ -40,8 +40,7 @@ def _gate_grads(
         from_here += tl.load(sums + (part * SUMS + FROM_HERE) * C, mask=exists, other=0.0)
         # Shifted by a token: subtracting a token's own, undecayed term from an inclusive sum would cancel.
         before += tl.load(sums + (part * SUMS + BEFORE) * C - 1, mask=exists & (t > 0), other=0.0)
-        if A_log is None:
-            dbeta += tl.load(sums + (part * SUMS + DBETA) * C, mask=exists, other=0.0)
+        dbeta += tl.load(sums + (part * SUMS + DBETA) * C, mask=exists, other=0.0)
     dg = tl.cumsum(from_here, 1, reverse=True) + tl.cumsum(before, 1)
 
     if A_log is not None:
@@ -55,7 +54,7 @@ def _gate_grads(
         tl.store(dparameters, tl.sum(g * dg, 1, keep_dims=True), mask=heads < HV)
         dg *= -tl.exp(rate) * sigmoid(a + bias)
         tl.store(dparameters + HV, tl.sum(dg, 1, keep_dims=True), mask=heads < HV)
-        dbeta = sigmoid(-b) * dbeta / tl.where(tl.abs(beta) > 1e-30, beta, 1.0)  # it arrived times beta^2
+        dbeta *= beta * sigmoid(-b)
     tl.store(ddecay + (first + t) * HV + heads, dg.to(ddecay.dtype.element_ty), mask=live)
     tl.store(dwrite + (first + t) * HV + heads, dbeta.to(dwrite.dtype.element_ty), mask=live)
 

@@ -59,8 +59,8 @@ def mixer_backward(
     do, dz, dnorm_weight = gated_norm_backward(ops, o, z, norm_weight, eps * key_dim, gate, dy)
     chunks, dqkv = prepare(ops, inverse), qkv.new_empty(qkv.shape)
     dq, dk, dv = dqkv.split_with_sizes((ops.q.shape[2], ops.k.shape[2], ops.v.shape[2]), 2)
-    walks = scan_backward(ops, chunks, do, initial_state, dstate, dv, store_z=False)
-    da, db, dA_log, ddt_bias = gate_grads(ops, chunk_grads(ops, chunks, walks, do, dv, dq, dk, None))
+    walks = scan_backward(ops, chunks, do, initial_state, dstate, dv)
+    da, db, dA_log, ddt_bias = gate_grads(ops, chunk_grads(ops, chunks, walks, do, dq, dk, dv))
     dinitial = walks.dinitial if initial_state is None else walks.dinitial.to(initial_state.dtype)
     del walks, chunks, do  # the chunks' states are the largest buffers; dx can take their place
     dx, dconv_weight, dhistory = conv_backward(ops, x, conv_weight, conv_state, dqkv, dconv_state)

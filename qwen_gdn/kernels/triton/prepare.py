@@ -1,6 +1,7 @@
 """All that a chunk needs and that does not depend on the state; a program owns one (chunk, value head).
 
-    G = cumsum(g)    D_ij = exp(G_i - G_j) for i >= j    P = D * (Q K^T)    A = inverse(I + strict_lower(beta D * K K^T))
+    G = cumsum(g)      D_ij = exp(G_i - G_j) for i >= j
+    P = (D * Q K^T) diag(beta)      A = inverse(I + strict_lower(D * K K^T) diag(beta))
 
 Q and K stand for the rows of q and k times their row scales: `scale`, and the L2 norm where the rule applies it. The
 rows are never rescaled in memory, which would round them again: the scales ride on P, A and the per-token factors.
@@ -19,16 +20,18 @@ from qwen_gdn.kernels.triton.runtime import launch
 from qwen_gdn.kernels.triton.sequences import SIZES, find_chunk
 
 # The rows of `factors` [slots, Hv, FACTORS, C]. Tokens past a sequence's end have beta = g = 0.
-BETA = tl.constexpr(0)
-Q_DECAY = tl.constexpr(1)  # exp(G) times q's row scale
-K_DECAY = tl.constexpr(2)  # exp(G) times k's row scale
-K_TAIL = tl.constexpr(3)  # exp(G_last - G) times k's row scale
-THROUGH = tl.constexpr(4)  # exp(G_last), in the first entry alone
-G_HIGH = tl.constexpr(5)  # this row and the next three are written for the backward pass alone
-G_LOW = tl.constexpr(6)
-Q_SCALE = tl.constexpr(7)
-K_SCALE = tl.constexpr(8)
-FACTORS = tl.constexpr(9)
+READ = tl.constexpr(0)  # exp(G) times q's row scale
+ERASE = tl.constexpr(1)  # -exp(G) times k's row scale
+WRITE = tl.constexpr(2)  # beta times TAIL
+THROUGH = tl.constexpr(3)  # exp(G_last), in the first entry alone
+# The rest are written for the backward pass alone.
+TAIL = tl.constexpr(4)  # exp(G_last - G) times k's row scale
+BETA = tl.constexpr(5)
+G_HIGH = tl.constexpr(6)
+G_LOW = tl.constexpr(7)
+Q_SCALE = tl.constexpr(8)
+K_SCALE = tl.constexpr(9)
+FACTORS = tl.constexpr(10)
 
 # Makes g = -inf safe, and bounds G so that it keeps its low bits. exp(-30) is far below every dtype's rounding.
 STRONGEST_DECAY = tl.constexpr(-30.0)
@@ -113,22 +116,24 @@ def _prepare(
     high_last = tl.sum(tl.where(t == C - 1, high, 0.0))
     low_last = tl.sum(tl.where(t == C - 1, low, 0.0)) if FP32 else 0.0
     since_start = tl.exp2(high + low)
+    tail = tl.exp2((high_last - high) + (low_last - low)) * k_scale
 
     factors += tl.program_id(0).to(tl.int64) * (FACTORS * C)
-    tl.store(factors + BETA * C + t, beta)
-    tl.store(factors + Q_DECAY * C + t, since_start * q_scale)
-    tl.store(factors + K_DECAY * C + t, since_start * k_scale)
-    tl.store(factors + K_TAIL * C + t, tl.exp2((high_last - high) + (low_last - low)) * k_scale)
+    tl.store(factors + READ * C + t, since_start * q_scale)
+    tl.store(factors + ERASE * C + t, -since_start * k_scale)
+    tl.store(factors + WRITE * C + t, beta * tail)
     tl.store(factors + THROUGH * C, tl.exp2(high_last + low_last))
 
-    decays = decay_matrix(high, low, FP32) * k_scale[None, :]
+    decays = decay_matrix(high, low, FP32) * (beta * k_scale)[None, :]
     square = (head.to(tl.int64) * tokens + first) * C
     store_tile(scores + square, C, t, live, t, C, qk * decays * q_scale[:, None])
     if inverse is not None:
-        negated = tl.where(t[:, None] > t[None, :], kk * decays * -(beta * k_scale)[:, None], 0.0)
+        negated = tl.where(t[:, None] > t[None, :], kk * decays * -k_scale[:, None], 0.0)
         # The inverse's entries are at most about 2, where fp16 keeps three more bits than bf16.
         store_tile(inverse + square, C, t, live, t, C, _invert(negated, C, tl.float32 if FP32 else tl.float16))
     else:
+        tl.store(factors + TAIL * C + t, tail)
+        tl.store(factors + BETA * C + t, beta)
         tl.store(factors + G_HIGH * C + t, high)
         tl.store(factors + Q_SCALE * C + t, q_scale)
         if FP32:

@@ -38,10 +38,10 @@ def rule_backward(
 ) -> list[Tensor]:  # fmt: skip
     """See `spec`."""
     ops = _operands(q, k, v, g, beta, cu_seqlens, scale, l2norm)
-    chunks, do, z = prepare(ops, *kept), do.contiguous(), ops.new_values()
-    walks = scan_backward(ops, chunks, do, initial_state, dstate, z, store_z=True)
-    dq, dk, dv = q.new_empty(q.shape), k.new_empty(k.shape), ops.new_values()
-    sums = chunk_grads(ops, chunks, walks, do, z, dq, dk, dv)
+    chunks, do = prepare(ops, *kept), do.contiguous()
+    dq, dk, dv = q.new_empty(q.shape), k.new_empty(k.shape), v.new_empty(v.shape)
+    walks = scan_backward(ops, chunks, do, initial_state, dstate, dv)
+    sums = chunk_grads(ops, chunks, walks, do, dq, dk, dv)
     if l2norm:
         l2norm_backward_(q, dq, folded=ops.l2norm)
         l2norm_backward_(k, dk, folded=ops.l2norm)

@@ -1,10 +1,11 @@
 """The serial part of the chunked rule; a program owns one (sequence, value head, V tile) and walks its chunks.
 
-    forward     U = A (beta * (V - c * (K S)))     O = c * (Q S) + P U      S' = c_last S + K^T (e * U)
-    backward    Z = A^T (P^T dO + e * (K dS'))     dV = beta * Z            dS = c_last dS' + Q^T (c * dO) - K^T (c * dV)
+    forward     R = A (V - c * (K S))       O = c * (Q S) + P R       S' = c_last S + K^T (beta e * R)
+    backward    dV = A^T (P^T dO + beta e * (K dS'))                  dS = c_last dS' + Q^T (c * dO) - K^T (c * dV)
 
-with c = exp(G) and e = exp(G_last - G). Every product is taken transposed, the state being held as S^T [BV, K]. Each
-left operand is then the previous result, still in registers, and shared memory holds only prefetched inputs.
+with c = exp(G), e = exp(G_last - G), and R each token's residual v - S^T k. Every product is taken transposed, the
+state being held as S^T [BV, K]. A left operand is then the previous result, still in registers, and shared memory
+holds only prefetched inputs.
 """
 
 from typing import NamedTuple
@@ -15,7 +16,7 @@ from torch import Tensor
 
 from qwen_gdn.kernels.triton.maths import dot, load_tile, store_tile, within
 from qwen_gdn.kernels.triton.operands import Operands, given_state
-from qwen_gdn.kernels.triton.prepare import BETA, FACTORS, K_DECAY, K_TAIL, Q_DECAY, THROUGH, Chunks
+from qwen_gdn.kernels.triton.prepare import ERASE, FACTORS, READ, THROUGH, WRITE, Chunks
 from qwen_gdn.kernels.triton.runtime import cdiv, launch
 from qwen_gdn.kernels.triton.sequences import SIZES, find_sequence
 
@@ -43,45 +44,35 @@ def _write_state(states, wanted, index, ks, vs, K: tl.constexpr, V: tl.constexpr
 def _walk_forward(
     state, n, head, vs, q, k, v, factors, scores, inverse, out, states, cu, tokens, length,
     HK: tl.constexpr, HV: tl.constexpr, K: tl.constexpr, V: tl.constexpr, C: tl.constexpr,
-    Q_STRIDE: tl.constexpr, K_STRIDE: tl.constexpr, V_STRIDE: tl.constexpr,
+    Q_STRIDE: tl.constexpr, K_STRIDE: tl.constexpr, V_STRIDE: tl.constexpr, STAGES: tl.constexpr,
 ):  # fmt: skip
-    """Writes O to `out`; or, given `states`, U to `out` and each chunk's entering S^T to `states`."""
+    """Writes O to `out`; or, given `states`, R to `out` and each chunk's entering S^T to `states`."""
     DTYPE: tl.constexpr = k.dtype.element_ty
     start, count, slot = find_sequence(n, cu, tokens, length, C)
     t, ks = tl.arange(0, C), tl.arange(0, state.shape[1])
     key_column = head // (HV // HK) * K
     chunks = tl.cdiv(count, C)
-    through = tl.load(factors + ((slot * HV + head) * FACTORS + THROUGH) * C, mask=chunks > 0, other=0.0)
-    for i in range(chunks):
+    for i in tl.range(chunks, num_stages=STAGES):
         first, live = start + i * C, t < count - i * C
         square = (head.to(tl.int64) * tokens + first) * C
         row = factors + ((slot + i) * HV + head) * (FACTORS * C)
-        # Triton prefetches tiles but not scalars.
-        next_through = tl.load(row + (HV * FACTORS + THROUGH) * C, mask=i + 1 < chunks, other=0.0)
         keys = load_tile(k + first * K_STRIDE + key_column, K_STRIDE, t, live, ks, K)
         values = load_tile(v + first * V_STRIDE + head * V, V_STRIDE, t, live, vs, V)
-        solve = load_tile(inverse + square, C, t, live, t, C)
-        beta = tl.load(row + BETA * C + t)[None, :]
-        k_decay = tl.load(row + K_DECAY * C + t)[None, :]
-        k_tail = tl.load(row + K_TAIL * C + t)[None, :]
+        solve = tl.trans(load_tile(inverse + square, C, t, live, t, C))
 
         rounded = state.to(DTYPE)
-        recalled = dot(rounded, tl.trans(keys))
+        erased = dot(rounded, tl.trans(keys)) * tl.load(row + ERASE * C + t)[None, :]
+        residual = dot(erased.to(DTYPE), solve, dot(tl.trans(values), solve))
+        written = (residual * tl.load(row + WRITE * C + t)[None, :]).to(DTYPE)
+        result = residual.to(DTYPE)
         if states is None:
             queries = load_tile(q + first * Q_STRIDE + key_column, Q_STRIDE, t, live, ks, K)
-            result = dot(rounded, tl.trans(queries))
+            read = dot(rounded, tl.trans(queries)) * tl.load(row + READ * C + t)[None, :]
+            result = dot(result, tl.trans(load_tile(scores + square, C, t, live, t, C)), read).to(DTYPE)
         else:
             store_tile(states + ((slot + i) * HV + head) * (V * K), K, vs, within(vs, V), ks, K, rounded)
-        residual = beta * (tl.trans(values).to(tl.float32) - k_decay * recalled)
-        update = dot(residual.to(DTYPE), tl.trans(solve))
-        if states is None:
-            result *= tl.load(row + Q_DECAY * C + t)[None, :]
-            result = dot(update.to(DTYPE), tl.trans(load_tile(scores + square, C, t, live, t, C)), result)
-        else:
-            result = update
-        state = dot((update * k_tail).to(DTYPE), keys, state * through)
-        store_tile(out + (first * HV + head) * V, HV * V, t, live, vs, V, tl.trans(result.to(DTYPE)))
-        through = next_through
+        store_tile(out + (first * HV + head) * V, HV * V, t, live, vs, V, tl.trans(result))
+        state = dot(written, keys, state * tl.load(row + THROUGH * C))
     return state
 
 
@@ -89,38 +80,32 @@ def _walk_forward(
 def _walk_backward(
     dstate, n, head, vs, q, k, do, factors, scores, inverse, dv, dstates, cu, tokens, length,
     HK: tl.constexpr, HV: tl.constexpr, K: tl.constexpr, V: tl.constexpr, C: tl.constexpr,
-    Q_STRIDE: tl.constexpr, K_STRIDE: tl.constexpr, DV_STRIDE: tl.constexpr, STORE_Z: tl.constexpr,
+    Q_STRIDE: tl.constexpr, K_STRIDE: tl.constexpr, DV_STRIDE: tl.constexpr, STAGES: tl.constexpr,
 ):  # fmt: skip
-    """Writes dV (or Z) to `dv`, and the gradient of each chunk's leaving S^T to `dstates`."""
+    """Writes dV to `dv`, and the gradient of each chunk's leaving S^T to `dstates`."""
     DTYPE: tl.constexpr = k.dtype.element_ty
     start, count, slot = find_sequence(n, cu, tokens, length, C)
     t, ks = tl.arange(0, C), tl.arange(0, dstate.shape[1])
     key_column = head // (HV // HK) * K
     chunks = tl.cdiv(count, C)
-    through = tl.load(factors + (((slot + chunks - 1) * HV + head) * FACTORS + THROUGH) * C, mask=chunks > 0, other=0.0)
-    for step in range(chunks):
+    for step in tl.range(chunks, num_stages=STAGES):
         i = chunks - 1 - step
         first, live = start + i * C, t < count - i * C
         square = (head.to(tl.int64) * tokens + first) * C
         row = factors + ((slot + i) * HV + head) * (FACTORS * C)
-        next_through = tl.load(row + (THROUGH - HV * FACTORS) * C, mask=i > 0, other=0.0)
         keys = load_tile(k + first * K_STRIDE + key_column, K_STRIDE, t, live, ks, K)
         queries = load_tile(q + first * Q_STRIDE + key_column, Q_STRIDE, t, live, ks, K)
         dout = tl.trans(load_tile(do + (first * HV + head) * V, HV * V, t, live, vs, V))
 
         rounded = dstate.to(DTYPE)
-        dupdate = dot(rounded, tl.trans(keys))
+        dresidual = dot(rounded, tl.trans(keys)) * tl.load(row + WRITE * C + t)[None, :]
         store_tile(dstates + ((slot + i) * HV + head) * (V * K), K, vs, within(vs, V), ks, K, rounded)
-        dupdate *= tl.load(row + K_TAIL * C + t)[None, :]
-        dupdate = dot(dout, load_tile(scores + square, C, t, live, t, C), dupdate)
-        z = dot(dupdate.to(DTYPE), load_tile(inverse + square, C, t, live, t, C))
-        read = dout.to(tl.float32) * tl.load(row + Q_DECAY * C + t)[None, :]
-        dstate = dot(read.to(DTYPE), queries, dstate * through)
-        dvalues = z * tl.load(row + BETA * C + t)[None, :]
-        dstate = dot((dvalues * -tl.load(row + K_DECAY * C + t)[None, :]).to(DTYPE), keys, dstate)
-        result = z if STORE_Z else dvalues
-        store_tile(dv + first * DV_STRIDE + head * V, DV_STRIDE, t, live, vs, V, tl.trans(result.to(DTYPE)))
-        through = next_through
+        dresidual = dot(dout, load_tile(scores + square, C, t, live, t, C), dresidual)
+        dvalues = dot(dresidual.to(DTYPE), load_tile(inverse + square, C, t, live, t, C))
+        erased = (dvalues * tl.load(row + ERASE * C + t)[None, :]).to(DTYPE)
+        store_tile(dv + first * DV_STRIDE + head * V, DV_STRIDE, t, live, vs, V, tl.trans(dvalues.to(DTYPE)))
+        read = (dout.to(tl.float32) * tl.load(row + READ * C + t)[None, :]).to(DTYPE)
+        dstate = dot(erased, keys, dot(read, queries, dstate * tl.load(row + THROUGH * C)))
     return dstate
 
 
@@ -129,24 +114,25 @@ def _scan(
     q, k, v, factors, scores, inverse, o, initial, has_initial, final, wants_final, cu, sequences, tokens, length,
     HK: tl.constexpr, HV: tl.constexpr, K: tl.constexpr, V: tl.constexpr, C: tl.constexpr,
     BK: tl.constexpr, BV: tl.constexpr, Q_STRIDE: tl.constexpr, K_STRIDE: tl.constexpr, V_STRIDE: tl.constexpr,
+    STAGES: tl.constexpr,
 ):  # fmt: skip
     n, head, vs = _place(tl.program_id(0), HV, V, BV)
     ks = tl.arange(0, BK)
     state = _read_state(initial, has_initial, n * HV + head, ks, vs, K, V)
     state = _walk_forward(
         state, n, head, vs, q, k, v, factors, scores, inverse, o, None, cu, tokens, length,
-        HK, HV, K, V, C, Q_STRIDE, K_STRIDE, V_STRIDE,
+        HK, HV, K, V, C, Q_STRIDE, K_STRIDE, V_STRIDE, STAGES,
     )  # fmt: skip
     _write_state(final, wants_final, n * HV + head, ks, vs, K, V, state)
 
 
 @triton.jit(do_not_specialize=["has_initial", "has_dfinal", *SIZES])
 def _scan_backward(
-    q, k, v, do, factors, scores, inverse, updates, dv, states, dstates,
+    q, k, v, do, factors, scores, inverse, residuals, dv, states, dstates,
     initial, has_initial, dfinal, has_dfinal, dinitial, cu, sequences, tokens, length,
     HK: tl.constexpr, HV: tl.constexpr, K: tl.constexpr, V: tl.constexpr, C: tl.constexpr,
     BK: tl.constexpr, BV: tl.constexpr, Q_STRIDE: tl.constexpr, K_STRIDE: tl.constexpr, V_STRIDE: tl.constexpr,
-    DV_STRIDE: tl.constexpr, STORE_Z: tl.constexpr,
+    DV_STRIDE: tl.constexpr, STAGES: tl.constexpr,
 ):  # fmt: skip
     """The two walks are independent, so one launch runs them side by side: the slower one first."""
     half = tl.num_programs(0) // 2
@@ -156,14 +142,14 @@ def _scan_backward(
         dstate = _read_state(dfinal, has_dfinal, n * HV + head, ks, vs, K, V)
         dstate = _walk_backward(
             dstate, n, head, vs, q, k, do, factors, scores, inverse, dv, dstates, cu, tokens, length,
-            HK, HV, K, V, C, Q_STRIDE, K_STRIDE, DV_STRIDE, STORE_Z,
+            HK, HV, K, V, C, Q_STRIDE, K_STRIDE, DV_STRIDE, STAGES,
         )  # fmt: skip
         _write_state(dinitial, has_initial, n * HV + head, ks, vs, K, V, dstate)
     else:
         state = _read_state(initial, has_initial, n * HV + head, ks, vs, K, V)
         _walk_forward(
-            state, n, head, vs, q, k, v, factors, scores, inverse, updates, states, cu, tokens, length,
-            HK, HV, K, V, C, Q_STRIDE, K_STRIDE, V_STRIDE,
+            state, n, head, vs, q, k, v, factors, scores, inverse, residuals, states, cu, tokens, length,
+            HK, HV, K, V, C, Q_STRIDE, K_STRIDE, V_STRIDE, STAGES,
         )  # fmt: skip
 
 
@@ -183,24 +169,24 @@ def scan(ops: Operands, chunks: Chunks, initial: Tensor | None, final: bool) -> 
 
 
 class Walks(NamedTuple):
-    """U [B, T, Hv, V]; each chunk's entering S^T and leaving dS^T [slots, Hv, V, K]; the initial state's gradient."""
+    """R [B, T, Hv, V]; each chunk's entering S^T and leaving dS^T [slots, Hv, V, K]; the initial state's gradient."""
 
-    updates: Tensor
+    residuals: Tensor
     states: Tensor
     dstates: Tensor
     dinitial: Tensor
 
 
 def scan_backward(
-    ops: Operands, chunks: Chunks, do: Tensor, initial: Tensor | None, dfinal: Tensor | None, dv: Tensor, store_z: bool
+    ops: Operands, chunks: Chunks, do: Tensor, initial: Tensor | None, dfinal: Tensor | None, dv: Tensor
 ) -> Walks:
-    """Replays the state and walks its gradient back. Fills `dv`, laid out like `ops.v`, with dV or with Z."""
+    """Replays the state and walks its gradient back. Fills `dv`, laid out like `ops.v`, with dV."""
     shape = (ops.slots, ops.layout["HV"], ops.layout["V"], ops.layout["K"])
     walks = Walks(ops.new_values(), do.new_empty(shape), do.new_empty(shape), ops.new_state(initial is not None))
     launch(
         _scan_backward, 2 * _programs(ops, ops.settings.scan_backward["BV"]),
-        ops.q, ops.k, ops.v, do, *chunks, walks.updates, dv, walks.states, walks.dstates,
+        ops.q, ops.k, ops.v, do, *chunks, walks.residuals, dv, walks.states, walks.dstates,
         *given_state(initial, chunks.factors), *given_state(dfinal, chunks.factors), walks.dinitial, *ops.sequences,
-        C=ops.settings.chunk, DV_STRIDE=dv.stride(1), STORE_Z=store_z, **ops.layout, **ops.settings.scan_backward,
+        C=ops.settings.chunk, DV_STRIDE=dv.stride(1), **ops.layout, **ops.settings.scan_backward,
     )  # fmt: skip
     return walks

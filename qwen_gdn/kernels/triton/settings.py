@@ -35,7 +35,7 @@ def settings_for(card: Card, dtype: torch.dtype, key_dim: int, value_dim: int) -
     row_bytes = keys * dtype.itemsize
     tuned = dtype.itemsize == 2 and keys <= 128
     chunk = 64 if tuned else 32 if row_bytes <= 512 else 16
-    scan = {"BK": keys, "BV": 64 if tuned else 32, "num_warps": 4, "num_stages": 3 if roomy and tuned else 2}
+    scan = {"BK": keys, "BV": 64 if tuned else 32, "num_warps": 4, "STAGES": 3 if roomy and tuned else 2}
     return Settings(
         chunk=chunk,
         prepare={"BK": 64, "num_warps": 4, "num_stages": 2},
