@@ -23,10 +23,22 @@ from qwen_gdn.kernels.triton.settings import Options
 
 @triton.jit
 def _channels(block, OFFSET: tl.constexpr, HEADS: tl.constexpr, SIZE: tl.constexpr, BD: tl.constexpr, LANES: tl.constexpr):
-    """The channels [heads, BD] of a block of heads, and which of them exist."""
-    heads, columns = block * (LANES // BD) + tl.arange(0, LANES // BD), tl.arange(0, BD)
-    exists = within(heads, HEADS)[:, None] & within(columns, SIZE)[None, :]
-    return OFFSET + heads[:, None] * SIZE + columns[None, :], exists
+    """The channels of a block of heads, each padded to BD, and which of them exist.
+
+    The tile is flat: with two axes, Triton lays the strided taps out unlike the rows and converts at every step.
+    """
+    lanes = block * LANES + tl.arange(0, LANES)
+    if SIZE == BD:
+        return OFFSET + lanes, within(lanes, HEADS * BD)
+    else:
+        return OFFSET + lanes // BD * SIZE + lanes % BD, within(lanes, HEADS * BD) & (lanes % BD < SIZE)
+
+
+@triton.jit
+def _head_sums(values, BD: tl.constexpr):
+    """Each lane's sum over its head."""
+    heads = tl.reshape(values, (values.shape[0] // BD, BD))
+    return tl.reshape(tl.broadcast_to(tl.sum(heads, 1, keep_dims=True), heads.shape), values.shape)
 
 
 @triton.jit
@@ -51,7 +63,7 @@ def _input(x, history, has_history, offset, before, channels, exists, STRIDE: tl
 @triton.jit
 def _forward_span(
     x, weight, history, has_history, out, new_history, final, before, count, channels, exists,
-    NORMALISE: tl.constexpr, CHANNELS: tl.constexpr, STRIDE: tl.constexpr,
+    NORM_SIZE: tl.constexpr, CHANNELS: tl.constexpr, STRIDE: tl.constexpr,
     SPAN: tl.constexpr, UNROLL: tl.constexpr, STAGES: tl.constexpr,
 ):  # fmt: skip
     w0, w1, w2, w3 = _taps(weight, channels, exists)
@@ -65,8 +77,8 @@ def _forward_span(
             x3 = tl.load(x + t * STRIDE + channels, mask=live, other=0.0).to(tl.float32)
             p = w0 * x0 + w1 * x1 + w2 * x2 + w3 * x3
             s = p * sigmoid(p)
-            if NORMALISE:
-                s *= tl.rsqrt(tl.sum(s * s, 1, keep_dims=True) + L2_EPS)
+            if NORM_SIZE:
+                s *= tl.rsqrt(_head_sums(s * s, NORM_SIZE) + L2_EPS)
             tl.store(out + t * CHANNELS + channels, s.to(out.dtype.element_ty), mask=live)
             x0, x1, x2 = x1, x2, x3
     if (final != 0) & (count <= SPAN):
@@ -78,7 +90,7 @@ def _forward_span(
 @triton.jit
 def _backward_span(
     x, weight, history, has_history, dout, dnew_history, dx, dweight, dhistory, before, count, channels, exists,
-    NORMALISE: tl.constexpr, CHANNELS: tl.constexpr, STRIDE: tl.constexpr,
+    NORM_SIZE: tl.constexpr, CHANNELS: tl.constexpr, STRIDE: tl.constexpr,
     SPAN: tl.constexpr, UNROLL: tl.constexpr, STAGES: tl.constexpr,
 ):  # fmt: skip
     """Step t makes dp_t and with it dx_{t-3}, so the walk runs three tokens past the span."""
@@ -98,12 +110,12 @@ def _backward_span(
             p = w0 * x0 + w1 * x1 + w2 * x2 + w3 * x3
             gate = sigmoid(p)
             s = p * gate
-            if NORMALISE:
-                r = tl.rsqrt(tl.sum(s * s, 1, keep_dims=True) + L2_EPS)
-                ds = r * ds - s * (r * r * r * tl.sum(s * ds, 1, keep_dims=True))
+            if NORM_SIZE:
+                r = tl.rsqrt(_head_sums(s * s, NORM_SIZE) + L2_EPS)
+                ds = r * ds - s * (r * r * r * _head_sums(s * ds, NORM_SIZE))
             dp3 = ds * (gate + s - s * gate)
-            if t < own:
-                dw0, dw1, dw2, dw3 = dw0 + dp3 * x0, dw1 + dp3 * x1, dw2 + dp3 * x2, dw3 + dp3 * x3
+            counted = tl.where(t < own, dp3, 0.0)
+            dw0, dw1, dw2, dw3 = dw0 + counted * x0, dw1 + counted * x1, dw2 + counted * x2, dw3 + counted * x3
             grad = w3 * dp0 + w2 * dp1 + w1 * dp2 + w0 * dp3
             if dnew_history is not None:
                 column = t + 1 - count
@@ -147,13 +159,13 @@ def _conv(
         key_channels, key_exists = _channels(block, 0, 2 * HK, K, BK, LANES)
         _forward_span(
             x, weight, history, has_history, out, new_history, final, before, count, key_channels, key_exists,
-            True, CHANNELS, STRIDE, SPAN, UNROLL, STAGES,
+            BK, CHANNELS, STRIDE, SPAN, UNROLL, STAGES,
         )  # fmt: skip
     else:
         channels, exists = _channels(block - KEY_BLOCKS, 2 * HK * K, HV, V, BV, LANES)
         _forward_span(
             x, weight, history, has_history, out, new_history, final, before, count, channels, exists,
-            False, CHANNELS, STRIDE, SPAN, UNROLL, STAGES,
+            0, CHANNELS, STRIDE, SPAN, UNROLL, STAGES,
         )  # fmt: skip
 
 
@@ -183,13 +195,13 @@ def _conv_backward(
         key_channels, key_exists = _channels(block, 0, 2 * HK, K, BK, LANES)
         _backward_span(
             x, weight, history, has_history, dout, dnew_history, dx, dweight, dhistory, before, count,
-            key_channels, key_exists, True, CHANNELS, STRIDE, SPAN, UNROLL, STAGES,
+            key_channels, key_exists, BK, CHANNELS, STRIDE, SPAN, UNROLL, STAGES,
         )  # fmt: skip
     else:
         channels, exists = _channels(block - KEY_BLOCKS, 2 * HK * K, HV, V, BV, LANES)
         _backward_span(
             x, weight, history, has_history, dout, dnew_history, dx, dweight, dhistory, before, count,
-            channels, exists, False, CHANNELS, STRIDE, SPAN, UNROLL, STAGES,
+            channels, exists, 0, CHANNELS, STRIDE, SPAN, UNROLL, STAGES,
         )  # fmt: skip
 
 

@@ -48,10 +48,10 @@ def _divides(tile: int, size: int) -> bool:
 @triton.jit
 def within(index, SIZE: tl.constexpr):
     """index < SIZE for a tile of an axis; a constant when such tiles cover the axis evenly."""
-    if _divides(index.shape[0], SIZE):
-        return tl.full(index.shape, True, tl.int1)
-    else:
-        return index < SIZE
+    mask = tl.full(index.shape, True, tl.int1)
+    if not _divides(index.shape[0], SIZE):
+        mask &= index < SIZE
+    return mask
 
 
 @triton.jit
