@@ -1,1 +1,41 @@
 """Fused Gated DeltaNet kernels for Qwen3.5 in Hugging Face Transformers."""
+
+import importlib
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from qwen_gdn.conversion import convert
+    from qwen_gdn.modeling import QwenGDNForCausalLM, QwenGDNForConditionalGeneration, QwenGDNModel, lora_targets
+    from qwen_gdn.patching import patch
+    from qwen_gdn.report import describe
+
+__all__ = [
+    "QwenGDNForCausalLM",
+    "QwenGDNForConditionalGeneration",
+    "QwenGDNModel",
+    "convert",
+    "describe",
+    "lora_targets",
+    "patch",
+]
+
+# Loaded on first use, so that `import qwen_gdn.kernels` does not pay for Transformers.
+_HOMES = {
+    "QwenGDNForCausalLM": "modeling",
+    "QwenGDNForConditionalGeneration": "modeling",
+    "QwenGDNModel": "modeling",
+    "convert": "conversion",
+    "describe": "report",
+    "lora_targets": "modeling",
+    "patch": "patching",
+}
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _HOMES:
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    return getattr(importlib.import_module(f"{__name__}.{_HOMES[name]}"), name)
+
+
+def __dir__() -> list[str]:
+    return sorted({*globals(), *__all__})

@@ -1,0 +1,117 @@
+"""Turns an upstream checkpoint into a folder that `trust_remote_code=True` opens with our classes."""
+
+import os
+import re
+import shutil
+from pathlib import Path
+from typing import Any
+
+import torch
+from huggingface_hub import hf_hub_download, snapshot_download
+from transformers import AutoConfig
+
+from qwen_gdn.modeling import QwenGDNForCausalLM, folder
+from qwen_gdn.modeling.carried import HEAD
+from qwen_gdn.modeling.configs import check_model_type
+
+# Weights in other formats, and a trainer's state.
+_NOT_COPIED = (".safetensors", ".bin", ".pt", ".pth", ".gguf", ".onnx", ".index.json")
+_TEMPLATES = "additional_chat_templates"
+
+
+def convert(source: str | os.PathLike, destination: str | os.PathLike) -> Path:
+    """Copy the checkpoint `source`, a folder or a Hub name, to `destination`, and add `auto_map` and the stub.
+
+    The weights are checked by their headers and copied byte for byte, with the tokenizer and processor files.
+    `destination` must be new or empty, and gets its files only once all are there. Returns its path.
+    """
+    target = Path(destination).expanduser()
+    if target.exists() and not (target.is_dir() and _is_empty(target)):
+        raise FileExistsError(f"{target} exists and is not an empty folder. Choose a new destination, or empty it.")
+    origin = _fetch(source)
+    if target.resolve().is_relative_to(origin.resolve()):
+        raise ValueError(f"{target} is inside the source, {origin}, which must not change. Choose another destination.")
+    config = _read_config(origin / folder.CONFIG, source)
+    shards = folder.find_shards(origin)
+    if not shards:
+        raise FileNotFoundError(
+            f"{source} has neither {folder.WEIGHTS} nor {folder.INDEX}. Give a checkpoint in safetensors format."
+        )
+    _check_tensors(origin, folder.read_headers(shards), source)
+
+    files = [path for path in origin.iterdir() if path.is_file() and not path.name.endswith(_NOT_COPIED)]
+    if shards != [origin / folder.WEIGHTS]:
+        files.append(origin / folder.INDEX)
+    with folder.staged(target) as scratch:
+        # Copies, not links: a later save that writes into one of these files must not reach the source.
+        for path in (*shards, *files):
+            shutil.copyfile(path, scratch / path.name)
+        if (origin / _TEMPLATES).is_dir():
+            shutil.copytree(origin / _TEMPLATES, scratch / _TEMPLATES, copy_function=shutil.copyfile)
+        folder.write_entry_points(scratch, config)
+    return target
+
+
+def _is_empty(path: Path) -> bool:
+    return all(entry.name.startswith(folder.STAGING_PREFIX) for entry in path.iterdir())
+
+
+def _fetch(source: str | os.PathLike) -> Path:
+    """The folder that holds `source`, downloaded if it is a Hub name."""
+    path = Path(source).expanduser()
+    if path.is_dir():
+        return path
+    if path.exists() or not isinstance(source, str) or not re.fullmatch(r"\w[\w.-]*(/\w[\w.-]*)?", source):
+        raise FileNotFoundError(f"{source} is not a folder. Give the folder of a checkpoint, or its Hub name.")
+    try:
+        config_file = hf_hub_download(source, folder.CONFIG)
+    except OSError as error:
+        raise FileNotFoundError(
+            f"{source} is not a folder, and the Hub gave no {folder.CONFIG} for it. Check the name, your login and "
+            f"the connection."
+        ) from error
+    _read_config(Path(config_file), source)  # before gigabytes of the wrong model arrive
+    return Path(snapshot_download(source, ignore_patterns=["*.bin", "*.pt", "*.pth", "*.gguf", "*.onnx"]))
+
+
+def _read_config(path: Path, source: object) -> dict[str, Any]:
+    if not path.is_file():
+        raise FileNotFoundError(f"{source} has no {folder.CONFIG}. Give the folder of a checkpoint, or its Hub name.")
+    config = folder.read_json(path)
+    check_model_type(config.get("model_type"), source)
+    return config
+
+
+def _check_tensors(origin: Path, stored: dict[str, folder.Stored], source: object) -> None:
+    """Refuse a checkpoint that lacks a tensor of its language model, or has one of the wrong shape."""
+    config = AutoConfig.from_pretrained(origin, trust_remote_code=False)
+    with torch.device("meta"):
+        model = QwenGDNForCausalLM.from_config(config)
+    body = next((p for p in ("model.language_model.", "language_model.", "model.") if _any_under(stored, p)), "")
+    wanted = {re.sub(r"^model\.", body, name): tuple(tensor.shape) for name, tensor in model.state_dict().items()}
+    if model.config.tie_word_embeddings:  # either of the two will do
+        del wanted[HEAD if HEAD not in stored else f"{body}embed_tokens.weight"]
+    for name in [name for name in wanted if ".experts." in name and name not in stored]:
+        owner, _, stack = name.rpartition(".")
+        if _any_under(stored, f"{owner}.0."):  # stored one expert at a time
+            count, height, width = wanted.pop(name)
+            parts = ("gate_proj", "up_proj") if stack == "gate_up_proj" else (stack,)
+            shape = (height // len(parts), width)
+            wanted |= {f"{owner}.{number}.{part}.weight": shape for number in range(count) for part in parts}
+
+    if getattr(model.config, "quantization_config", None) is not None:  # each format has its own names and shapes
+        modules = {name.rpartition(".")[0] for name in stored}
+        wanted = {name: shape for name, shape in wanted.items() if name.removesuffix(".weight") not in modules}
+        stored = {name: entry._replace(shape=wanted.get(name, ())) for name, entry in stored.items()}
+    if missing := wanted.keys() - stored.keys():
+        raise folder.missing_tensors(source, missing)
+    for name, shape in wanted.items():
+        if stored[name].shape != shape:
+            raise ValueError(
+                f"{name} in {stored[name].file} has shape {stored[name].shape}, but {folder.CONFIG} calls for "
+                f"{shape}. Check that the config belongs to these weights."
+            )
+
+
+def _any_under(stored: dict[str, folder.Stored], prefix: str) -> bool:
+    return any(name.startswith(prefix) for name in stored)

@@ -1,0 +1,172 @@
+"""The text model's forward: cache, sequence boundaries and positions are settled here, once, for all the layers."""
+
+import inspect
+from typing import Any
+
+import torch
+from torch import Tensor
+from transformers import Cache, DynamicCache, StaticCache
+from transformers.masking_utils import create_causal_mask
+from transformers.modeling_outputs import BaseModelOutputWithPast, MoeModelOutputWithPast
+from transformers.utils.output_capturing import _CAN_RECORD_REGISTRY, capture_outputs
+
+from qwen_gdn.modeling.attention import rotation
+from qwen_gdn.modeling.cache import open_cache
+from qwen_gdn.modeling.layout import Layout, Spans, find_spans, real_tokens
+from qwen_gdn.modeling.swap import Upstream
+
+# Transformers renamed this keyword, and the output field with it.
+CACHE_KEYWORD = "cache" if "cache" in inspect.signature(create_causal_mask).parameters else "past_key_values"
+
+
+class Backbone(Upstream):
+    """Embedding, decoder layers and final norm."""
+
+    output_class: Any = BaseModelOutputWithPast
+    rotary_axes = 3  # time, height and width; 0 for plain [B, T] positions
+
+    def __init_subclass__(cls, **kwargs: Any) -> None:
+        super().__init_subclass__(**kwargs)
+        # Upstream does this in __init__, which a module that is given its class afterwards never runs.
+        _CAN_RECORD_REGISTRY.update({str(cls): getattr(cls, "_can_record_outputs", None)})
+
+    @capture_outputs
+    def forward(
+        self,
+        input_ids: Tensor | None = None,
+        attention_mask: Tensor | dict[str, Tensor | None] | None = None,
+        position_ids: Tensor | None = None,
+        past_key_values: Cache | None = None,
+        inputs_embeds: Tensor | None = None,
+        use_cache: bool | None = None,
+        cache: Cache | None = None,
+        seq_idx: Tensor | None = None,
+        cu_seq_lens_q: Tensor | None = None,
+        **kwargs: Any,
+    ) -> BaseModelOutputWithPast:
+        if (input_ids is None) == (inputs_embeds is None):
+            raise ValueError("Pass exactly one of input_ids and inputs_embeds.")
+        config = self.config
+        if kwargs.get("is_causal", getattr(config, "is_causal", None)) is False:
+            raise ValueError("is_causal=False is not supported: Gated DeltaNet layers only look back. Leave it unset.")
+        for name in ("cu_seq_lens_k", "max_length_q", "max_length_k"):  # they follow from cu_seq_lens_q
+            kwargs.pop(name, None)
+        hidden = self.embed_tokens(input_ids) if inputs_embeds is None else inputs_embeds
+        rows, width, _ = hidden.shape
+        if not rows or not width:
+            raise ValueError(f"The input has {rows} rows of {width} tokens. Pass at least one token.")
+
+        cache = past_key_values if cache is None else cache
+        recomputes = self.gradient_checkpointing and self.training and torch.is_grad_enabled()
+        if cache is not None:
+            if recomputes:
+                raise ValueError(
+                    "A cache cannot be used while training with gradient checkpointing, which runs each layer twice. "
+                    "Pass no cache, or call model.gradient_checkpointing_disable()."
+                )
+            open_cache(cache, config)
+        past = 0 if cache is None else cache.get_seq_length()
+        if isinstance(cache, StaticCache) and isinstance(attention_mask, Tensor) and attention_mask.ndim == 2:
+            attention_mask = attention_mask[:, : int(past) + width]  # it may span the whole allocation
+
+        real, ready_mask, padded = _read_mask(attention_mask, rows, width, past)
+        text_positions = _text_positions(position_ids) if width > 1 else None
+        spans = None
+        if real is not None or text_positions is not None or seq_idx is not None or cu_seq_lens_q is not None:
+            spans = find_spans(hidden, real, text_positions, seq_idx, cu_seq_lens_q)
+        packed = spans is not None and spans.packed
+        if packed:
+            _check_packed_call(cache, kwargs.get("output_attentions", config.output_attentions))
+        elif (
+            cache is None
+            and not recomputes
+            and (config.use_cache and not self.training if use_cache is None else use_cache)
+        ):
+            cache = DynamicCache(config=config)
+            open_cache(cache, config)
+
+        padding = attention_mask if padded else None
+        layout, mask = self._plan_attention(hidden, cache, past, spans, padding, ready_mask)
+        if position_ids is None:
+            position_ids = _default_positions(hidden, past, spans, padding)
+        tables = rotation(*self.rotary_emb(hidden, self._rotary_positions(position_ids, width, attention_mask)))
+        for layer in (
+            self.layers[: config.num_hidden_layers] if len(self.layers) > config.num_hidden_layers else self.layers
+        ):
+            hidden = layer(hidden, position_embeddings=tables, attention_mask=mask, layout=layout, **kwargs)
+        return self.output_class(last_hidden_state=self.norm(hidden), **{CACHE_KEYWORD: cache})
+
+    def _plan_attention(
+        self, hidden: Tensor, cache: Cache | None, past: Any, spans: Spans | None, padding: Any, ready_mask: Any
+    ) -> tuple[Layout, Any]:
+        """The layout, and a mask for the attention layers if they cannot do without one."""
+        if ready_mask is not None:
+            return Layout(cache, spans), ready_mask
+        if spans is not None and spans.packed:
+            return Layout(cache, spans, attend_by_span=True), None
+        if self.config._attn_implementation == "sdpa" and not (cache is not None and cache.is_compileable):
+            if past == 0:
+                return Layout(cache, spans, attend_by_span=True), None
+            if padding is None and hidden.shape[1] == 1:
+                return Layout(cache, spans), None
+        mask = create_causal_mask(self.config, hidden, padding, **{CACHE_KEYWORD: cache})  # type: ignore[arg-type]
+        return Layout(cache, spans), mask
+
+    def _rotary_positions(self, positions: Tensor, width: int, attention_mask: Any) -> Tensor:
+        if positions.ndim == 3 and positions.shape[-1] == getattr(attention_mask, "shape", (width,))[-1]:
+            positions = positions[..., -width:]  # the multimodal model numbers the cached tokens too
+        if positions.ndim not in (2, 3) or positions.shape[-1] != width:
+            raise ValueError(
+                f"position_ids has shape {tuple(positions.shape)}, but the input has {width} tokens a row."
+            )
+        if positions.ndim == 3:
+            return positions[1:] if positions.shape[0] == 4 else positions
+        return positions.expand(self.rotary_axes, -1, -1) if self.rotary_axes else positions
+
+
+class MoeBackbone(Backbone):
+    """Its output has a place for the router's logits."""
+
+    output_class = MoeModelOutputWithPast
+
+
+def _read_mask(mask: Any, rows: int, width: int, past: Any) -> tuple[Tensor | None, Any, bool]:
+    """Which new tokens are real, the attention layers' mask if the caller made it, and whether a 2-D mask has pads."""
+    if mask is None:
+        return None, None, False
+    if isinstance(mask, dict):
+        return mask.get("linear_attention"), mask.get("full_attention"), False
+    if mask.ndim == 4:  # padding is what may not attend to itself
+        own = mask[:, 0].expand(rows, width, -1).diagonal(int(past), 1, 2)
+        return (own > torch.finfo(torch.float16).min / 8 if own.is_floating_point() else own), mask, False
+    real = real_tokens(mask, rows, width, int(past))
+    if real.all():
+        return None, None, False
+    new = real[:, -width:]
+    return (None if new.all() else new), None, True
+
+
+def _text_positions(positions: Tensor | None) -> Tensor | None:
+    """The positions that count tokens, if there are any. Those of an image stand still, and mark no boundary."""
+    if positions is None or positions.ndim == 2:
+        return positions
+    return positions[0] if positions.shape[0] == 4 else None
+
+
+def _default_positions(hidden: Tensor, past: Any, spans: Spans | None, padding: Any) -> Tensor:
+    """Positions that restart with each packed sequence and do not count padding."""
+    rows, width, _ = hidden.shape
+    if spans is not None and spans.packed:
+        return spans.positions(rows, width)
+    if padding is not None:
+        counts = padding.to(hidden.device, torch.bool).cumsum(1)
+        return (counts[:, -width:] - 1).clamp_min(0)
+    return (torch.arange(width, device=hidden.device) + past)[None]
+
+
+def _check_packed_call(cache: Cache | None, output_attentions: bool) -> None:
+    marks = "The rows are packed (position_ids restart, or seq_idx or cu_seq_lens_q marks a boundary)"
+    if cache is not None:
+        raise ValueError(f"{marks}, but a cache holds one sequence a row. Pass no cache, or pad instead of packing.")
+    if output_attentions:
+        raise ValueError(f"{marks}, so no T x T attention weights exist. Pad instead of packing to get them.")

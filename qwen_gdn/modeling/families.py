@@ -1,0 +1,132 @@
+"""The concrete classes: our behaviour in front of each upstream class.
+
+Those that replace a stock class keep its name, since Transformers decides by name how to shift labels, what to write
+as `architectures` and which pipelines apply.
+"""
+
+# Our signatures cover two versions of upstream's, and so match neither.
+# mypy: disable-error-code="misc"
+
+from transformers.models.qwen3_5 import modeling_qwen3_5 as dense
+from transformers.models.qwen3_5_moe import modeling_qwen3_5_moe as moe
+from transformers.models.qwen3_next import modeling_qwen3_next as qwen3_next
+
+from qwen_gdn.modeling.attention import Attention
+from qwen_gdn.modeling.backbone import Backbone, MoeBackbone
+from qwen_gdn.modeling.fronts import QwenGDNForCausalLM, QwenGDNForConditionalGeneration, QwenGDNModel
+from qwen_gdn.modeling.layers import GatedDeltaNet, InterleavedGatedDeltaNet, RMSNorm
+from qwen_gdn.modeling.swap import replaces_stock
+
+
+# Qwen3.5 and Qwen3.6, dense
+
+
+@replaces_stock
+class Qwen3_5RMSNorm(RMSNorm, dense.Qwen3_5RMSNorm):
+    pass
+
+
+@replaces_stock
+class Qwen3_5GatedDeltaNet(GatedDeltaNet, dense.Qwen3_5GatedDeltaNet):
+    pass
+
+
+@replaces_stock
+class Qwen3_5Attention(Attention, dense.Qwen3_5Attention):
+    pass
+
+
+@replaces_stock
+class Qwen3_5TextModel(Backbone, dense.Qwen3_5TextModel):
+    pass
+
+
+@replaces_stock
+class Qwen3_5ForCausalLM(QwenGDNForCausalLM, dense.Qwen3_5ForCausalLM):
+    pass
+
+
+@replaces_stock
+class Qwen3_5ForConditionalGeneration(QwenGDNForConditionalGeneration, dense.Qwen3_5ForConditionalGeneration):
+    pass
+
+
+class QwenGDNTextModel(QwenGDNModel, Qwen3_5TextModel):
+    pass
+
+
+class QwenGDNMultimodalModel(QwenGDNModel, dense.Qwen3_5Model):
+    pass
+
+
+# Qwen3.5 and Qwen3.6, mixture of experts
+
+
+@replaces_stock
+class Qwen3_5MoeRMSNorm(RMSNorm, moe.Qwen3_5MoeRMSNorm):
+    pass
+
+
+@replaces_stock
+class Qwen3_5MoeGatedDeltaNet(GatedDeltaNet, moe.Qwen3_5MoeGatedDeltaNet):
+    pass
+
+
+@replaces_stock
+class Qwen3_5MoeAttention(Attention, moe.Qwen3_5MoeAttention):
+    pass
+
+
+@replaces_stock
+class Qwen3_5MoeTextModel(MoeBackbone, moe.Qwen3_5MoeTextModel):
+    pass
+
+
+@replaces_stock
+class Qwen3_5MoeForCausalLM(QwenGDNForCausalLM, moe.Qwen3_5MoeForCausalLM):
+    pass
+
+
+@replaces_stock
+class Qwen3_5MoeForConditionalGeneration(QwenGDNForConditionalGeneration, moe.Qwen3_5MoeForConditionalGeneration):
+    pass
+
+
+class QwenGDNMoeTextModel(QwenGDNModel, Qwen3_5MoeTextModel):
+    pass
+
+
+class QwenGDNMoeMultimodalModel(QwenGDNModel, moe.Qwen3_5MoeModel):
+    pass
+
+
+# Qwen3-Next
+
+
+@replaces_stock
+class Qwen3NextRMSNorm(RMSNorm, qwen3_next.Qwen3NextRMSNorm):
+    pass
+
+
+@replaces_stock
+class Qwen3NextGatedDeltaNet(InterleavedGatedDeltaNet, qwen3_next.Qwen3NextGatedDeltaNet):
+    pass
+
+
+@replaces_stock
+class Qwen3NextAttention(Attention, qwen3_next.Qwen3NextAttention):
+    pass
+
+
+@replaces_stock
+class Qwen3NextModel(MoeBackbone, qwen3_next.Qwen3NextModel):
+    rotary_axes = 0
+
+
+@replaces_stock
+class Qwen3NextForCausalLM(QwenGDNForCausalLM, qwen3_next.Qwen3NextForCausalLM):
+    pass
+
+
+class QwenGDNNextTextModel(QwenGDNModel, Qwen3NextModel):
+    pass

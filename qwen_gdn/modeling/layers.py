@@ -1,0 +1,104 @@
+"""The forwards of the Gated DeltaNet layer and of the RMS norm. Parameters and their names are upstream's."""
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+from transformers import Cache
+from transformers.integrations.accelerate import force_accelerate_hooks
+
+from qwen_gdn import kernels
+from qwen_gdn.modeling.cache import States, adopt
+from qwen_gdn.modeling.layout import Layout, Spans, find_spans
+from qwen_gdn.modeling.swap import Mixin
+
+Projections = tuple[Tensor, Tensor, Tensor, Tensor]  # x, z, a and b, as `gated_delta_mixer` takes them
+
+
+class RMSNorm(Mixin):
+    """x * rsqrt(mean(x^2) + eps) * (1 + weight)."""
+
+    def forward(self, x: Tensor) -> Tensor:
+        return kernels.norm(x, self.weight, eps=self.eps, zero_centered=True)
+
+
+class GatedDeltaNet(Mixin):
+    """Projections, one fused mixer, output projection.
+
+    Each projection is called as a module, so adapters, quantised layers and hooks take effect. Padding is taken out
+    beforehand: zeroing it, as upstream does, would still decay the state and shift the convolution's window.
+    """
+
+    def project(self, hidden: Tensor) -> Projections:
+        z = self.in_proj_z(hidden).unflatten(-1, (self.num_v_heads, self.head_v_dim))
+        return self.in_proj_qkv(hidden), z, self.in_proj_a(hidden), self.in_proj_b(hidden)
+
+    @force_accelerate_hooks(["conv1d", "norm"])  # their weights are read without a call, and may be offloaded
+    def forward(self, hidden_states: Tensor, *unnamed: Any, layout: Layout | None = None, **kwargs: Any) -> Tensor:
+        if layout is None:
+            layout = _layout_of_lone_call(hidden_states, *unnamed, **kwargs)
+        cache, spans = layout.cache, layout.spans
+        rows, width, _ = hidden_states.shape
+        inputs = self.project(hidden_states if spans is None else spans.gather(hidden_states)[None])
+        mixer = functools.partial(
+            kernels.gated_delta_mixer,
+            conv_weight=self.conv1d.weight.squeeze(1),
+            A_log=self.A_log,
+            dt_bias=self.dt_bias,
+            norm_weight=self.norm.weight,
+            eps=self.layer_norm_epsilon,
+            key_dim=self.head_k_dim,
+        )
+        cu_seqlens = None if spans is None else spans.cu_seqlens
+        if cache is None:
+            mixed = mixer(*inputs, cu_seqlens=cu_seqlens)[0]
+        else:
+            stored: Any = cache.layers[self.layer_idx]
+            mixed, states = _advance(mixer, inputs, cu_seqlens, stored.read())
+            if stored.record_past:
+                stored.record(width, functools.partial(_replay, mixer, inputs, spans, width))
+            stored.write(states, width)
+        output = self.out_proj(mixed.flatten(2))
+        return output if spans is None else spans.scatter(output.squeeze(0), rows, width)
+
+
+class InterleavedGatedDeltaNet(GatedDeltaNet):
+    """Qwen3-Next has two projections, whose outputs are grouped by key head."""
+
+    def project(self, hidden: Tensor) -> Projections:
+        heads, group = self.num_k_heads, self.num_v_heads // self.num_k_heads
+        sizes = [self.head_k_dim] * 2 + [group * self.head_v_dim] * 2
+        q, k, v, z = self.in_proj_qkvz(hidden).unflatten(-1, (heads, sum(sizes))).split(sizes, dim=-1)
+        b, a = self.in_proj_ba(hidden).unflatten(-1, (heads, 2 * group)).split(group, dim=-1)
+        x = torch.cat([q.flatten(2), k.flatten(2), v.flatten(2)], dim=-1)
+        return x, z.reshape(*x.shape[:2], self.num_v_heads, self.head_v_dim), a.flatten(2), b.flatten(2)
+
+
+def _advance(mixer: Callable, inputs: Any, cu_seqlens: Tensor | None, before: States) -> tuple[Tensor, States]:
+    mixed, conv, state = mixer(
+        *inputs, cu_seqlens=cu_seqlens, conv_state=before[0], initial_state=before[1], output_final_state=True
+    )
+    return mixed, (conv, state)
+
+
+def _replay(mixer: Callable, inputs: Projections, spans: Spans | None, width: int, before: States, kept: int) -> States:
+    """The states after the first `kept` of a call's `width` columns."""
+    if spans is None or spans.index is None:
+        return _advance(mixer, [part[:, :kept] for part in inputs], None, before)[1]
+    stays = spans.index % width < kept
+    cu_seqlens = F.pad(stays.cumsum(0), (1, 0))[spans.cu_seqlens]
+    return _advance(mixer, [part[:, stays] for part in inputs], cu_seqlens, before)[1]
+
+
+def _layout_of_lone_call(
+    hidden: Tensor, cache: Cache | None = None, attention_mask: Tensor | None = None, **kwargs: Any
+) -> Layout:
+    """For a layer that is called with upstream's arguments, outside our backbone."""
+    cache = kwargs.get("cache_params") if cache is None else cache
+    real = None if attention_mask is None else attention_mask[:, -hidden.shape[1] :]
+    if cache is not None:
+        adopt(cache)
+    return Layout(cache, find_spans(hidden, real, None, kwargs.get("seq_idx"), kwargs.get("cu_seq_lens_q")))

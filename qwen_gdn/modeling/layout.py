@@ -1,0 +1,117 @@
+"""Where the sequences of a batch lie: found once per forward, then read by every layer.
+
+A padded or packed batch [B, T] is treated as one row of its real tokens, cut by `cu_seqlens`. Finding the cuts reads
+the mask and the marks on the host; a batch that comes with neither costs no synchronisation.
+"""
+
+from typing import NamedTuple
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+from transformers import Cache
+
+
+class Spans(NamedTuple):
+    """The sequences of a padded or packed batch. Unless it is packed there is one per row, even if that is empty."""
+
+    cu_seqlens: Tensor
+    lengths: tuple[int, ...]
+    longest: int
+    index: Tensor | None  # of the real tokens in the flattened batch; None if all are real
+    packed: bool
+
+    def gather(self, batch: Tensor) -> Tensor:
+        """[B, T, ...] to [real tokens, ...]."""
+        flat = batch.flatten(0, 1)
+        return flat if self.index is None else flat.index_select(0, self.index)
+
+    def scatter(self, tokens: Tensor, rows: int, width: int) -> Tensor:
+        """[real tokens, ...] to [B, T, ...], with zeros for the padding."""
+        if self.index is not None:
+            tokens = tokens.new_zeros(rows * width, *tokens.shape[1:]).index_copy_(0, self.index, tokens)
+        return tokens.unflatten(0, (rows, width))
+
+    def positions(self, rows: int, width: int) -> Tensor:
+        """Each token's place in its own sequence, [B, T]."""
+        total = sum(self.lengths)
+        starts = self.cu_seqlens[:-1].repeat_interleave(self.cu_seqlens.diff(), output_size=total)
+        return self.scatter(torch.arange(total, device=starts.device) - starts, rows, width)
+
+
+class Layout(NamedTuple):
+    """What the backbone tells its layers. A tuple, so that Accelerate moves its tensors along with a layer's input."""
+
+    cache: Cache | None
+    spans: Spans | None
+    attend_by_span: bool = False  # attention takes `spans` in place of a mask
+
+
+def real_tokens(mask: Tensor, rows: int, width: int, past: int) -> Tensor:
+    """Which of the `past + width` tokens so far are not padding, on the host, from a 2-D `attention_mask`."""
+    if mask.shape != (rows, past + width):
+        raise ValueError(
+            f"attention_mask has shape {tuple(mask.shape)}, but the input has {rows} rows of {width} tokens and the "
+            f"cache holds {past} more. Pass a mask of shape ({rows}, {past + width}) that covers both."
+        )
+    return mask.cpu().bool()
+
+
+@torch.compiler.disable
+def find_spans(
+    hidden: Tensor,
+    real: Tensor | None,
+    positions: Tensor | None = None,
+    seq_idx: Tensor | None = None,
+    cu_seqlens: Tensor | None = None,
+) -> Spans | None:
+    """The sequences in `hidden` [B, T, ...], or None if each row is one whole sequence.
+
+    Within a row, a sequence starts at an entry of `cu_seqlens`, else where `seq_idx` changes, else where `positions`
+    fail to rise. Only tokens that are `real` [B, T] count, so the marks on padding mean nothing.
+    """
+    rows, width = hidden.shape[:2]
+    if real is not None:
+        real = real.cpu().bool()
+        real = None if real.all() else real
+    index = torch.arange(rows * width, device="cpu") if real is None else real.flatten().nonzero().squeeze(1)
+    next_row = (index // width).diff() != 0
+    if cu_seqlens is not None:
+        cuts = _sequence_numbers(cu_seqlens, index, rows * width).diff() != 0
+    elif seq_idx is not None:
+        cuts = _per_token("seq_idx", seq_idx, rows, width)[index].diff() != 0
+    elif positions is not None:
+        cuts = _per_token("position_ids", positions, rows, width)[index].diff() <= 0
+    else:
+        cuts = next_row
+
+    packed = bool((cuts & ~next_row).any())
+    if packed:
+        ends = F.pad((cuts | next_row).nonzero().squeeze(1) + 1, (0, 1), value=len(index))
+    elif real is not None:
+        ends = real.sum(1).cumsum(0)
+    else:
+        return None
+    offsets = F.pad(ends, (1, 0))
+    lengths = tuple(offsets.diff().tolist())
+    kept = None if real is None else index.to(hidden.device)
+    return Spans(offsets.to(hidden.device, torch.int32), lengths, max(lengths), kept, packed)
+
+
+def _per_token(name: str, marks: Tensor, rows: int, width: int) -> Tensor:
+    if marks.shape not in ((rows, width), (1, width)):
+        raise ValueError(f"{name} has shape {tuple(marks.shape)}, but needs one entry per token: ({rows}, {width}).")
+    return marks.cpu().expand(rows, width).flatten()
+
+
+def _sequence_numbers(cu_seqlens: Tensor, index: Tensor, total: int) -> Tensor:
+    """The sequence of each real token. The offsets may count the padding or leave it out."""
+    offsets = torch.as_tensor(cu_seqlens).cpu().long().squeeze(0)
+    well_formed = offsets.ndim == 1 and len(offsets) > 1 and offsets[0] == 0 and bool((offsets.diff() >= 0).all())
+    if not well_formed or int(offsets[-1]) not in (total, len(index)):
+        raise ValueError(
+            f"cu_seq_lens_q must be one list of offsets that starts at 0, never falls and ends at the number of "
+            f"tokens in the batch, {total}, but it is {offsets}."
+        )
+    places = index if offsets[-1] == total else torch.arange(len(index), device="cpu")
+    return torch.bucketize(places, offsets, right=True)

@@ -1,0 +1,74 @@
+"""Loading: stored precision is kept, a missing tensor is noted, and a saved state dict fits the model again."""
+
+import re
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from qwen_gdn.modeling.carried import Carried, collect, is_spare
+from qwen_gdn.modeling.folder import read_headers
+from qwen_gdn.modeling.swap import Mixin
+
+_SMALL_PARAMETERS = ("linear_attn.A_log", "linear_attn.dt_bias", "linear_attn.norm.weight")
+_ONE_EXPERT = re.compile(r"(.*\.experts)\.(\d+)\.(gate|up|down)_proj\.weight")
+
+
+class Loading(Mixin):
+    """Overrides of the steps of `PreTrainedModel.from_pretrained`."""
+
+    _carried = Carried()
+    _missing: frozenset[str] = frozenset()
+
+    @classmethod
+    def _load_pretrained_model(
+        cls, model: Any, state_dict: Any, checkpoint_files: Any, load_config: Any, *args: Any, **kwargs: Any
+    ) -> Any:
+        stored = read_headers(Path(file) for file in checkpoint_files or () if str(file).endswith(".safetensors"))
+        if load_config.dtype in (torch.bfloat16, torch.float16):
+            for suffix in _SMALL_PARAMETERS:
+                if any(name.endswith(suffix) and entry.dtype == "F32" for name, entry in stored.items()):
+                    load_config.dtype_plan[suffix] = torch.float32
+        result = super()._load_pretrained_model(model, state_dict, checkpoint_files, load_config, *args, **kwargs)
+        # Loading an adapter comes through here a second time, with only the adapter's file.
+        if "_carried" not in vars(model):
+            model._carried = collect(model, stored, result[0].unexpected_keys)
+        return result
+
+    @classmethod
+    def _finalize_model_loading(cls, model: Any, *args: Any, **kwargs: Any) -> Any:
+        report = super()._finalize_model_loading(model, *args, **kwargs)
+        model._missing = frozenset(report.missing_keys)
+        return report
+
+    def _load_from_state_dict(self, state_dict: dict[str, Tensor], prefix: str, *args: Any, **kwargs: Any) -> None:
+        fit_state_dict(self, state_dict, prefix, "model.")
+        super()._load_from_state_dict(state_dict, prefix, *args, **kwargs)
+
+
+def fit_state_dict(model: Any, state_dict: dict[str, Tensor], prefix: str, body: str) -> None:
+    """Rename a checkpoint's tensors to those of `model`, whose body is at `body`, in place.
+
+    `Trainer` resumes by `load_state_dict(strict=False)` of the saved files, and would skip every one that it misses.
+    """
+    text_only = not hasattr(model.config, "vision_config")
+    for key in [key for key in state_dict if key.startswith(prefix)]:
+        name, tensor = key.removeprefix(prefix), state_dict.pop(key)
+        if is_spare(name, model):
+            continue
+        name = re.sub(r"^model\.(language_model\.)?" if text_only else r"^model\.", body, name)
+        if expert := _ONE_EXPERT.fullmatch(name):
+            name, tensor = _place_expert(model, name, tensor, *expert.groups())
+        state_dict[prefix + name] = tensor
+
+
+def _place_expert(model: Any, name: str, tensor: Tensor, owner: str, number: str, part: str) -> tuple[str, Tensor]:
+    """Copy one expert's matrix into the stack of all. Its fellows may come later, with another shard."""
+    stack_name = "down_proj" if part == "down" else "gate_up_proj"
+    stack = getattr(model.get_submodule(owner), stack_name, None)
+    if not isinstance(stack, Tensor):  # a quantiser may keep the experts apart
+        return name, tensor
+    matrix = stack.detach()[int(number)]
+    (matrix if part == "down" else matrix.chunk(2)[part == "up"]).copy_(tensor)
+    return f"{owner}.{stack_name}", stack

@@ -1,0 +1,75 @@
+"""Gives a model that something else loaded our layers, in place."""
+
+import warnings
+from pathlib import Path
+from typing import Any, TypeVar
+
+from torch import nn
+from transformers.utils import cached_file
+
+from qwen_gdn.modeling import folder
+from qwen_gdn.modeling.backbone import Backbone
+from qwen_gdn.modeling.carried import Carried, collect
+from qwen_gdn.modeling.configs import MODEL_TYPES
+from qwen_gdn.modeling.fronts import WithHead
+from qwen_gdn.modeling.swap import OURS, check_config, swap_modules
+
+_Model = TypeVar("_Model", bound=nn.Module)
+
+
+def patch(model: _Model) -> _Model:
+    """Run `model`, a stock model or a wrapper of one, on our kernels and with exact packing. Returns `model`.
+
+    Parameters, hooks and adapters stay as they are. A second call changes nothing, and a refusal changes nothing.
+    """
+    if not isinstance(model, nn.Module):
+        raise TypeError(f"patch takes a loaded model, not a {type(model).__name__}. To load one, use from_pretrained.")
+    backbones = tuple(stock for stock, ours in OURS.items() if issubclass(ours, Backbone))
+    found: list[Any] = [module for module in model.modules() if isinstance(module, backbones)]
+    if not found:
+        raise ValueError(
+            f"{type(model).__name__} has no Gated DeltaNet layer that qwen_gdn knows. "
+            f"patch takes models of the types {', '.join(MODEL_TYPES)}."
+        )
+    for backbone in found:
+        check_config(backbone.config)
+        for module in backbone.modules():
+            _check_replaceable(module)
+    headed = [module for module in model.modules() if issubclass(OURS.get(type(module), object), WithHead)]
+    carried = [_left_in_source(module) for module in headed]
+    swap_modules(model)
+    for module, rest in zip(headed, carried, strict=True):
+        vars(module)["_carried"] = rest
+    return model
+
+
+def _check_replaceable(module: nn.Module) -> None:
+    if isinstance(module, tuple(OURS.values())) or not isinstance(module, tuple(OURS)):
+        return
+    if type(module) not in OURS or "_original_forward" in vars(module):
+        raise ValueError(
+            f"Cannot patch a {type(module).__name__} that another library has subclassed or wrapped. "
+            f"Call patch straight after loading, before sharding or preparing the model."
+        )
+
+
+def _left_in_source(model: Any) -> Carried:
+    """What stock loading dropped, if the checkpoint is still on this machine."""
+    if getattr(model, "_weight_conversions", None) is None:  # built from a config
+        return Carried()
+    source = Path(model.name_or_path)
+    if not source.is_dir():
+        revision = getattr(model.config, "_commit_hash", None)
+        try:
+            source = Path(
+                cached_file(model.name_or_path, folder.CONFIG, revision=revision, local_files_only=True) or ""
+            ).parent
+        except (OSError, ValueError):
+            warnings.warn(
+                f"The checkpoint {model.name_or_path!r} is no longer on this machine, so a save of the patched model "
+                f"will lack the tensors that stock loading dropped, such as mtp.*. Load with QwenGDNForCausalLM to "
+                f"keep them.",
+                stacklevel=4,
+            )
+            return Carried()
+    return collect(model, folder.read_headers(folder.find_shards(source)))
