@@ -15,13 +15,13 @@ from typing import Any
 import torch
 
 from harness import peers
+from harness.backend import forbid_fallback
 from harness.cases import EVEN_TOKENS, MEMORY_TOKENS, Op, Shape, add_shape_options, grid, mixer_case
 from harness.contest import (
     OURS,
     WAYS,
     add_contest_options,
     error_table,
-    forbid_fallback,
     kernel_table,
     run_contest,
     time_table,

@@ -11,12 +11,12 @@ time to move the forward's inputs and outputs at the card's measured copy bandwi
 import functools
 
 from harness import peers
+from harness.backend import forbid_fallback
 from harness.cases import TOKENS, Op, add_shape_options, grid, rule_case
 from harness.contest import (
     OURS,
     add_contest_options,
     error_table,
-    forbid_fallback,
     kernel_table,
     run_contest,
     time_table,
@@ -30,7 +30,7 @@ PEERS: dict[str, Op] = {"FLA": peers.fla_rule, "FlashQLA": peers.flashqla_rule}
 
 
 def ours(backend: str | None) -> Op:
-    return functools.partial(chunk_gated_delta_rule, output_final_state=True, backend=backend)  # type: ignore[return-value]
+    return functools.partial(chunk_gated_delta_rule, output_final_state=True, backend=backend)
 
 
 def main() -> None:

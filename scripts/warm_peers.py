@@ -58,7 +58,7 @@ def call_model() -> None:
 
 def list_workloads(tables: list[str], heads: list[str]) -> Workloads:
     """FlashQLA's come first, as its kernels take longest to compile."""
-    plan = [
+    plan: list[tuple[str, Callable[[Shape], Case], Op, tuple[str, ...]]] = [
         ("rule", rule_case, peers.flashqla_rule, TOKENS),
         ("mixer", mixer_case, peers.stack_mixer, EVEN_TOKENS),
         ("rule", rule_case, peers.fla_rule, TOKENS),
@@ -66,7 +66,7 @@ def list_workloads(tables: list[str], heads: list[str]) -> Workloads:
     workloads: Workloads = {}
     for name, make_case, op, tokens in plan:
         for shape in grid(heads, sorted(tokens, key=lambda text: text != TUNING_TOKENS)) if name in tables else ():
-            workloads[f"{op.__name__} {shape}"] = functools.partial(call_op, make_case, shape, op)  # type: ignore[attr-defined]
+            workloads[f"{op.__name__} {shape}"] = functools.partial(call_op, make_case, shape, op)
     if "model" in tables:
         workloads["model"] = call_model
     return workloads

@@ -4,7 +4,7 @@ import argparse
 import itertools
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -19,7 +19,7 @@ TOKENS = (*EVEN_TOKENS, "ragged")
 MEMORY_TOKENS = ("1x32768", "1x327680")
 RAGGED = (5000, 37, 2900, 811, 64, 4096, 1, 1475, 2000)
 
-Op = Callable[..., tuple[Tensor, ...]]  # takes a case's inputs and `cu_seqlens` by keyword
+Op = Callable[..., tuple[Any, ...]]  # takes a case's inputs and `cu_seqlens` by keyword; returns its outputs
 
 
 class Shape(NamedTuple):

@@ -3,7 +3,6 @@
 import argparse
 import functools
 import traceback
-import warnings
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
@@ -23,11 +22,6 @@ def add_contest_options(parser: argparse.ArgumentParser, peers: Sequence[str]) -
     parser.add_argument("--backend", help="our back end; by default the one that a user gets")
     parser.add_argument("--kernels", action="store_true", help="also print the time of each of our kernels")
     parser.add_argument("--no-check", dest="check", action="store_false", help="for tuning: skip the answers")
-
-
-def forbid_fallback() -> None:
-    """Makes it an error that an op takes a slower back end than expected."""
-    warnings.filterwarnings("error", message="qwen_gdn runs")
 
 
 def _errors(case: Case, op: Op, want: Mapping[str, Tensor]) -> dict[str, float]:

@@ -4,6 +4,7 @@ Qwen3.5-0.8B.json is the `config.json` of the Qwen team's Qwen3.5-0.8B, as copie
 ohdearquant/lattice (crates/inference/tests/fixtures/qwen35_0_8b_config.json, commit 8dd827d82b).
 """
 
+import argparse
 import json
 import sys
 from pathlib import Path
@@ -23,6 +24,10 @@ def hide_peers() -> None:
     """Keeps stock Transformers on its own PyTorch code. Call it before Transformers is imported."""
     for package in ("fla", "causal_conv1d"):
         sys.modules[package] = None  # type: ignore[assignment]
+
+
+def add_config_option(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--config", type=Path, default=RELEASED_CONFIG, help="another dense Qwen3.5 config.json")
 
 
 def read_config(path: Path = RELEASED_CONFIG) -> dict[str, Any]:

@@ -1,0 +1,115 @@
+"""Training parity: a small byte-level model learns English as well on our kernels as on stock Transformers.
+
+    python scripts/check_training.py
+
+Three runs share their initial weights and samples: stock, ours, and a control, which is ours with the gradients of the
+Gated DeltaNet layers' parameters zeroed. Fails unless our held-out loss is within 2% of stock's and the control's is
+not. On a GPU it trains under bf16 autocast. Writes training.json and training.md.
+"""
+
+import copy
+import math
+import time
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from harness import models, small
+from harness.backend import forbid_fallback, observe_backend
+from harness.measure import DEVICE, ON_GPU
+from harness.report import Report, make_parser, table
+
+LIMIT = 0.02
+LEARNING_RATE = 3e-3
+LENGTH = 160  # two and a half chunks, so that gradients cross chunk edges and the last chunk is partial
+
+
+def loss_of(model: Any, tokens: Tensor) -> Tensor:
+    with torch.autocast(DEVICE.type, torch.bfloat16, enabled=ON_GPU):
+        return model(input_ids=tokens, labels=tokens, use_cache=False).loss
+
+
+def train(model: Any, batches: Tensor, control: bool) -> list[float]:
+    """Returns each step's loss. The rate falls to zero, so that the final loss is not at the mercy of one step."""
+    steps = len(batches)
+    optimizer = torch.optim.AdamW(model.parameters(), LEARNING_RATE, betas=(0.9, 0.95), weight_decay=0)
+    schedule = torch.optim.lr_scheduler.LambdaLR(optimizer, lambda step: min(10 * (step + 1) / steps, 1 - step / steps))
+    zeroed = [parameter for name, parameter in model.named_parameters() if control and ".linear_attn." in name]
+    losses = []
+    model.train()
+    for tokens in batches:
+        optimizer.zero_grad()
+        loss = loss_of(model, tokens)
+        loss.backward()
+        for parameter in zeroed:
+            parameter.grad.zero_()
+        torch.nn.utils.clip_grad_norm_(model.parameters(), 1.0)
+        optimizer.step()
+        schedule.step()
+        losses.append(loss.detach())
+    return torch.stack(losses).tolist()
+
+
+@torch.no_grad()
+def held_out_loss(model: Any, tokens: Tensor, rows: int) -> float:
+    batches = tokens[: len(tokens) // (rows * LENGTH) * rows * LENGTH].view(-1, rows, LENGTH)
+    return torch.stack([loss_of(model.eval(), batch) for batch in batches]).mean().item()
+
+
+def build_runs(seed: int) -> dict[str, Any]:
+    from transformers import AutoModelForCausalLM
+
+    from qwen_gdn import QwenGDNForCausalLM
+
+    torch.manual_seed(seed)
+    stock = AutoModelForCausalLM.from_config(small.small_config())
+    small.prepare_for_training(stock)
+    ours = QwenGDNForCausalLM.from_config(small.small_config())
+    ours.load_state_dict(stock.state_dict())
+    runs: dict[str, Any] = {"stock": stock, "ours": ours, "control": copy.deepcopy(ours)}
+    return {name: model.to(DEVICE) for name, model in runs.items()}
+
+
+def find_misses(gaps: dict[str, float]) -> list[str]:
+    """Takes each run's held-out loss relative to stock's, minus one."""
+    misses = []
+    if not abs(gaps["ours"]) <= LIMIT:
+        misses.append(f"Our held-out loss is not within {LIMIT:.0%} of stock's.")
+    if not LIMIT < gaps["control"] < math.inf:
+        misses.append(f"The control is not over {LIMIT:.0%} worse than stock, so the comparison shows nothing.")
+    return misses
+
+
+def main() -> None:
+    parser = make_parser(__doc__)
+    parser.add_argument("--steps", type=int, default=200)
+    parser.add_argument("--rows", type=int, default=8, help=f"samples of {LENGTH} bytes in a step")
+    parser.add_argument("--seed", type=int, default=0, help="for the initial weights")
+    args = parser.parse_args()
+    models.hide_peers()
+    forbid_fallback()
+
+    report, runs = Report("training", args.out), build_runs(args.seed)
+    seen, unseen = (torch.tensor(list(text.encode())) for text in small.split_text())
+    batches = small.windows(seen, args.steps * args.rows, LENGTH).view(args.steps, args.rows, LENGTH).to(DEVICE)
+    backend = observe_backend(lambda: loss_of(runs["ours"].train(), batches[0]).backward())
+    for name, model in runs.items():
+        start = time.perf_counter()
+        losses = train(model, batches, control=name == "control")
+        held_out = held_out_loss(model, unseen.to(DEVICE), args.rows)
+        gap = held_out / (report.get("held_out", run="stock") or held_out) - 1
+        report.add(run=name, held_out=held_out, gap=gap, seconds=time.perf_counter() - start, losses=losses)
+        print(f"{name}: held-out loss {held_out:.4f}", flush=True)
+
+    forms = ("{run}", "{losses[0]:.3f}", "{held_out:.4f}", "{gap:+.2%}")
+    rows = [[form.format(**row) for form in forms] for row in report.rows]
+    report.add(backend=backend)
+    title = f"{args.steps} steps of {args.rows} x {LENGTH} bytes, {'bf16 autocast' if ON_GPU else 'fp32'}:"
+    report.finish(table(title, ["", "First loss", "Held-out loss", "Against stock"], rows), f"Back end: {backend}.")
+    if misses := find_misses({name: report.get("gap", run=name) for name in runs}):
+        raise SystemExit("\n".join(misses))
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,39 @@
+"""Finds out which back end a piece of work really runs on."""
+
+import warnings
+from collections import Counter
+from typing import Any
+
+from torch.utils._python_dispatch import TorchDispatchMode
+
+from harness.measure import ON_GPU, Call
+
+
+def forbid_fallback() -> None:
+    """Makes it an error that an op takes a slower back end than expected."""
+    warnings.filterwarnings("error", message="qwen_gdn runs")
+
+
+class _KernelCalls(TorchDispatchMode):
+    """Counts calls of `torch.ops.qwen_gdn.*`, whose first argument names the back end."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.counts: Counter[tuple[str, str]] = Counter()
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if func.namespace == "qwen_gdn":
+            self.counts[args[0], func.overloadpacket.__name__] += 1
+        return func(*args, **(kwargs or {}))
+
+
+def observe_backend(call: Call) -> str:
+    """Runs `call` and names its back end, with the calls of each kernel op. On a GPU, the mixer must be among them."""
+    with _KernelCalls() as watch:
+        call()
+    if ON_GPU and not any(op.startswith("mixer") for _, op in watch.counts):
+        raise SystemExit("No Gated DeltaNet layer ran on the fused kernels; see qwen_gdn.describe().")
+    if not watch.counts:
+        return "reference"  # plain PyTorch, with no op of its own
+    backends = " and ".join(sorted({backend for backend, _ in watch.counts}))
+    return f"{backends} ({', '.join(f'{count} {op}' for (_, op), count in watch.counts.items())})"

@@ -1,0 +1,90 @@
+"""Sets up the project's virtual environment. It needs only the standard library, and a rerun resumes it."""
+
+import hashlib
+import importlib.util
+import os
+import re
+import shutil
+import subprocess
+import sys
+import venv
+from collections.abc import Sequence
+from pathlib import Path
+
+ROOT = Path(__file__).resolve().parents[2]
+VENV = ROOT / ".venv"
+PYTHON = VENV / ("Scripts/python.exe" if os.name == "nt" else "bin/python")
+OLDEST_PYTHON = (3, 10)
+OLDEST_TORCH = (2, 11)
+TESTED_TORCH = "torch==2.13.0"  # installed where there is no torch to reuse
+
+
+def ask(code: str, python: Path = PYTHON) -> str:
+    """What the code prints; nothing if it fails."""
+    try:
+        result = subprocess.run([str(python), "-c", code], capture_output=True, text=True)
+    except OSError:
+        return ""
+    return result.stdout.strip() if result.returncode == 0 else ""
+
+
+def pip_install(*arguments: str) -> None:
+    print(f"pip install {' '.join(arguments)}", flush=True)
+    if subprocess.run([str(PYTHON), "-m", "pip", "install", *arguments], cwd=ROOT).returncode:
+        raise SystemExit("pip failed; its reason is above. Run this command again to resume.")
+
+
+def has_recent_torch(python: Path) -> bool:
+    version = ask("from importlib.metadata import version; print(version('torch'))", python)
+    return tuple(map(int, re.findall(r"\d+", version)[:2])) >= OLDEST_TORCH
+
+
+def drop_unfinished(packages: Path) -> None:
+    """Makes pip forget what it was installing when it was interrupted: it writes INSTALLER after a package's files."""
+    for record in packages.glob("*.dist-info"):
+        if not (record / "INSTALLER").exists():
+            shutil.rmtree(record)
+
+
+def _create() -> Path:
+    """Returns the environment's folder of packages."""
+    locate = "import sysconfig; print(sysconfig.get_path('purelib'))"
+    if (VENV / "pyvenv.cfg").exists() and (packages := ask(locate)):
+        drop_unfinished(Path(packages))
+        if ask("from importlib.metadata import version; print(version('pip'))"):
+            return Path(packages)
+    print(f"Creating {VENV}", flush=True)
+    try:
+        venv.create(VENV, with_pip=True, symlinks=os.name != "nt")
+    except (OSError, subprocess.CalledProcessError) as error:
+        advice = "Delete that folder if it exists. On Debian and Ubuntu, install the package python3-venv."
+        raise SystemExit(f"Cannot create {VENV}: {error}\n{advice}") from None
+    return Path(ask(locate))
+
+
+def _provide_torch(packages: Path) -> None:
+    """Lends the environment the packages of the Python that runs this, if a recent torch is among them."""
+    if has_recent_torch(PYTHON):
+        return
+    torch = importlib.util.find_spec("torch")
+    same_python = ask("import sys; print(sys.implementation.cache_tag)") == sys.implementation.cache_tag
+    if torch and torch.origin and same_python and has_recent_torch(Path(sys.executable)):
+        lender = Path(torch.origin).parents[1]
+        print(f"Reusing the torch in {lender}", flush=True)
+        (packages / "reused-torch.pth").write_text(f"{lender}\n")
+    else:
+        pip_install(TESTED_TORCH)
+
+
+def prepare(name: str, requirements: Sequence[str]) -> None:
+    """Has pip install the requirements, unless that was done under this name for the present pyproject.toml."""
+    if sys.version_info < OLDEST_PYTHON:
+        raise SystemExit("This needs Python {}.{} or later.".format(*OLDEST_PYTHON))
+    wanted = hashlib.sha256((ROOT / "pyproject.toml").read_bytes() + repr((ROOT, requirements)).encode()).hexdigest()
+    stamp = VENV / f"ready-{name}"
+    if stamp.exists() and stamp.read_text() == wanted and has_recent_torch(PYTHON):
+        return
+    stamp.unlink(missing_ok=True)
+    _provide_torch(_create())
+    pip_install(*requirements)
+    stamp.write_text(wanted)

@@ -1,0 +1,190 @@
+"""The scripts, at sizes that suit a CPU, and that each of their checks can fail."""
+
+import json
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+import torch
+from safetensors.torch import load_file, save_file
+
+import bench_rule
+import check_training
+import run_tests
+from harness import checkpoints, environment, models, small
+from harness.cases import Shape, rule_case
+from harness.contest import run_contest, time_table
+from harness.measure import saved_bytes
+from harness.report import Report
+
+ROOT = Path(__file__).resolve().parents[1]
+RELEASED_TENSORS = ROOT.parent / "shared" / "data" / "tensors" / "Qwen3.5-0.8B.tsv"
+
+
+def run(script, *arguments, status=0):
+    """Runs a script as a user would, offline, and returns all that it printed."""
+    settings = {name: value for name, value in os.environ.items() if name != "TRITON_INTERPRET"}
+    settings["PYTHONPATH"] = os.pathsep.join(filter(None, [settings.get("PYTHONPATH"), str(ROOT)]))
+    command = [sys.executable, str(ROOT / "scripts" / script), *map(str, arguments)]
+    settings |= {"HF_HUB_OFFLINE": "1", "PYTHONUTF8": "1"}
+    result = subprocess.run(command, env=settings, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, encoding="utf-8")
+    assert result.returncode == status, result.stdout
+    return result.stdout
+
+
+def rows_of(path):
+    content = json.loads(path.read_text())
+    assert content["card"] and content["versions"]["torch"]
+    return content["rows"]
+
+
+@pytest.fixture
+def tiny_config(tmp_path):
+    """The released config, shrunk in everything but its head size."""
+    config = models.read_config()
+    config["text_config"] |= {
+        "hidden_size": 64,
+        "intermediate_size": 64,
+        "vocab_size": 512,
+        "eos_token_id": 511,
+        "num_hidden_layers": 2,
+        "layer_types": ["linear_attention", "full_attention"],
+        "linear_num_key_heads": 2,
+        "linear_num_value_heads": 2,
+        "num_attention_heads": 2,
+    }
+    config["vision_config"] |= {"depth": 1, "hidden_size": 48, "intermediate_size": 48, "out_hidden_size": 64}
+    path = tmp_path / "tiny.json"
+    path.write_text(json.dumps(config))
+    return path
+
+
+def test_the_main_job_learns_and_its_folder_generates(tmp_path):
+    output = run("demo.py", "--steps", 12, "--tokens", 20, "--save", tmp_path)
+    losses = [float(line.split()[3]) for line in output.splitlines() if line.startswith("  step")]
+    assert len(losses) == 12 and losses[-1] < 0.7 * losses[0]
+    assert "reloaded as qwen_gdn.modeling" in output
+    assert ("triton" if torch.cuda.is_available() else "reference") in output
+    assert len(output.split("The value of ")[1].strip()) > 5
+
+    (tmp_path / "chat_template.jinja").write_text("Q: {{ messages[0].content }} A:")
+    assert "> Why?" in run("demo.py", tmp_path, "--prompt", "Why?", "--tokens", 4)
+
+
+@pytest.mark.parametrize("model_type", [None, "gpt2"])
+def test_the_main_job_explains_a_wrong_model(tmp_path, model_type):
+    if model_type:
+        (tmp_path / "config.json").write_text(json.dumps({"model_type": model_type}))
+    output = run("demo.py", tmp_path if model_type else tmp_path / "absent", status=1)
+    assert "Cannot load" in output and (model_type or "absent") in output and "Traceback" not in output
+
+
+@pytest.mark.parametrize(("name", "options"), [("rule", []), ("mixer", ["--memory", "1x128"])])
+def test_kernel_benchmarks(tmp_path, name, options):
+    shape = ["--heads", "1/2", "--tokens", "2x70"]
+    output = run(f"bench_{name}.py", *shape, "--peers", "--kernels", "--out", tmp_path, *options)
+    row = next(row for row in rows_of(tmp_path / f"{name}.json") if "errors" in row)
+    assert max(row["errors"].values()) > 0 and row["forward_backward_device_ms"] > 0
+    assert (tmp_path / f"{name}.md").read_text() in output
+
+
+def doubled_gradient(v, **inputs):
+    return bench_rule.ours(None)(v=2 * v - v.detach(), **inputs)
+
+
+def test_a_wrong_gradient_of_ours_ends_the_benchmark(tmp_path):
+    report, cases = Report("rule", tmp_path), [rule_case(Shape("1/2", "1x20"))]
+    with pytest.raises(SystemExit, match="wrong"):
+        run_contest(report, cases, {"ours": doubled_gradient}, bench_rule.ours("reference"), bench_rule.LIMIT)
+    (row,) = rows_of(report.path)
+    assert "dv" in row["failure"] and "forward_device_ms" not in row
+
+
+def test_a_failing_peer_costs_no_other_result(tmp_path):
+    report, shape = Report("rule", tmp_path), Shape("1/2", "1x20")
+    right = bench_rule.ours(None)
+    ops = {"ours": right, "broken": lambda **_: 1 / 0, "wrong": doubled_gradient, "sound": right}
+    run_contest(report, [rule_case(shape)], ops, bench_rule.ours("reference"), bench_rule.LIMIT)
+    assert [row["stack"] for row in rows_of(report.path) if "failure" in row] == ["broken", "wrong"]
+    means = time_table(report, [shape], list(ops)[1:], "device").splitlines()[-1]
+    assert means.count("- / -") == 2 and means.count("x") == 2
+
+
+def test_saved_bytes_counts_each_storage_once():
+    x = torch.ones(100, requires_grad=True)
+    assert saved_bytes(lambda: (x[:10] * x[10:20]).exp()) == (100 + 10) * 4
+
+
+def test_model_benchmark(tmp_path, tiny_config):
+    sizes = ["--prompts", 70, "--decode", 8, "--batch", 2, 70]
+    run("bench_model.py", "--config", tiny_config, *sizes, "--stacks", "ours", "stock", "--out", tmp_path)
+    assert [row["stack"] for row in rows_of(tmp_path / "model.json") if row["training_ms"] > 0] == ["stock", "ours"]
+
+
+def test_cold_start(tmp_path, tiny_config):
+    run("check_cold_start.py", "--config", tiny_config, "--prompt", 70, "--batch", 2, 70, "--out", tmp_path)
+    assert [row["job"] for row in rows_of(tmp_path / "cold_start.json")] == ["generate()", "training step"]
+
+
+def test_the_real_job(tmp_path, tiny_config):
+    run("check_checkpoint.py", "--config", tiny_config, "--prompt", 150, "--out", tmp_path)
+    count = len(checkpoints.tensor_list(models.read_config(tiny_config)))
+    assert [row["tensors"] for row in rows_of(tmp_path / "checkpoint.json") if "stage" in row] == [count, count]
+
+
+def test_checkpoint_comparison_names_each_fault(tmp_path):
+    source, copy = tmp_path / "source", tmp_path / "copy"
+    for folder in (source, copy):
+        folder.mkdir()
+    save_file({name: torch.zeros(2) for name in ("same", "lost", "cast", "sign")}, source / "model.safetensors")
+    tensors = load_file(source / "model.safetensors")
+    tensors |= {"new": tensors.pop("lost"), "cast": tensors["cast"].bfloat16(), "sign": -tensors["sign"]}
+    save_file({name: tensors[name] for name in ("same", "new", "cast", "sign")}, copy / "model.safetensors")
+    count, faults = checkpoints.compare_checkpoints(source, copy)
+    assert count == 4 and sorted(fault.split()[0] for fault in faults) == ["cast", "lost", "new", "sign"]
+
+
+@pytest.mark.skipif(not RELEASED_TENSORS.exists(), reason="needs the released checkpoint's tensor list")
+def test_the_tensor_list_is_the_released_one():
+    dtypes = {"BF16": torch.bfloat16, "F32": torch.float32}
+    rows = (line.split("\t") for line in RELEASED_TENSORS.read_text().splitlines()[1:])
+    released = {name: (dtypes[dtype], tuple(map(int, shape.split(",")))) for name, dtype, shape in rows}
+    assert checkpoints.tensor_list(models.read_config()) == released
+
+
+def test_training_parity(tmp_path):
+    run("check_training.py", "--steps", 40, "--rows", 4, "--out", tmp_path)
+    assert [len(row["losses"]) for row in rows_of(tmp_path / "training.json") if "run" in row] == [40] * 3
+
+
+@pytest.mark.parametrize(("ours", "control"), [(0.03, 0.2), (-0.03, 0.2), (float("nan"), 0.2), (0, 0.01)])
+def test_training_parity_can_fail(ours, control):
+    assert len(check_training.find_misses({"ours": ours, "control": control})) == 1
+
+
+def test_held_out_text_is_not_trained_on():
+    seen, unseen = (set(text.splitlines()) for text in small.split_text())
+    assert len(unseen) > 50 and not seen & unseen
+
+
+@pytest.mark.parametrize(
+    ("arguments", "selection"),
+    [
+        ([], [str(run_tests.MODEL_TESTS)]),
+        (["tests", "-k", "cache"], ["-k", "cache", str(run_tests.MODEL_TESTS)]),
+        (["tests/kernels", "-x"], []),
+        (["tests/kernels", "tests/modeling/__init__.py::name"], ["tests/modeling/__init__.py::name"]),
+    ],
+)
+def test_only_model_tests_run_on_the_oldest_transformers(arguments, selection):
+    assert run_tests.model_selection(arguments) == selection
+
+
+def test_an_interrupted_install_is_forgotten(tmp_path):
+    for name in ("whole-1.dist-info", "half-1.dist-info"):
+        (tmp_path / name).mkdir()
+    (tmp_path / "whole-1.dist-info" / "INSTALLER").touch()
+    environment.drop_unfinished(tmp_path)
+    assert [path.name for path in tmp_path.iterdir()] == ["whole-1.dist-info"]
