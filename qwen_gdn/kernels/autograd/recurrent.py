@@ -12,7 +12,6 @@ _rule = register(
     "recurrent_rule",
     "Tensor q, Tensor k, Tensor v, Tensor g, Tensor beta, Tensor? initial_state, Tensor? cu_seqlens, "
     "float scale, bool l2norm, bool final",
-    "(Tensor, Tensor?)",
 )
 _pool = register(
     "decode_pool",
@@ -23,7 +22,10 @@ _pool = register(
 
 
 def _run_rule(backend: str, *args: Any) -> tuple[Tensor, Tensor | None]:
-    return dispatch.load(backend).recurrent_rule(*args) if backend == "reference" else _rule(backend, *args)
+    if backend == "reference":
+        return dispatch.load(backend).recurrent_rule(*args)
+    o, state = _rule(backend, *args)
+    return o, state if args[-1] else None
 
 
 def _run_pool(backend: str, *args: Any) -> None:
