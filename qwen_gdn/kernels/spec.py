@@ -28,6 +28,8 @@ for each floating input. In these lists an absent tensor is `absent(...)`, as a 
     norm_backward(dout, kept, <the forward's arguments>) -> [dx, dy, dweight, dbias]
 
 `mixer_step` has the arguments of `mixer_forward` and returns [y, conv_state, state]: one token, no backward.
+A kernel back end's `recurrent_rule` also returns such a list. A norm's y is [B or 1, F, D or 1]: position s of S takes
+frame s // (S // F).
 """
 
 from typing import Literal, NamedTuple

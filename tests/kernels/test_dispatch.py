@@ -1,0 +1,98 @@
+import subprocess
+import sys
+import warnings
+from pathlib import Path
+
+import pytest
+import torch
+
+from qwen_gdn.kernels import chunk_gated_delta_rule, dispatch
+from qwen_gdn.kernels.spec import Request
+from tests.kernels.calls import CALLS, launches_of
+from tests.kernels.cases import DEVICE, Shape, as_slices, dense, rule_inputs
+
+every_call = pytest.mark.parametrize("call", CALLS.values(), ids=str)
+TINY_HEADS = Shape(torch.float32, K=8, V=8)
+
+
+@pytest.fixture(autouse=True)
+def nothing_warned_yet(monkeypatch):
+    monkeypatch.setattr(dispatch, "_warned", set())
+
+
+@every_call
+def test_which_calls_launch_triton_kernels(triton_backend, monkeypatch, call):
+    def count(**options):
+        return len(launches_of(call, call.inputs(dense(2, 3)), **options))
+
+    named = count(backend="triton")
+    assert named > 0
+    assert count(backend="reference") == 0
+    assert count() == (named if DEVICE.type == "cuda" else 0)
+    monkeypatch.setenv(dispatch.ENVIRONMENT, "triton")
+    assert (count(), count(backend="reference")) == (named, 0)
+    monkeypatch.setenv(dispatch.ENVIRONMENT, "reference")
+    assert (count(), count(backend="triton")) == (0, named)
+
+
+@pytest.mark.parametrize("name", ["rule", "mixer", "cumsum", "norm", "norm_add"])
+def test_the_backward_launches_kernels_too(triton_backend, name):
+    inputs = CALLS[name].inputs(dense(2, 3))
+    forward = launches_of(CALLS[name]._replace(trainable=False), inputs, backend="triton")
+    assert len(launches_of(CALLS[name], inputs, backend="triton")) > len(forward)
+
+
+@pytest.mark.parametrize(
+    ("name", "sliced"),
+    [("rule", ("q", "k", "v", "beta")), ("mixer", ("x", "z", "a", "b")), ("norm", ("x",)), ("group", ("buffer",))],
+)
+def test_slices_are_read_in_place(triton_backend, name, sliced):
+    inputs = as_slices(CALLS[name].inputs(dense(2, 3)), sliced)
+    launches = launches_of(CALLS[name]._replace(trainable=False), inputs, backend="triton")
+    read = {argument.data_ptr() for _, arguments, _ in launches for argument in arguments if torch.is_tensor(argument)}
+    assert {inputs[name].data_ptr() for name in sliced} <= read
+
+
+@pytest.mark.parametrize(
+    ("shape", "reason"), [(TINY_HEADS, "head sizes from 64 to 256"), (Shape(torch.float64), "not torch.float64")]
+)
+def test_a_named_back_end_runs_or_raises(triton_backend, shape, reason):
+    with pytest.raises(ValueError, match=f"backend='triton' cannot run.*{reason}.*'reference'"):
+        chunk_gated_delta_rule(**rule_inputs(shape, dense(1, 2)), backend="triton")
+
+
+def test_falling_back_warns_once(triton_backend, monkeypatch):
+    if DEVICE.type == "cpu":
+        monkeypatch.setenv(dispatch.ENVIRONMENT, "triton")
+    inputs = rule_inputs(TINY_HEADS, dense(1, 2))
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always")
+        outputs = [chunk_gated_delta_rule(**inputs)[0] for _ in range(3)]
+    (message,) = [str(warning.message) for warning in caught if "qwen_gdn" in str(warning.message)]
+    assert "'reference'" in message
+    assert "head sizes from 64 to 256" in message
+    assert torch.equal(outputs[0], chunk_gated_delta_rule(**inputs, backend="reference")[0])
+
+
+@pytest.mark.filterwarnings("error")
+def test_the_cpu_takes_the_reference_without_a_warning():
+    request = Request("gated_delta_mixer", torch.device("cpu"), torch.bfloat16, 128, 128)
+    assert dispatch.choose(None, *request) == "reference"
+
+
+def test_unknown_preference(monkeypatch):
+    monkeypatch.setenv(dispatch.ENVIRONMENT, "fastest")
+    with pytest.raises(ValueError, match="QWEN_GDN_BACKEND is 'fastest'"):
+        chunk_gated_delta_rule(**rule_inputs(TINY_HEADS, dense(1, 2)))
+
+
+def test_importing_and_using_the_reference_loads_no_compiler():
+    program = """
+import sys, torch
+import qwen_gdn.kernels, qwen_gdn.kernels.varlen
+qwen_gdn.kernels.norm(torch.ones(2, 4))
+print([name for name in ("transformers", "triton", "tilelang", "torch._dynamo") if name in sys.modules])
+print(torch.cuda.is_initialized())
+"""
+    printed = subprocess.check_output([sys.executable, "-c", program], cwd=Path(__file__).parents[2], text=True)
+    assert printed.split() == ["[]", "False"]

@@ -1,0 +1,78 @@
+"""Inputs on which a wrong algorithm fails although it passes on random ones."""
+
+import pytest
+import torch
+
+from tests.kernels.cases import BASIC, FP16, dense
+from tests.kernels.harness import (
+    MIXER,
+    RECURRENT,
+    RULE,
+    assert_close,
+    assert_matches_oracle,
+    cotangents_for,
+)
+
+trainable = pytest.mark.parametrize("op", [RULE, MIXER], ids=str)
+every_dtype = pytest.mark.parametrize("shape", BASIC, ids=str)
+
+
+@trainable
+@every_dtype
+def test_gate_gradients_survive_strong_decay(backend, op, shape):
+    """At g near -20 they are about 1e-9: a form in which terms of ordinary size cancel leaves only noise."""
+    inputs = op.inputs(shape, dense(1, 128), "strong decay")
+    if op is MIXER and shape is FP16:  # fp16 cannot hold these gradients
+        inputs |= {"a": inputs["a"].float(), "dt_bias": inputs["dt_bias"].float()}
+    got, want = assert_matches_oracle(op, backend, inputs, negligible=["d_initial_state"])
+    names = ["d_g"] if op is RULE else ["d_a", "d_A_log", "d_dt_bias"]
+    for head in range(shape.Hv):
+        heads = [{name: results[name][..., head] for name in names} for results in (got, want)]
+        assert_close(*heads, op.tolerance(shape.dtype))
+
+
+@trainable
+@every_dtype
+def test_state_is_carried_when_nothing_fades(backend, op, shape):
+    inputs = op.inputs(shape, dense(1, 260), "no decay")
+    _, want = assert_matches_oracle(op, backend, inputs)
+    assert torch.cosine_similarity(want["state"].flatten(), inputs["initial_state"].flatten(), 0) > 0.5
+
+
+@trainable
+@every_dtype
+def test_repeated_keys(backend, op, shape):
+    assert_matches_oracle(op, backend, op.inputs(shape, dense(1, 140), "repeated keys"), "repeated keys")
+
+
+@every_dtype
+@pytest.mark.parametrize("regime", ["mixed decay", "resets", "beta up to 2"])
+def test_extreme_gates(backend, shape, regime):
+    """g of -100 beside -0.01; g of -inf; beta of exactly 0 and 2."""
+    assert_matches_oracle(RULE, backend, RULE.inputs(shape, dense(1, 100), regime))
+
+
+@pytest.mark.parametrize("regime", ["strong decay", "resets", "no decay", "repeated keys", "beta up to 2"])
+def test_recurrent_rule_on_hard_inputs(backend, regime):
+    assert_matches_oracle(RECURRENT, backend, RECURRENT.inputs(FP16, dense(1, 24), regime), regime)
+
+
+@pytest.mark.parametrize(
+    ("op", "gains", "loss_scale"),
+    [(RULE, {"v": 64}, 16), (RULE, {"v": 2048}, 0.25), (MIXER, {"x": 32, "z": 4}, 64), (MIXER, {"x": 1000}, 256)],
+    ids=["rule-scaled loss", "rule-large values", "mixer-scaled loss", "mixer-large activations"],
+)
+def test_fp16_with_loss_scaling_and_large_activations(backend, op, gains, loss_scale):
+    inputs = op.inputs(FP16, dense(1, 130), states=False)
+    inputs |= {name: gain * inputs[name] for name, gain in gains.items()}
+    cotangents = {op.outputs[0]: loss_scale * cotangents_for(op, inputs)[op.outputs[0]]}
+    got, want = assert_matches_oracle(op, backend, inputs, cotangents=cotangents)
+    assert max(want[name].abs().max() for name in got if got[name].dtype == torch.float16) > 1000
+
+
+@every_dtype
+@pytest.mark.parametrize("length", [1e-3, 300], ids=["short", "long"])
+def test_l2norm_of_very_short_and_very_long_vectors(backend, shape, length):
+    """The squares of the long ones overflow fp16; for the short ones the 1e-6 under the root matters."""
+    inputs = RULE.inputs(shape, dense(1, 40)) | {"use_qk_l2norm_in_kernel": True}
+    assert_matches_oracle(RULE, backend, inputs | {"q": length * inputs["q"], "k": length * inputs["k"]})

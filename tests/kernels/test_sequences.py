@@ -1,0 +1,214 @@
+"""What the rule and the mixer share: lengths, packs, head geometries, layouts and states."""
+
+import functools
+import math
+
+import pytest
+import torch
+
+from tests.kernels.cases import (
+    BASIC,
+    BF16,
+    FP16,
+    FP32,
+    GEOMETRIES,
+    NARROW_VALUES,
+    ODD_HEADS,
+    PER_TOKEN,
+    RELEASED,
+    SMALL_HEADS,
+    as_slices,
+    dense,
+    pack,
+    transposed,
+)
+from tests.kernels.harness import (
+    MIXER,
+    RECURRENT,
+    RULE,
+    assert_close,
+    assert_matches_oracle,
+    assert_same,
+    cotangents_for,
+    evaluate,
+    expect,
+    random_cotangents,
+    run,
+)
+
+trainable = pytest.mark.parametrize("op", [RULE, MIXER], ids=str)
+every_op = pytest.mark.parametrize("op", [RULE, MIXER, RECURRENT], ids=str)
+
+
+def cotangents_if_trainable(op, inputs):
+    return None if op is RECURRENT else random_cotangents(op, inputs)
+
+
+@trainable
+@pytest.mark.parametrize("shape", [BF16, *(pytest.param(x, marks=pytest.mark.full) for x in (FP16, FP32))], ids=str)
+@pytest.mark.parametrize("batch", [dense(6, 1), dense(1, 63), dense(1, 64), dense(2, 65), dense(1, 200)], ids=str)
+def test_lengths_around_a_chunk(backend, op, shape, batch):
+    assert_matches_oracle(op, backend, op.inputs(shape, batch))
+
+
+@trainable
+@pytest.mark.parametrize("shape", BASIC, ids=str)
+def test_pack(backend, op, shape):
+    """Empty sequences come first, between and last; some sequences are shorter than the convolution."""
+    assert_matches_oracle(op, backend, op.inputs(shape, pack(0, 65, 1, 0, 2, 3, 64, 0)))
+
+
+@trainable
+@pytest.mark.parametrize("batch", [dense(2, 70), pack(3, 0, 70, 1)], ids=str)
+def test_no_initial_states(backend, op, batch):
+    assert_matches_oracle(op, backend, op.inputs(BF16, batch, states=False))
+
+
+@trainable
+@pytest.mark.parametrize("states", [False, True], ids=["from zero", "from a state"])
+def test_no_final_states(backend, op, states):
+    inputs = op.inputs(FP16, pack(70, 5), states=states)
+    cotangents = random_cotangents(op, inputs, states=False)
+    got = evaluate(functools.partial(op.function, backend=backend), op.outputs, inputs, cotangents)
+    want = run(op, backend, inputs, cotangents)
+    assert_same(got, {name: result for name, result in want.items() if name not in op.outputs[1:]})
+
+
+@pytest.mark.parametrize(
+    ("op", "result"), [(RULE, "o"), (RULE, "state"), (MIXER, "state"), (MIXER, "new_conv_state")], ids=str
+)
+def test_only_one_result_has_a_gradient(backend, op, result):
+    inputs = op.inputs(FP32, pack(35, 0, 2))
+    assert_matches_oracle(op, backend, inputs, cotangents={result: cotangents_for(op, inputs)[result]})
+
+
+@every_op
+@pytest.mark.parametrize("batch", [dense(2, 0), dense(0, 5), pack(0, 0)], ids=str)
+@pytest.mark.parametrize("states", [False, True], ids=["from zero", "from a state"])
+def test_no_tokens(backend, op, batch, states):
+    inputs = op.inputs(BF16, batch, states=states)
+    cotangents = cotangents_if_trainable(op, inputs)
+    assert_same(run(op, backend, inputs, cotangents), expect(op, inputs, cotangents))
+
+
+@every_op
+def test_pack_of_no_sequences(backend, op):
+    inputs = op.inputs(BF16, pack())
+    results = run(op, backend, inputs, cotangents_if_trainable(op, inputs))
+    assert results[op.outputs[0]].shape == (1, 0, 2, 128)
+    assert results["state"].shape == (0, 2, 128, 128)
+
+
+@trainable
+@pytest.mark.parametrize("shape", GEOMETRIES, ids=str)
+def test_head_ratios_and_sizes(backend, op, shape):
+    inputs = op.inputs(shape, pack(66, 3) if shape.K <= 128 else pack(35, 3))
+    if op is MIXER and shape in (SMALL_HEADS, ODD_HEADS):
+        inputs |= {"gate": "sigmoid", "beta_scale": 2.0}
+    if op is RULE and shape in (SMALL_HEADS, NARROW_VALUES):
+        inputs |= {"q": 3 * inputs["q"], "k": 5 * inputs["k"], "use_qk_l2norm_in_kernel": True}
+    assert_matches_oracle(op, backend, inputs)
+
+
+@pytest.mark.gpu
+@trainable
+@pytest.mark.parametrize("shape", RELEASED.values(), ids=str)
+def test_head_counts_of_released_models(triton_backend, op, shape):
+    assert_matches_oracle(op, triton_backend, op.inputs(shape, pack(135, 0, 9)))
+
+
+@pytest.mark.gpu
+@trainable
+@pytest.mark.parametrize("regime", ["ordinary", "no decay"])
+def test_a_full_card(triton_backend, op, regime):
+    """Enough programs to contend for every SM, over many chunks; the chunked fp64 reference stands in as oracle."""
+    inputs = op.inputs(RELEASED[16], pack(1500, 63, 0, 700, 64, 1, 300), regime)
+    cotangents = random_cotangents(op, inputs)
+    got = run(op, triton_backend, inputs, cotangents)
+    for _ in range(20):
+        assert_same(run(op, triton_backend, inputs, cotangents), got)
+    chunked = op._replace(oracle=op.on("reference"))
+    assert_close(got, expect(chunked, inputs, cotangents), op.tolerance(torch.bfloat16))
+
+
+@every_op
+@pytest.mark.parametrize(("before", "width"), [(16, None), (3, 811)], ids=["aligned", "unaligned"])
+def test_slices_of_a_wider_tensor(backend, op, before, width):
+    names = ("x", "z", "a", "b") if op is MIXER else ("q", "k", "v", "beta")
+    inputs = op.inputs(BF16, dense(2, 9 if op is RECURRENT else 67))
+    assert_matches_oracle(op, backend, as_slices(inputs, names, before, width))
+
+
+@every_op
+def test_transposed_inputs_and_gradients(backend, op):
+    inputs = op.inputs(BF16, dense(2, 20))
+    cotangents = None if op is RECURRENT else transposed(cotangents_for(op, inputs))
+    assert_matches_oracle(op, backend, transposed(inputs), cotangents=cotangents)
+
+
+@trainable
+def test_expanded_gradients(backend, op):
+    """What `.sum().backward()` sends: one number behind strides of 0."""
+    inputs = op.inputs(FP32, dense(2, 20))
+    ones = {name: x.new_ones(()).expand_as(x) for name, x in random_cotangents(op, inputs).items()}
+    assert_matches_oracle(op, backend, inputs, cotangents=ones)
+
+
+@every_op
+@pytest.mark.parametrize("form", ["int64", "strided", "host"])
+def test_forms_of_cu_seqlens(backend, op, form):
+    inputs = op.inputs(BF16, pack(5, 0, 9))
+    bounds = inputs["cu_seqlens"]
+    other = {"int64": bounds.long(), "strided": bounds.repeat_interleave(2)[::2], "host": bounds.cpu()}[form]
+    assert_same(run(op, backend, inputs | {"cu_seqlens": other}), run(op, backend, inputs))
+
+
+@every_op
+def test_initial_state_in_16_bits(backend, op):
+    inputs = op.inputs(BF16, dense(2, 10))
+    assert_matches_oracle(op, backend, inputs | {"initial_state": inputs["initial_state"].bfloat16()})
+
+
+@trainable
+@pytest.mark.parametrize("shape", [BF16, FP32], ids=str)
+def test_continuing_from_the_states_equals_one_pass(backend, op, shape):
+    inputs = op.inputs(shape, dense(2, 89), states=False)
+    states, outputs = {}, []
+    for start, end in [(0, 70), (70, 71), (71, 73), (73, 89)]:
+        piece = {name: x[:, start:end].contiguous() for name, x in inputs.items() if name in PER_TOKEN}
+        results = run(op, backend, inputs | piece | states)
+        outputs.append(results[op.outputs[0]])
+        states = {"initial_state": results["state"]}
+        if op is MIXER:
+            states["conv_state"] = results["new_conv_state"]
+    assert_close(results | {op.outputs[0]: torch.cat(outputs, 1)}, expect(op, inputs), op.tolerance(shape.dtype))
+
+
+@trainable
+def test_repeats_give_the_same_bits(backend, op):
+    inputs = op.inputs(BF16, pack(70, 0, 9))
+    cotangents = random_cotangents(op, inputs)
+    assert_same(run(op, backend, inputs, cotangents), run(op, backend, inputs, cotangents))
+
+
+@every_op
+@pytest.mark.parametrize("batch", [pack(7, 5, 6), dense(3, 5)], ids=str)
+@pytest.mark.filterwarnings("ignore::RuntimeWarning")  # from NumPy, in the interpreter
+def test_nan_stays_in_its_sequence(backend, op, batch):
+    inputs = op.inputs(BF16, batch)
+    cotangents = cotangents_if_trainable(op, inputs)
+    clean = run(op, backend, inputs, cotangents)
+    for share in batch.select(inputs | (cotangents or {}), 1).values():
+        share.fill_(math.nan)
+    got = run(op, backend, inputs, cotangents)
+    assert batch.select(got, 1)[op.outputs[0]].isnan().all()
+    for neighbour in (0, 2):
+        assert_same(batch.select(got, neighbour), batch.select(clean, neighbour))
+
+
+@every_op
+def test_autocast_changes_nothing(backend, op):
+    inputs = op.inputs(FP32, dense(1, 20))
+    with torch.autocast(inputs["initial_state"].device.type, torch.bfloat16):
+        got = run(op, backend, inputs)
+    assert_same(got, run(op, backend, inputs))

@@ -1,0 +1,87 @@
+"""On a GPU the ops only enqueue work: they never wait for it, and no new length compiles anything."""
+
+import contextlib
+
+import pytest
+import torch
+
+from qwen_gdn.kernels import varlen
+from tests.kernels.calls import CALLS, launches_of
+from tests.kernels.cases import dense, pack
+from tests.kernels.harness import assert_same
+
+pytestmark = pytest.mark.gpu
+every_call = pytest.mark.parametrize("call", CALLS.values(), ids=str)
+
+
+@contextlib.contextmanager
+def no_synchronisation():
+    torch.cuda.set_sync_debug_mode("error")
+    try:
+        yield
+    finally:
+        torch.cuda.set_sync_debug_mode("default")
+
+
+@every_call
+def test_no_host_synchronisation(triton_backend, call):
+    call.run(call.inputs(pack(5, 6)))
+    for batch in (pack(70, 0, 131, 1), dense(2, 65)):
+        inputs = call.inputs(batch)
+        with no_synchronisation():
+            got = call.run(inputs)
+        assert_same(got, call.run(call.inputs(batch), backend=triton_backend))
+
+
+def test_boundaries_from_the_host_need_no_synchronisation(triton_backend):
+    call = CALLS["rule"]
+    inputs = call.inputs(pack(70, 0, 9))
+    want, on_host = call.run(inputs), inputs["cu_seqlens"].cpu()
+    with no_synchronisation():
+        moved, copied = call.run(inputs | {"cu_seqlens": on_host}), call.run(inputs, cu_seqlens_cpu=on_host)
+        table = varlen.prepare_chunk_indices(inputs["cu_seqlens"], 64, on_host)
+    assert_same(moved, want)
+    assert_same(copied, want)
+    assert table.tolist() == [[0, 0], [0, 1], [2, 0]]
+
+
+@every_call
+def test_graph_replays_on_new_inputs_and_boundaries(triton_backend, call):
+    static = call.inputs(pack(70, 0, 131, 1))
+    stream, graph = torch.cuda.Stream(), torch.cuda.CUDAGraph()
+    stream.wait_stream(torch.cuda.current_stream())
+    with torch.cuda.stream(stream):
+        call.run(static)
+    torch.cuda.current_stream().wait_stream(stream)
+    with torch.cuda.graph(graph):
+        got = call.run(static)
+    for seed, batch in enumerate([pack(1, 1, 1, 199), pack(0, 65, 65, 72)], 1):
+        inputs = call.inputs(batch, seed)
+        tensors = {name: x for name, x in inputs.items() if torch.is_tensor(x)}
+        for name, tensor in tensors.items():
+            static[name].copy_(tensor)
+        graph.replay()
+        assert_same(got, call.run(inputs))
+        assert_same({name: static[name] for name in tensors}, tensors)  # a pool has changed alike
+
+
+@every_call
+def test_every_length_and_pack_takes_the_same_compiled_kernels(triton_backend, call):
+    """Compares what each launch would run, so that variants which earlier tests compiled hide nothing."""
+
+    def variants(batch):
+        launches = launches_of(call, call.inputs(batch))
+        return {kernel.run(*args, grid=(1,), warmup=True, **constants).hash for kernel, args, constants in launches}
+
+    first = variants(dense(1, 1024))
+    assert first
+    for batch in (dense(1, 1025), dense(1, 512), dense(3, 7), dense(1, 1), pack(64), pack(1, 0, 300), pack(*[63] * 16)):
+        assert variants(batch) == first, batch
+
+
+@every_call
+@pytest.mark.skipif(torch.cuda.device_count() < 2, reason="needs two GPUs")
+def test_a_gpu_that_is_not_the_current_one(triton_backend, call):
+    inputs = call.inputs(pack(70, 3))
+    got = call.run({name: x.to("cuda:1") if torch.is_tensor(x) else x for name, x in inputs.items()})
+    assert_same({name: x.to("cuda:0") for name, x in got.items()}, call.run(inputs))
