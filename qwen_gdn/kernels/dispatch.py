@@ -1,4 +1,4 @@
-"""Chooses the back end for a call. The only module that imports back ends, and only once they are needed."""
+"""Chooses the back end for a call. The only module that imports back ends, those with kernels on demand."""
 
 import functools
 import importlib
@@ -9,6 +9,7 @@ from typing import NamedTuple
 
 import torch
 
+from qwen_gdn.kernels import reference
 from qwen_gdn.kernels.spec import Op, Request
 
 ENVIRONMENT = "QWEN_GDN_BACKEND"
@@ -25,9 +26,13 @@ class Choice(NamedTuple):
     declined: dict[str, str]
 
 
-@functools.cache
 def load(backend: str) -> ModuleType:
-    """The package of a back end."""
+    """The package of a back end. torch.compile traces the way to the reference, and cannot trace an import."""
+    return reference if backend == "reference" else _import(backend)
+
+
+@functools.cache
+def _import(backend: str) -> ModuleType:
     return importlib.import_module(f"qwen_gdn.kernels.{backend}")
 
 

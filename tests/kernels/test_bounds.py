@@ -22,6 +22,7 @@ MALFORMED = {
     "short": [9, 9, 10, 12],
     "extreme": [2**31 - 1, -(2**31), 2**31 - 1, -(2**31)],
 }
+IN_CI = ("past the end", "negative", "decreasing")
 
 
 class StrayAccess(Exception):
@@ -64,7 +65,9 @@ def guarded(triton_backend, monkeypatch):
 
 
 @pytest.mark.parametrize("name", ["rule", "recurrent", "mixer", "cumsum"])
-@pytest.mark.parametrize("fault", MALFORMED)
+@pytest.mark.parametrize(
+    "fault", [*IN_CI, *(pytest.param(x, marks=pytest.mark.full) for x in MALFORMED if x not in IN_CI)]
+)
 @pytest.mark.filterwarnings("ignore::RuntimeWarning")  # from NumPy, on tokens that no sequence wrote
 def test_malformed_cu_seqlens(guarded, name, fault):
     batch, bounds = BATCH, MALFORMED[fault]

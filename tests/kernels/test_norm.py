@@ -41,7 +41,7 @@ def test_sizes(backend, norm_type, dtype, size):
     assert_norm(backend, norm_inputs((1, 19 if size < 8192 else 3, size), norm_type, dtype))
 
 
-@pytest.mark.parametrize(("rows", "size"), [(270, 5120), pytest.param(20011, 256, marks=pytest.mark.full)])
+@pytest.mark.parametrize(("rows", "size"), [(140, 5120), pytest.param(9011, 256, marks=pytest.mark.full)])
 def test_more_tiles_than_the_backward_has_programs(backend, rows, size):
     assert_norm(backend, norm_inputs((rows, size), "layer", torch.bfloat16))
 

@@ -2,7 +2,6 @@
 
 import pytest
 import torch
-from torch._dynamo.testing import CompileCounterWithBackend
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from tests.kernels.calls import CALLS
@@ -36,13 +35,12 @@ def test_one_graph_forward_and_backward(backend, call):
 
 @every_call
 def test_one_graph_serves_every_length(triton_backend, call):
-    counter = CompileCounterWithBackend("aot_eager")
-    compiled = torch.compile(call.function, fullgraph=True, dynamic=True, backend=counter)
+    compiled = torch.compile(call.function, fullgraph=True, dynamic=True, backend="aot_eager")
     # The first sizes equal no other size of the inputs, or the compiler would take them for one symbol.
-    for batch in [pack(5, 0, 6, 1, 1), pack(66, 2, 1)] if call.packs else [dense(3, 7), dense(5, 3)]:
-        want, got = eager_and_compiled(call, compiled, batch, triton_backend)
-        assert_same(got, want)
-    assert counter.frame_count == 1
+    first, second = (pack(5, 0, 6, 1, 1), pack(17, 2, 1)) if call.packs else (dense(3, 7), dense(5, 3))
+    assert_same(*eager_and_compiled(call, compiled, first, triton_backend))
+    with torch.compiler.set_stance("fail_on_recompile"):
+        assert_same(*eager_and_compiled(call, compiled, second, triton_backend))
 
 
 @pytest.mark.full
@@ -54,7 +52,7 @@ def test_inductor(triton_backend, name):
 
 
 @every_call
-@pytest.mark.parametrize("packed", [False, True], ids=["dense", "packed"])
+@pytest.mark.parametrize("packed", [pytest.param(False, marks=pytest.mark.full), True], ids=["dense", "packed"])
 def test_custom_ops_match_their_schemas_and_shape_functions(triton_backend, call, packed):
     recorded = []
 

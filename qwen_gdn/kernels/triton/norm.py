@@ -215,5 +215,5 @@ def _addend_gradient(dout: Tensor, y: Tensor) -> Tensor:
     if y.shape == dout.shape:
         return dout.to(y.dtype, copy=True, memory_format=torch.contiguous_format)
     by_frame = dout.unflatten(1, (y.shape[1], dout.shape[1] // torch.sym_max(y.shape[1], 1)))
-    axes = [2] + [0] * (y.shape[0] == 1) + [3] * (y.shape[2] == 1)
+    axes = [axis for axis, size in ((0, y.shape[0]), (2, 1), (3, y.shape[2])) if size == 1]
     return by_frame.sum(axes, keepdim=True, dtype=torch.float32).squeeze(2).to(y.dtype).contiguous()
