@@ -1,7 +1,7 @@
 """Device facts and tensor layout for the kernel back ends."""
 
 import functools
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 
@@ -20,7 +20,7 @@ def card(device: torch.device) -> Card:
     """The card behind `device`. Interpreted kernels on the CPU take the settings of an H100."""
     if device.type != "cuda":
         return Card(90, 227 * 1024)
-    properties = torch.cuda.get_device_properties(device)
+    properties: Any = torch.cuda.get_device_properties(device)
     return Card(10 * properties.major + properties.minor, properties.shared_memory_per_block_optin)
 
 

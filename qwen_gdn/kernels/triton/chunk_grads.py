@@ -43,18 +43,30 @@ DBETA = tl.constexpr(2)
 SUMS = tl.constexpr(3)
 
 
-@triton.jit
+@triton.jit(do_not_specialize=SIZES)
 def _within_chunk(
-    q, k, do, residuals, dv, factors, squares, sums, t, live,
+    q, k, do, residuals, dv, factors, squares, sums, cu, sequences, tokens, length,
     HK: tl.constexpr, HV: tl.constexpr, K: tl.constexpr, V: tl.constexpr, C: tl.constexpr,
-    WHOLE_K: tl.constexpr, BV: tl.constexpr, PARTS: tl.constexpr, L2NORM: tl.constexpr,
-    Q_STRIDE: tl.constexpr, K_STRIDE: tl.constexpr, DV_STRIDE: tl.constexpr,
+    BK: tl.constexpr, BV: tl.constexpr, PARTS: tl.constexpr, L2NORM: tl.constexpr,
+    Q_STRIDE: tl.constexpr, K_STRIDE: tl.constexpr, V_STRIDE: tl.constexpr, DV_STRIDE: tl.constexpr,
 ):  # fmt: skip
     """The paths between a chunk's own tokens. Leaves SUM X B and SUM Y B + SUM B Y^T in `squares`."""
     FP32: tl.constexpr = q.dtype.element_ty == tl.float32
-    below = t[:, None] > t[None, :]
-    queries = load_tile(q, Q_STRIDE, t, live, tl.arange(0, WHOLE_K), K)
-    keys = load_tile(k, K_STRIDE, t, live, tl.arange(0, WHOLE_K), K)
+    slot, key_head = tl.program_id(0) // HK, tl.program_id(0) % HK
+    _, first, _, count = find_chunk(slot, cu, sequences, tokens, length, C)
+    if count <= 0:
+        return
+    t, head = tl.arange(0, C), key_head * (HV // HK)
+    live, below = t < count, t[:, None] > t[None, :]
+    do += (first * HV + head) * V
+    residuals += (first * HV + head) * V
+    dv += first * DV_STRIDE + head * V
+    factors += (slot.to(tl.int64) * HV + head) * (FACTORS * C)
+    sums += (slot.to(tl.int64) * HV + head) * (PARTS * SUMS * C)
+    squares += tl.program_id(0).to(tl.int64) * (2 * C * C)
+
+    queries = load_tile(q + first * Q_STRIDE + key_head * K, Q_STRIDE, t, live, tl.arange(0, BK), K)
+    keys = load_tile(k + first * K_STRIDE + key_head * K, K_STRIDE, t, live, tl.arange(0, BK), K)
     x_sum, y_sum = tl.zeros((C, C), tl.float32), tl.zeros((C, C), tl.float32)
     for h in tl.range(HV // HK, disable_licm=True):
         row = factors + h * (FACTORS * C)
@@ -67,7 +79,7 @@ def _within_chunk(
             r = tl.trans(load_tile(residuals + h * V, HV * V, t, live, vs, V))
             x = dot(load_tile(do + h * V, HV * V, t, live, vs, V), r, x)
             y = dot(load_tile(dv + h * V, DV_STRIDE, t, live, vs, V), r, y)
-        decays = decay_matrix(high, low, FP32)
+        decays = decay_matrix(high, low, x, FP32)
         if L2NORM:
             k_scale = tl.load(row + K_SCALE * C + t)
             decays *= k_scale[None, :]
@@ -88,15 +100,32 @@ def _within_chunk(
     store_tile(squares + C * C, C, t, everything, t, C, y_sum + tl.trans(y_sum))
 
 
-@triton.jit
+@triton.jit(do_not_specialize=SIZES)
 def _through_states(
-    q, k, do, residuals, dv, states, dstates, factors, squares, dq, dk, sums, t, live, tile,
+    q, k, do, residuals, dv, factors, squares, sums, states, dstates, dq, dk, cu, sequences, tokens, length,
     HK: tl.constexpr, HV: tl.constexpr, K: tl.constexpr, V: tl.constexpr, C: tl.constexpr,
-    BK: tl.constexpr, BV: tl.constexpr, PARTS: tl.constexpr,
-    Q_STRIDE: tl.constexpr, K_STRIDE: tl.constexpr, DQ_STRIDE: tl.constexpr, DV_STRIDE: tl.constexpr,
+    BK: tl.constexpr, BV: tl.constexpr, PARTS: tl.constexpr, DQ_STRIDE: tl.constexpr,
+    Q_STRIDE: tl.constexpr, K_STRIDE: tl.constexpr, V_STRIDE: tl.constexpr, DV_STRIDE: tl.constexpr,
 ):  # fmt: skip
     """The paths through the entering and leaving states, for one tile of K. Finishes that tile of dQ and dK."""
-    ks = tile * BK + tl.arange(0, BK)
+    pair, tile = tl.program_id(0) // (PARTS - 1), tl.program_id(0) % (PARTS - 1)
+    slot, key_head = pair // HK, pair % HK
+    _, first, _, count = find_chunk(slot, cu, sequences, tokens, length, C)
+    if count <= 0:
+        return
+    t, ks, head = tl.arange(0, C), tile * BK + tl.arange(0, BK), key_head * (HV // HK)
+    live, index = t < count, slot.to(tl.int64) * HV + head
+    do += (first * HV + head) * V
+    residuals += (first * HV + head) * V
+    dv += first * DV_STRIDE + head * V
+    states += index * (V * K)
+    dstates += index * (V * K)
+    factors += index * (FACTORS * C)
+    sums += index * (PARTS * SUMS * C)
+    squares += pair.to(tl.int64) * (2 * C * C)
+
+    q_tile = load_tile(q + first * Q_STRIDE + key_head * K, Q_STRIDE, t, live, ks, K)
+    k_tile = load_tile(k + first * K_STRIDE + key_head * K, K_STRIDE, t, live, ks, K)
     dqueries, dkeys = tl.zeros((C, BK), tl.float32), tl.zeros((C, BK), tl.float32)
     for h in tl.range(HV // HK, disable_licm=True):
         row = factors + h * (FACTORS * C)
@@ -117,8 +146,7 @@ def _through_states(
         trace = tl.sum(tl.sum(tl.where(ks[:, None] == ks[None, :], overlap, 0.0), 1))
         dqueries += fq * read[:, None]
         dkeys += fr * (beta * tail)[:, None] + fv * erase[:, None]
-        queries = load_tile(q, Q_STRIDE, t, live, ks, K).to(tl.float32)
-        keys = load_tile(k, K_STRIDE, t, live, ks, K).to(tl.float32)
+        queries, keys = q_tile.to(tl.float32), k_tile.to(tl.float32)
         from_here = read * tl.sum(fq * queries, 1) + erase * tl.sum(fv * keys, 1)
         written = tail * tl.sum(fr * keys, 1)
         part = sums + (h * PARTS + 1 + tile) * (SUMS * C)
@@ -126,71 +154,25 @@ def _through_states(
         tl.store(part + BEFORE * C + t, beta * written)
         tl.store(part + DBETA * C + t, written)
     x, y = load_tile(squares, C, t, within(t, C), t, C), load_tile(squares + C * C, C, t, within(t, C), t, C)
-    q_tile, k_tile = load_tile(q, Q_STRIDE, t, live, ks, K), load_tile(k, K_STRIDE, t, live, ks, K)
-    store_tile(dq, DQ_STRIDE, t, live, ks, K, dot(x, k_tile, dqueries))
-    store_tile(dk, DQ_STRIDE, t, live, ks, K, dot(tl.trans(x), q_tile, dot(y, k_tile, dkeys)))
-
-
-@triton.jit(do_not_specialize=SIZES)
-def _chunk_grads(
-    q, k, do, residuals, states, dstates, factors, squares, dq, dk, dv, sums, cu, sequences, tokens, length,
-    HK: tl.constexpr, HV: tl.constexpr, K: tl.constexpr, V: tl.constexpr, C: tl.constexpr,
-    BK: tl.constexpr, BV: tl.constexpr, WHOLE_K: tl.constexpr, PARTS: tl.constexpr, L2NORM: tl.constexpr,
-    Q_STRIDE: tl.constexpr, K_STRIDE: tl.constexpr, V_STRIDE: tl.constexpr,
-    DQ_STRIDE: tl.constexpr, DV_STRIDE: tl.constexpr, MODE: tl.constexpr,
-):  # fmt: skip
-    TILES: tl.constexpr = PARTS - 1 if MODE == 2 else 1
-    program = tl.program_id(0) // TILES
-    slot, key_head = program // HK, program % HK
-    _, first, _, count = find_chunk(slot, cu, sequences, tokens, length, C)
-    if count <= 0:
-        return
-    t = tl.arange(0, C)
-    live = t < count
-    head = key_head * (HV // HK)
-    index = slot.to(tl.int64) * HV + head
-    q += first * Q_STRIDE + key_head * K
-    k += first * K_STRIDE + key_head * K
-    dq += first * DQ_STRIDE + key_head * K
-    dk += first * DQ_STRIDE + key_head * K
-    do += (first * HV + head) * V
-    residuals += (first * HV + head) * V
-    dv += first * DV_STRIDE + head * V
-    states += index * (V * K)
-    dstates += index * (V * K)
-    factors += index * (FACTORS * C)
-    sums += index * (PARTS * SUMS * C)
-    squares += program.to(tl.int64) * (2 * C * C)
-    if MODE != 2:
-        _within_chunk(
-            q, k, do, residuals, dv, factors, squares, sums, t, live,
-            HK, HV, K, V, C, WHOLE_K, BV, PARTS, L2NORM, Q_STRIDE, K_STRIDE, DV_STRIDE,
-        )  # fmt: skip
-    if MODE == 0:
-        tl.debug_barrier()
-        for tile in tl.range(PARTS - 1, disable_licm=True):
-            _through_states(
-                q, k, do, residuals, dv, states, dstates, factors, squares, dq, dk, sums, t, live, tile,
-                HK, HV, K, V, C, BK, BV, PARTS, Q_STRIDE, K_STRIDE, DQ_STRIDE, DV_STRIDE,
-            )  # fmt: skip
-    if MODE == 2:
-        _through_states(
-            q, k, do, residuals, dv, states, dstates, factors, squares, dq, dk, sums, t, live, tl.program_id(0) % TILES,
-            HK, HV, K, V, C, BK, BV, PARTS, Q_STRIDE, K_STRIDE, DQ_STRIDE, DV_STRIDE,
-        )  # fmt: skip
+    place = first * DQ_STRIDE + key_head * K
+    store_tile(dq + place, DQ_STRIDE, t, live, ks, K, dot(x, k_tile, dqueries))
+    store_tile(dk + place, DQ_STRIDE, t, live, ks, K, dot(tl.trans(x), q_tile, dot(y, k_tile, dkeys)))
 
 
 def chunk_grads(ops: Operands, chunks: Chunks, walks: Walks, do: Tensor, dq: Tensor, dk: Tensor, dv: Tensor) -> Tensor:
     """Fills `dq` and `dk`, given `dv`; returns the gates' partial sums."""
-    options, chunk, slots = dict(ops.settings.chunk_grads), ops.settings.chunk, ops.slots
-    parts = 1 + cdiv(ops.layout["K"], options["BK"])
-    sums = do.new_empty((slots, ops.layout["HV"], parts, SUMS.value, chunk), dtype=torch.float32)
-    squares = do.new_empty((slots, ops.layout["HK"], 2, chunk, chunk))
-    for mode in (1, 2) if options.pop("SPLIT", 0) else (0,):
-        launch(
-            _chunk_grads, slots * ops.layout["HK"] * (parts - 1 if mode == 2 else 1),
-            ops.q, ops.k, do, walks.residuals, walks.states, walks.dstates, chunks.factors, squares, dq, dk, dv, sums,
-            *ops.sequences, C=chunk, WHOLE_K=ops.settings.scan["BK"], PARTS=parts, L2NORM=ops.l2norm,
-            DQ_STRIDE=dq.stride(1), DV_STRIDE=dv.stride(1), MODE=mode, **ops.layout, **options,
-        )  # fmt: skip
+    chunk, slots, key_heads = ops.settings.chunk, ops.slots, ops.layout["HK"]
+    tiles = cdiv(ops.layout["K"], ops.settings.through_states["BK"])
+    sums = do.new_empty((slots, ops.layout["HV"], 1 + tiles, SUMS.value, chunk), dtype=torch.float32)
+    squares = do.new_empty((slots, key_heads, 2, chunk, chunk))
+    tensors = (ops.q, ops.k, do, walks.residuals, dv, chunks.factors, squares, sums)
+    constants = {"C": chunk, "PARTS": 1 + tiles, "DV_STRIDE": dv.stride(1), **ops.layout}
+    launch(
+        _within_chunk, slots * key_heads, *tensors, *ops.sequences,
+        L2NORM=ops.l2norm, **constants, **ops.settings.within_chunk,
+    )  # fmt: skip
+    launch(
+        _through_states, slots * key_heads * tiles, *tensors, walks.states, walks.dstates, dq, dk, *ops.sequences,
+        DQ_STRIDE=dq.stride(1), **constants, **ops.settings.through_states,
+    )  # fmt: skip
     return sums

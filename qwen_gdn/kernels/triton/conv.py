@@ -1,7 +1,7 @@
 """The mixer's causal convolution, SiLU and the L2 norm of q and k; a program walks a span of tokens for a few heads.
 
-    p_t = w_0 x_{t-3} + w_1 x_{t-2} + w_2 x_{t-1} + w_3 x_t      s = silu(p)      out = r s,  r = rsqrt(|s|^2 + eps) or 1
-    ds = r (dout - out <out, dout>)      dp = silu'(p) ds      dx_t = sum_j w_j dp_{t+3-j}      dw_j = sum_t dp_t x_{t-3+j}
+    p_t = w_0 x_{t-3} + w_1 x_{t-2} + w_2 x_{t-1} + w_3 x_t    s = silu(p)    out = r s,  r = rsqrt(|s|^2 + eps) or 1
+    ds = r (dout - out <out, dout>)    dp = silu'(p) ds    dx_t = sum_j w_j dp_{t+3-j}    dw_j = sum_t dp_t x_{t-3+j}
 
 The last three rows stay in registers, so each row is read once and each SiLU is taken once, in both directions.
 Before a sequence's start stands its convolution state, or zeros.
@@ -20,9 +20,14 @@ from qwen_gdn.kernels.triton.runtime import cdiv, launch, padded
 from qwen_gdn.kernels.triton.sequences import SIZES, find_chunk
 from qwen_gdn.kernels.triton.settings import Options
 
+# After three steps or more, no register of the window is carried over by name alone, which Triton mishandles.
+UNROLL = tl.constexpr(4)
+
 
 @triton.jit
-def _channels(block, OFFSET: tl.constexpr, HEADS: tl.constexpr, SIZE: tl.constexpr, BD: tl.constexpr, LANES: tl.constexpr):
+def _channels(
+    block, OFFSET: tl.constexpr, HEADS: tl.constexpr, SIZE: tl.constexpr, BD: tl.constexpr, LANES: tl.constexpr
+):
     """The channels of a block of heads, each padded to BD, and which of them exist.
 
     The tile is flat: with two axes, Triton lays the strided taps out unlike the rows and converts at every step.
@@ -64,7 +69,7 @@ def _input(x, history, has_history, offset, before, channels, exists, STRIDE: tl
 def _forward_span(
     x, weight, history, has_history, out, new_history, final, before, count, channels, exists,
     NORM_SIZE: tl.constexpr, CHANNELS: tl.constexpr, STRIDE: tl.constexpr,
-    SPAN: tl.constexpr, UNROLL: tl.constexpr, STAGES: tl.constexpr,
+    SPAN: tl.constexpr, STAGES: tl.constexpr,
 ):  # fmt: skip
     w0, w1, w2, w3 = _taps(weight, channels, exists)
     x0 = _input(x, history, has_history, -3, before, channels, exists, STRIDE)
@@ -91,7 +96,7 @@ def _forward_span(
 def _backward_span(
     x, weight, history, has_history, dout, dnew_history, dx, dweight, dhistory, before, count, channels, exists,
     NORM_SIZE: tl.constexpr, CHANNELS: tl.constexpr, STRIDE: tl.constexpr,
-    SPAN: tl.constexpr, UNROLL: tl.constexpr, STAGES: tl.constexpr,
+    SPAN: tl.constexpr, STAGES: tl.constexpr,
 ):  # fmt: skip
     """Step t makes dp_t and with it dx_{t-3}, so the walk runs three tokens past the span."""
     w0, w1, w2, w3 = _taps(weight, channels, exists)
@@ -144,7 +149,7 @@ def _conv(
     x, weight, history, has_history, out, new_history, final, cu, sequences, tokens, length,
     HK: tl.constexpr, HV: tl.constexpr, K: tl.constexpr, V: tl.constexpr, BK: tl.constexpr, BV: tl.constexpr,
     KEY_BLOCKS: tl.constexpr, BLOCKS: tl.constexpr, STRIDE: tl.constexpr,
-    LANES: tl.constexpr, SPAN: tl.constexpr, UNROLL: tl.constexpr, STAGES: tl.constexpr,
+    LANES: tl.constexpr, SPAN: tl.constexpr, STAGES: tl.constexpr,
 ):  # fmt: skip
     CHANNELS: tl.constexpr = 2 * HK * K + HV * V
     slot, block = tl.program_id(0) // BLOCKS, tl.program_id(0) % BLOCKS
@@ -159,13 +164,13 @@ def _conv(
         key_channels, key_exists = _channels(block, 0, 2 * HK, K, BK, LANES)
         _forward_span(
             x, weight, history, has_history, out, new_history, final, before, count, key_channels, key_exists,
-            BK, CHANNELS, STRIDE, SPAN, UNROLL, STAGES,
+            BK, CHANNELS, STRIDE, SPAN, STAGES,
         )  # fmt: skip
     else:
         channels, exists = _channels(block - KEY_BLOCKS, 2 * HK * K, HV, V, BV, LANES)
         _forward_span(
             x, weight, history, has_history, out, new_history, final, before, count, channels, exists,
-            0, CHANNELS, STRIDE, SPAN, UNROLL, STAGES,
+            0, CHANNELS, STRIDE, SPAN, STAGES,
         )  # fmt: skip
 
 
@@ -174,7 +179,7 @@ def _conv_backward(
     x, weight, history, has_history, dout, dnew_history, dx, dweight, dhistory, cu, sequences, tokens, length,
     HK: tl.constexpr, HV: tl.constexpr, K: tl.constexpr, V: tl.constexpr, BK: tl.constexpr, BV: tl.constexpr,
     KEY_BLOCKS: tl.constexpr, BLOCKS: tl.constexpr, STRIDE: tl.constexpr,
-    LANES: tl.constexpr, SPAN: tl.constexpr, UNROLL: tl.constexpr, STAGES: tl.constexpr,
+    LANES: tl.constexpr, SPAN: tl.constexpr, STAGES: tl.constexpr,
 ):  # fmt: skip
     CHANNELS: tl.constexpr = 2 * HK * K + HV * V
     slot, block = tl.program_id(0) // BLOCKS, tl.program_id(0) % BLOCKS
@@ -195,13 +200,13 @@ def _conv_backward(
         key_channels, key_exists = _channels(block, 0, 2 * HK, K, BK, LANES)
         _backward_span(
             x, weight, history, has_history, dout, dnew_history, dx, dweight, dhistory, before, count,
-            key_channels, key_exists, BK, CHANNELS, STRIDE, SPAN, UNROLL, STAGES,
+            key_channels, key_exists, BK, CHANNELS, STRIDE, SPAN, STAGES,
         )  # fmt: skip
     else:
         channels, exists = _channels(block - KEY_BLOCKS, 2 * HK * K, HV, V, BV, LANES)
         _backward_span(
             x, weight, history, has_history, dout, dnew_history, dx, dweight, dhistory, before, count,
-            channels, exists, 0, CHANNELS, STRIDE, SPAN, UNROLL, STAGES,
+            channels, exists, 0, CHANNELS, STRIDE, SPAN, STAGES,
         )  # fmt: skip
 
 
@@ -240,9 +245,10 @@ def conv_backward(
     dx = x.new_empty(x.shape)
     partial = x.new_empty((slots, CONV_WIDTH, x.shape[2]), dtype=torch.float32)
     dhistory = None if history is None else history.new_empty(history.shape)
+    dnew_history = None if dnew_history is None else dnew_history.contiguous()
     launch(
         _conv_backward, slots * constants["BLOCKS"],
-        x, weight.contiguous(), *_history(history, x), dout, None if dnew_history is None else dnew_history.contiguous(),
+        x, weight.contiguous(), *_history(history, x), dout, dnew_history,
         dx, partial, dhistory, *ops.sequences, STRIDE=stride, **constants,
     )  # fmt: skip
     dweight = weight.new_empty(weight.shape).copy_(partial.sum(0).t())

@@ -2,7 +2,7 @@
 
 For the mixer it goes on to the raw projections, where g = -exp(A_log) softplus(a + dt_bias), beta = s sigmoid(b):
 
-    da = -exp(A_log) sigmoid(a + dt_bias) dg     d dt_bias = sum da     dA_log = sum g dg     db = sigmoid(-b) beta dbeta
+    da = -exp(A_log) sigmoid(a + dt_bias) dg    d dt_bias = sum da    dA_log = sum g dg    db = sigmoid(-b) beta dbeta
 """
 
 import torch

@@ -1,7 +1,7 @@
 """The mixer's gated RMS norm; a row is one head of one token.
 
-    n = r o,  r = rsqrt(mean(o^2) + eps)        y = w n gate(z)
-    dn = w gate(z) dy       do = r (dn - n mean(n dn))       dz = w n gate'(z) dy       dw = sum n gate(z) dy
+n = r o,  r = rsqrt(mean(o^2) + eps)        y = w n gate(z)
+dn = w gate(z) dy       do = r (dn - n mean(n dn))       dz = w n gate'(z) dy       dw = sum n gate(z) dy
 """
 
 import torch
@@ -16,7 +16,18 @@ from qwen_gdn.kernels.triton.runtime import cdiv, launch
 
 
 @triton.jit
-def _read(o, z, eps, block, tokens, HV: tl.constexpr, V: tl.constexpr, Z_STRIDE: tl.constexpr, ROWS: tl.constexpr, BV: tl.constexpr):
+def _read(
+    o,
+    z,
+    eps,
+    block,
+    tokens,
+    HV: tl.constexpr,
+    V: tl.constexpr,
+    Z_STRIDE: tl.constexpr,
+    ROWS: tl.constexpr,
+    BV: tl.constexpr,
+):
     """(n, r, z) of a block of rows, then the rows' offsets in a contiguous tensor, and their mask."""
     first = block.to(tl.int64) * ROWS
     heads = ((first % HV).to(tl.int32) + tl.arange(0, ROWS))[:, None]

@@ -1,4 +1,4 @@
-"""The whole layer between its projections: four launches forward, three for a one-token step, six backward.
+"""The whole layer between its projections: four launches forward, three for a one-token step, seven backward.
 
 The rule runs without its K^-0.5, which the gated norm would cancel but for eps; eps is multiplied by K instead. That
 keeps o and its gradient at the size of v and dv, inside fp16's range.

@@ -64,17 +64,28 @@ class Operands(NamedTuple):
         return self.v.new_empty((*self.v.shape[:2], self.layout["HV"], self.layout["V"]))
 
 
-def operands_of(q: Tensor, k: Tensor, v: Tensor, gates: Gates, sequences: Sequences, scale: float, l2norm: bool) -> Operands:
+def operands_of(
+    q: Tensor, k: Tensor, v: Tensor, gates: Gates, sequences: Sequences, scale: float, l2norm: bool
+) -> Operands:
     """Operands from [B, T, heads, size] tensors."""
     (q, q_stride), (k, k_stride), (v, v_stride) = rows(q), rows(k), rows(v)
     key_heads, key_dim, value_heads, value_dim = map(int, (*k.shape[2:], *v.shape[2:]))
     layout = {"HK": key_heads, "HV": value_heads, "K": key_dim, "V": value_dim}
     layout |= {"Q_STRIDE": q_stride, "K_STRIDE": k_stride, "V_STRIDE": v_stride}
-    return Operands(q, k, v, gates, sequences, scale, l2norm, layout, settings_for(card(v.device), v.dtype, key_dim, value_dim))
+    return Operands(
+        q, k, v, gates, sequences, scale, l2norm, layout, settings_for(card(v.device), v.dtype, key_dim, value_dim)
+    )
 
 
 def mixed_operands(
-    mixed: Tensor, value_heads: int, key_dim: int, value_dim: int, gates: Gates, sequences: Sequences, scale: float, l2norm: bool
+    mixed: Tensor,
+    value_heads: int,
+    key_dim: int,
+    value_dim: int,
+    gates: Gates,
+    sequences: Sequences,
+    scale: float,
+    l2norm: bool,
 ) -> Operands:
     """Operands from a [B, T, 2 Hk K + Hv V] tensor. Their q, k and v are views that keep the heads flat."""
     mixed, stride = rows(mixed)
@@ -83,7 +94,9 @@ def mixed_operands(
     q, k, v = mixed.split_with_sizes((key_width, key_width, value_heads * value_dim), 2)
     layout = {"HK": key_width // key_dim, "HV": value_heads, "K": key_dim, "V": value_dim}
     layout |= {"Q_STRIDE": stride, "K_STRIDE": stride, "V_STRIDE": stride}
-    return Operands(q, k, v, gates, sequences, scale, l2norm, layout, settings_for(card(v.device), v.dtype, key_dim, value_dim))
+    return Operands(
+        q, k, v, gates, sequences, scale, l2norm, layout, settings_for(card(v.device), v.dtype, key_dim, value_dim)
+    )
 
 
 def given_state(state: Tensor | None, placeholder: Tensor) -> tuple[Tensor, int]:

@@ -38,13 +38,23 @@ STRONGEST_DECAY = tl.constexpr(-30.0)
 
 
 @triton.jit
-def decay_matrix(high, low, SPLIT: tl.constexpr):
-    """D, from G in base 2. The mask comes before the exponential, which would overflow above the diagonal."""
+def decay_matrix(high, low, like, SPLIT: tl.constexpr):
+    """D, from G in base 2. The mask comes before the exponential, which would overflow above the diagonal.
+
+    No value of `like`, a product, is used; touching it has Triton build D in the products' register layout.
+    """
     t = tl.arange(0, high.shape[0])
-    exponent = high[:, None] - high[None, :]
+    causal = t[:, None] >= t[None, :]
+    exponent = tl.where(causal, high[:, None], like) - high[None, :]
     if SPLIT:
-        exponent += low[:, None] - low[None, :]
-    return tl.exp2(tl.where(t[:, None] >= t[None, :], exponent, float("-inf")))
+        exponent = exponent + low[:, None] - low[None, :]
+    return tl.exp2(tl.where(causal, exponent, float("-inf")))
+
+
+@triton.jit
+def _add_and_pass(total, _, term, passenger):
+    """A running sum with a passenger. Triton would otherwise compute beta anew in each thread for all its columns."""
+    return total + term, passenger
 
 
 @triton.constexpr_function
@@ -53,21 +63,31 @@ def _log2(size: int) -> int:
 
 
 @triton.jit
+def _merge(inverse, coupling, rows, columns, FIRST: tl.constexpr, LAST: tl.constexpr):
+    """Grows the diagonal blocks M of `inverse` from FIRST rows to LAST. A pair's lower-left block is M coupling M."""
+    for level in tl.static_range(_log2(FIRST), _log2(LAST)):
+        blocks = inverse.to(coupling.dtype)
+        corners = tl.where((rows >> level) ^ 1 == columns >> level, dot(blocks, coupling), 0.0)
+        inverse = dot(corners.to(coupling.dtype), blocks, inverse)
+    return inverse
+
+
+@triton.jit
 def _invert(negated, C: tl.constexpr, OPERAND: tl.constexpr):
     """inverse(I - negated) for a strictly lower matrix, by merging diagonal blocks of 2, 4, 8, ... rows.
 
-    With M the block-diagonal inverse so far, each pair's lower-left block is M negated M. Every factor is a true
-    inverse and so bounded; powers of the matrix would overflow for nearly parallel keys.
+    Every factor is then a true inverse, and so bounded; powers of the matrix would overflow for nearly parallel keys.
     """
-    t = tl.arange(0, C)
-    apart = t[:, None] ^ t[None, :]
-    inverse = tl.where(apart == 0, 1.0, tl.where(apart == 1, negated, 0.0))
-    coupling = negated.to(OPERAND)
-    for level in range(1, _log2(C)):
-        blocks = inverse.to(OPERAND)
-        corners = tl.where((apart >> level) == 1, dot(blocks, coupling), 0.0)
-        inverse = dot(corners.to(OPERAND), blocks, inverse)
-    return inverse
+    rows, columns = tl.arange(0, C)[:, None], tl.arange(0, C)[None, :]
+    # Up to 16 rows, each warp has a diagonal block to itself.
+    N: tl.constexpr = C // 16
+    i, j = tl.arange(0, 16)[None, :, None], tl.arange(0, 16)[None, None, :]
+    diagonal = tl.arange(0, N)[:, None, None, None] == tl.arange(0, N)[None, None, :, None]
+    tiled = tl.reshape(negated, (N, 16, N, 16))
+    small = tl.sum(tl.where(diagonal, tiled, 0.0), 2)
+    blocks = _merge(tl.where(i == j, 1.0, tl.where(i ^ 1 == j, small, 0.0)), small.to(OPERAND), i, j, 2, 16)
+    inverse = tl.reshape(tl.where(diagonal, blocks[:, :, None, :], tiled), (C, C))
+    return _merge(tl.where(rows >> 4 == columns >> 4, inverse, 0.0), negated.to(OPERAND), rows, columns, 16, C)
 
 
 @triton.jit(do_not_specialize=["decay", "write", "A_log", "dt_bias", *SIZES])
@@ -84,12 +104,8 @@ def _prepare(
     FP32: tl.constexpr = q.dtype.element_ty == tl.float32
     t = tl.arange(0, C)
     live = t < count
-
     g = tl.load(decay + first * DECAY_STRIDE + head + t * DECAY_STRIDE, mask=live, other=0.0).to(tl.float32)
     beta = tl.load(write + first * WRITE_STRIDE + head + t * WRITE_STRIDE, mask=live, other=0.0).to(tl.float32)
-    if A_log is not None:
-        g, beta = gates(g, beta, tl.load(A_log + head), tl.load(dt_bias + head), beta_scale)
-        g, beta = tl.where(live, g, 0.0), tl.where(live, beta, 0.0)
 
     q += first * Q_STRIDE + head // (HV // HK) * K
     k += first * K_STRIDE + head // (HV // HK) * K
@@ -108,23 +124,27 @@ def _prepare(
     if L2NORM:
         q_scale, k_scale = q_scale * tl.rsqrt(q_square + L2_EPS), tl.rsqrt(k_square + L2_EPS)
 
+    if A_log is not None:
+        g, beta = gates(g, beta, tl.load(A_log + head), tl.load(dt_bias + head), beta_scale)
+        g, beta = tl.where(live, g, 0.0), tl.where(live, beta, 0.0)
+
     # Differences of G lose digits under strong decay. For fp32, G is a part on a grid, summed exactly, plus the rest.
     g = tl.where(g < STRONGEST_DECAY, STRONGEST_DECAY, g) * LOG2_E
     coarse = tl.floor(g * 1024.0 + 0.5) * (1.0 / 1024.0) if FP32 else g
-    high = tl.cumsum(coarse, 0)
+    high, beta = tl.associative_scan((coarse, beta), 0, _add_and_pass)
     low = tl.cumsum(g - coarse, 0) if FP32 else tl.zeros((C,), tl.float32)
     high_last = tl.sum(tl.where(t == C - 1, high, 0.0))
     low_last = tl.sum(tl.where(t == C - 1, low, 0.0)) if FP32 else 0.0
     since_start = tl.exp2(high + low)
     tail = tl.exp2((high_last - high) + (low_last - low)) * k_scale
 
-    factors += tl.program_id(0).to(tl.int64) * (FACTORS * C)
-    tl.store(factors + READ * C + t, since_start * q_scale)
-    tl.store(factors + ERASE * C + t, -since_start * k_scale)
-    tl.store(factors + WRITE * C + t, beta * tail)
-    tl.store(factors + THROUGH * C, tl.exp2(high_last + low_last))
+    row = factors + (slot.to(tl.int64) * HV + head) * (FACTORS * C)
+    tl.store(row + READ * C + t, since_start * q_scale)
+    tl.store(row + ERASE * C + t, -since_start * k_scale)
+    tl.store(row + WRITE * C + t, beta * tail)
+    tl.store(row + THROUGH * C, tl.exp2(high_last + low_last))
 
-    decays = decay_matrix(high, low, FP32) * (beta * k_scale)[None, :]
+    decays = decay_matrix(high, low, qk, FP32) * (beta * k_scale)[None, :]
     square = (head.to(tl.int64) * tokens + first) * C
     store_tile(scores + square, C, t, live, t, C, qk * decays * q_scale[:, None])
     if inverse is not None:
@@ -132,14 +152,14 @@ def _prepare(
         # The inverse's entries are at most about 2, where fp16 keeps three more bits than bf16.
         store_tile(inverse + square, C, t, live, t, C, _invert(negated, C, tl.float32 if FP32 else tl.float16))
     else:
-        tl.store(factors + TAIL * C + t, tail)
-        tl.store(factors + BETA * C + t, beta)
-        tl.store(factors + G_HIGH * C + t, high)
-        tl.store(factors + Q_SCALE * C + t, q_scale)
+        tl.store(row + TAIL * C + t, tail)
+        tl.store(row + BETA * C + t, beta)
+        tl.store(row + G_HIGH * C + t, high)
+        tl.store(row + Q_SCALE * C + t, q_scale)
         if FP32:
-            tl.store(factors + G_LOW * C + t, low)
+            tl.store(row + G_LOW * C + t, low)
         if L2NORM:
-            tl.store(factors + K_SCALE * C + t, k_scale)
+            tl.store(row + K_SCALE * C + t, k_scale)
 
 
 class Chunks(NamedTuple):

@@ -1,4 +1,4 @@
-"""The chunked gated delta rule: two launches forward and four backward. Only the inverse is kept between them."""
+"""The chunked gated delta rule: two launches forward and five backward. Only the inverse is kept between them."""
 
 import torch
 from torch import Tensor

@@ -30,10 +30,10 @@ def launch(kernel: Any, programs: int, *args: Any, **constants: Any) -> None:
     elif programs > 0:
         index = args[0].get_device()
         if index < 0 or index == torch.cuda.current_device():
-            kernel.run(*args, grid=(programs,), warmup=False, **constants)
+            kernel.run(*args, grid=(programs,), warmup=False, enable_fp_fusion=True, **constants)
         else:
             with torch.cuda.device(index):
-                kernel.run(*args, grid=(programs,), warmup=False, **constants)
+                kernel.run(*args, grid=(programs,), warmup=False, enable_fp_fusion=True, **constants)
 
 
 def cdiv(count: int, size: int) -> int:

@@ -184,9 +184,9 @@ def scan_backward(
     shape = (ops.slots, ops.layout["HV"], ops.layout["V"], ops.layout["K"])
     walks = Walks(ops.new_values(), do.new_empty(shape), do.new_empty(shape), ops.new_state(initial is not None))
     launch(
-        _scan_backward, 2 * _programs(ops, ops.settings.scan_backward["BV"]),
+        _scan_backward, 2 * _programs(ops, ops.settings.scan["BV"]),
         ops.q, ops.k, ops.v, do, *chunks, walks.residuals, dv, walks.states, walks.dstates,
         *given_state(initial, chunks.factors), *given_state(dfinal, chunks.factors), walks.dinitial, *ops.sequences,
-        C=ops.settings.chunk, DV_STRIDE=dv.stride(1), **ops.layout, **ops.settings.scan_backward,
+        C=ops.settings.chunk, DV_STRIDE=dv.stride(1), **ops.layout, **ops.settings.scan,
     )  # fmt: skip
     return walks

@@ -17,8 +17,8 @@ class Settings(NamedTuple):
     chunk: int
     prepare: Options
     scan: Options
-    scan_backward: Options
-    chunk_grads: Options
+    within_chunk: Options
+    through_states: Options
     conv: Options
     conv_backward: Options
     gated_norm: Options
@@ -34,17 +34,17 @@ def settings_for(card: Card, dtype: torch.dtype, key_dim: int, value_dim: int) -
     # A scan holds whole rows of q and k for a chunk, so wide rows shorten the chunk.
     row_bytes = keys * dtype.itemsize
     tuned = dtype.itemsize == 2 and keys <= 128
+    hopper = tuned and card.capability == 90
     chunk = 64 if tuned else 32 if row_bytes <= 512 else 16
-    scan = {"BK": keys, "BV": 64 if tuned else 32, "num_warps": 4, "STAGES": 3 if roomy and tuned else 2}
     return Settings(
         chunk=chunk,
-        prepare={"BK": 64, "num_warps": 4, "num_stages": 2},
-        scan=scan,
-        scan_backward=scan,
-        chunk_grads={"BK": 64, "BV": 32, "num_warps": 4, "num_stages": 3 if tuned else 2},
-        conv={"SPAN": 32, "LANES": 256, "UNROLL": 4, "STAGES": 3, "num_warps": 1},
-        conv_backward={"SPAN": 64, "LANES": 256, "UNROLL": 4, "STAGES": 3, "num_warps": 2},
-        gated_norm={"ROWS": 4096 // values, "BV": values, "num_warps": 4},
+        prepare={"BK": min(keys, 128) if tuned else 64, "num_warps": 4, **({"maxnreg": 128} if hopper else {})},
+        scan={"BK": keys, "BV": 64 if tuned else 32, "num_warps": 4, "STAGES": 3 if roomy and tuned else 2},
+        within_chunk={"BK": keys, "BV": 64 if tuned else 32, "num_warps": 4, "num_stages": 2},
+        through_states={"BK": 64, "BV": 32, "num_warps": 4, "num_stages": 4 if roomy and tuned else 2},
+        conv={"SPAN": 32, "LANES": 256, "STAGES": 3, "num_warps": 2},
+        conv_backward={"SPAN": 64, "LANES": 256, "STAGES": 3, "num_warps": 1},
+        gated_norm={"ROWS": 2048 // values, "BV": values, "num_warps": 4},
         gated_norm_backward={"ROWS": 2048 // values, "STEPS": 8, "STAGES": 3, "BV": values, "num_warps": 4},
         recurrent={"BK": keys, "BV": 32, "num_warps": 4},
     )
