@@ -55,7 +55,7 @@ def _check_replaceable(module: nn.Module) -> None:
 
 def _left_in_source(model: Any) -> Carried:
     """What stock loading dropped, if the checkpoint is still on this machine."""
-    if getattr(model, "_weight_conversions", None) is None:  # built from a config
+    if getattr(model, "_weight_conversions", None) is None or not model.name_or_path:  # it came from no folder
         return Carried()
     source = Path(model.name_or_path)
     if not source.is_dir():

@@ -3,6 +3,7 @@
 import contextlib
 import functools
 import inspect
+import operator
 from typing import Any
 
 import torch
@@ -61,7 +62,7 @@ class Attention(Mixin):
             attend = ALL_ATTENTION_FUNCTIONS.get_interface(implementation, eager_attention_forward)
             for name in ("cache", "past_key_values"):  # the decoder layer passes its own, which is None
                 kwargs.pop(name, None)
-            with _sdpa_choice(query.is_cuda, cudnn=False):
+            with _sdpa_choice(query.device, cudnn=False):
                 output, weights = attend(
                     self,
                     query.transpose(1, 2),
@@ -99,29 +100,32 @@ def _has_flash(device: torch.device, dtype: torch.dtype, head_dim: int) -> bool:
     return fits and device.type == "cuda" and _card_has_flash(device)
 
 
-def _sdpa_choice(on_cuda: bool, cudnn: bool) -> contextlib.AbstractContextManager:
-    if not on_cuda:
+@torch.compiler.assume_constant_result
+def _may_use_cudnn(device: torch.device) -> bool:
+    """False also where the caller has narrowed SDPA's choice, which then stands."""
+    return device.type == "cuda" and torch.backends.cuda.cudnn_sdp_enabled()
+
+
+def _sdpa_choice(device: torch.device, cudnn: bool) -> contextlib.AbstractContextManager:
+    if not _may_use_cudnn(device):
         return contextlib.nullcontext()
     return sdpa_kernel(_CUDNN_FIRST, set_priority=True) if cudnn else sdpa_kernel(_WITHOUT_CUDNN)
 
 
 def _attend(query: Tensor, key: Tensor, value: Tensor, scale: float, dropout: float) -> Tensor:
     """Causal attention of whole sequences, or of one new token, on [B, heads, T, D]."""
-    width, flash = query.shape[2], _has_flash(query.device, query.dtype, query.shape[3])
-    if query.is_cuda and not flash:  # the remaining fused kernel takes no grouped heads, and the fallback is T x T
+    width, flash = query.shape[2], _has_flash(query.device, query.dtype, operator.index(query.shape[3]))
+    grouped = flash or not query.is_cuda  # CUDA's other fused kernel takes no grouped heads, and its fallback is T x T
+    if not grouped:
         key, value = (part.repeat_interleave(query.shape[1] // part.shape[1], dim=1) for part in (key, value))
     # cuDNN is twice as fast on long rows (H100, heads of 256) but builds a plan for each new length. Round lengths
     # are those that come again.
-    with _sdpa_choice(query.is_cuda, cudnn=flash and width % _CUDNN_STEP == 0):
-        return F.scaled_dot_product_attention(
-            query,
-            key,
-            value,
-            dropout_p=dropout,
-            is_causal=bool(width > 1),
-            scale=scale,
-            enable_gqa=key.shape[1] != query.shape[1],
-        )
+    with _sdpa_choice(query.device, cudnn=flash and width % _CUDNN_STEP == 0):
+        if width > 1:
+            return F.scaled_dot_product_attention(
+                query, key, value, None, dropout, True, scale=scale, enable_gqa=grouped
+            )
+        return F.scaled_dot_product_attention(query, key, value, None, dropout, scale=scale, enable_gqa=grouped)
 
 
 def _attend_by_span(query: Tensor, key: Tensor, value: Tensor, spans: Spans, scale: float, dropout: float) -> Tensor:
@@ -129,11 +133,12 @@ def _attend_by_span(query: Tensor, key: Tensor, value: Tensor, spans: Spans, sca
     if not spans.longest:
         return torch.zeros_like(query)
     q, k, v = spans.gather(query), spans.gather(key), spans.gather(value)
-    if not dropout and _has_flash(q.device, q.dtype, q.shape[2]):
-        cuts, longest = spans.cu_seqlens, spans.longest
+    if not dropout and _has_flash(q.device, q.dtype, operator.index(q.shape[2])):
+        # Told of a longest sequence of 1, the kernel takes it for decoding, where no sequence is empty.
+        cuts, longest = spans.cu_seqlens, max(spans.longest, 2)
         output: Any = varlen_attn(q, k, v, cuts, cuts, longest, longest, scale=scale, window_size=(-1, 0), **_GROUPED)
     else:
         lengths = [length for length in spans.lengths if length]
         sequences = zip(*(part.transpose(0, 1)[None].split(lengths, dim=2) for part in (q, k, v)), strict=True)
-        output = torch.cat([_attend(*parts, scale, dropout)[0].transpose(0, 1) for parts in sequences])
+        output = torch.cat([_attend(q, k, v, scale, dropout)[0].transpose(0, 1) for q, k, v in sequences])
     return spans.scatter(output, *query.shape[:2])

@@ -1,6 +1,7 @@
 """The text model's forward: cache, sequence boundaries and positions are settled here, once, for all the layers."""
 
 import inspect
+import itertools
 from typing import Any
 
 import torch
@@ -74,14 +75,11 @@ class Backbone(Upstream):
         spans = None
         if real is not None or text_positions is not None or seq_idx is not None or cu_seq_lens_q is not None:
             spans = find_spans(hidden, real, text_positions, seq_idx, cu_seq_lens_q)
-        packed = spans is not None and spans.packed
-        if packed:
+        if use_cache is None:  # a training step seldom wants one, and would pay for the final states
+            use_cache = config.use_cache and not self.training
+        if spans is not None and spans.packed:
             _check_packed_call(cache, kwargs.get("output_attentions", config.output_attentions))
-        elif (
-            cache is None
-            and not recomputes
-            and (config.use_cache and not self.training if use_cache is None else use_cache)
-        ):
+        elif use_cache and cache is None and not recomputes:
             cache = DynamicCache(config=config)
             open_cache(cache, config)
 
@@ -90,9 +88,7 @@ class Backbone(Upstream):
         if position_ids is None:
             position_ids = _default_positions(hidden, past, spans, padding)
         tables = rotation(*self.rotary_emb(hidden, self._rotary_positions(position_ids, width, attention_mask)))
-        for layer in (
-            self.layers[: config.num_hidden_layers] if len(self.layers) > config.num_hidden_layers else self.layers
-        ):
+        for layer in itertools.islice(self.layers, config.num_hidden_layers):
             hidden = layer(hidden, position_embeddings=tables, attention_mask=mask, layout=layout, **kwargs)
         return self.output_class(last_hidden_state=self.norm(hidden), **{CACHE_KEYWORD: cache})
 
@@ -104,7 +100,8 @@ class Backbone(Upstream):
             return Layout(cache, spans), ready_mask
         if spans is not None and spans.packed:
             return Layout(cache, spans, attend_by_span=True), None
-        if self.config._attn_implementation == "sdpa" and not (cache is not None and cache.is_compileable):
+        preallocated = isinstance(cache, StaticCache) or getattr(cache, "is_compileable", False)
+        if self.config._attn_implementation == "sdpa" and not preallocated:
             if past == 0:
                 return Layout(cache, spans, attend_by_span=True), None
             if padding is None and hidden.shape[1] == 1:

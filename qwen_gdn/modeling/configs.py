@@ -44,6 +44,9 @@ def load_config(source: Any, options: dict[str, Any]) -> PreTrainedConfig:
         owners = [part for part in (config, config.get_text_config()) if hasattr(part, name)]
         if owners:
             value = options.pop(name)
+            if name in config.sub_configs and isinstance(value, dict):
+                getattr(config, name).update(value)
+                continue
             for owner in owners:
                 setattr(owner, name, value)
     return config

@@ -17,7 +17,6 @@ from qwen_gdn.modeling.fronts import QwenGDNForCausalLM, QwenGDNForConditionalGe
 from qwen_gdn.modeling.layers import GatedDeltaNet, InterleavedGatedDeltaNet, RMSNorm
 from qwen_gdn.modeling.swap import replaces_stock
 
-
 # Qwen3.5 and Qwen3.6, dense
 
 

@@ -86,9 +86,9 @@ def _advance(mixer: Callable, inputs: Any, cu_seqlens: Tensor | None, before: St
 
 def _replay(mixer: Callable, inputs: Projections, spans: Spans | None, width: int, before: States, kept: int) -> States:
     """The states after the first `kept` of a call's `width` columns."""
-    if spans is None or spans.index is None:
+    if spans is None or spans.real is None:
         return _advance(mixer, [part[:, :kept] for part in inputs], None, before)[1]
-    stays = spans.index % width < kept
+    stays = spans.real % width < kept
     cu_seqlens = F.pad(stays.cumsum(0), (1, 0))[spans.cu_seqlens]
     return _advance(mixer, [part[:, stays] for part in inputs], cu_seqlens, before)[1]
 

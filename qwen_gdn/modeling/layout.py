@@ -18,18 +18,18 @@ class Spans(NamedTuple):
     cu_seqlens: Tensor
     lengths: tuple[int, ...]
     longest: int
-    index: Tensor | None  # of the real tokens in the flattened batch; None if all are real
+    real: Tensor | None  # the places of the real tokens in the flattened batch; None if there is no padding
     packed: bool
 
     def gather(self, batch: Tensor) -> Tensor:
         """[B, T, ...] to [real tokens, ...]."""
         flat = batch.flatten(0, 1)
-        return flat if self.index is None else flat.index_select(0, self.index)
+        return flat if self.real is None else flat.index_select(0, self.real)
 
     def scatter(self, tokens: Tensor, rows: int, width: int) -> Tensor:
         """[real tokens, ...] to [B, T, ...], with zeros for the padding."""
-        if self.index is not None:
-            tokens = tokens.new_zeros(rows * width, *tokens.shape[1:]).index_copy_(0, self.index, tokens)
+        if self.real is not None:
+            tokens = tokens.new_zeros(rows * width, *tokens.shape[1:]).index_copy_(0, self.real, tokens)
         return tokens.unflatten(0, (rows, width))
 
     def positions(self, rows: int, width: int) -> Tensor:

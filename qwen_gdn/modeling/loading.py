@@ -8,10 +8,11 @@ import torch
 from torch import Tensor
 
 from qwen_gdn.modeling.carried import Carried, collect, is_spare
-from qwen_gdn.modeling.folder import read_headers
+from qwen_gdn.modeling.folder import Stored, missing_tensors, read_headers
 from qwen_gdn.modeling.swap import Mixin
 
 _SMALL_PARAMETERS = ("linear_attn.A_log", "linear_attn.dt_bias", "linear_attn.norm.weight")
+_TEXT_PREFIX = re.compile(r"^model\.(?!language_model\.|visual\.)")
 _ONE_EXPERT = re.compile(r"(.*\.experts)\.(\d+)\.(gate|up|down)_proj\.weight")
 
 
@@ -19,13 +20,15 @@ class Loading(Mixin):
     """Overrides of the steps of `PreTrainedModel.from_pretrained`."""
 
     _carried = Carried()
-    _missing: frozenset[str] = frozenset()
+    _missing: frozenset[str] = frozenset()  # in the checkpoint's spelling
+    _stored_prefix = "model."
 
     @classmethod
     def _load_pretrained_model(
         cls, model: Any, state_dict: Any, checkpoint_files: Any, load_config: Any, *args: Any, **kwargs: Any
     ) -> Any:
         stored = read_headers(Path(file) for file in checkpoint_files or () if str(file).endswith(".safetensors"))
+        _check_experts(model, stored)
         if load_config.dtype in (torch.bfloat16, torch.float16):
             for suffix in _SMALL_PARAMETERS:
                 if any(name.endswith(suffix) and entry.dtype == "F32" for name, entry in stored.items()):
@@ -34,17 +37,28 @@ class Loading(Mixin):
         # Loading an adapter comes through here a second time, with only the adapter's file.
         if "_carried" not in vars(model):
             model._carried = collect(model, stored, result[0].unexpected_keys)
+            if any(name.startswith("model.language_model.") for name in stored):
+                model._stored_prefix = "model.language_model."
         return result
 
     @classmethod
     def _finalize_model_loading(cls, model: Any, *args: Any, **kwargs: Any) -> Any:
         report = super()._finalize_model_loading(model, *args, **kwargs)
-        model._missing = frozenset(report.missing_keys)
+        model._missing = frozenset(_TEXT_PREFIX.sub(model._stored_prefix, name) for name in report.missing_keys)
         return report
 
     def _load_from_state_dict(self, state_dict: dict[str, Tensor], prefix: str, *args: Any, **kwargs: Any) -> None:
         fit_state_dict(self, state_dict, prefix, "model.")
         super()._load_from_state_dict(state_dict, prefix, *args, **kwargs)
+
+
+def _check_experts(model: Any, stored: dict[str, Stored]) -> None:
+    """Where experts are stored one by one, upstream would report a gap only as a stack of the wrong shape."""
+    owners = {match[1] for name in stored if (match := _ONE_EXPERT.fullmatch(name)) and not is_spare(name, model)}
+    numbers = range(model.config.get_text_config().num_experts) if owners else ()
+    wanted = {f"{owner}.{n}.{part}_proj.weight" for owner in owners for n in numbers for part in ("gate", "up", "down")}
+    if missing := wanted - stored.keys():
+        raise missing_tensors(model.name_or_path, missing)
 
 
 def fit_state_dict(model: Any, state_dict: dict[str, Tensor], prefix: str, body: str) -> None:

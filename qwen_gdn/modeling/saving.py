@@ -38,12 +38,13 @@ class Saving(Mixin):
             return
 
         variant = f".{kwargs['variant']}" if kwargs.get("variant") else ""
-        head = (self.state_dict() if state_dict is None else state_dict).get(HEAD)
+        # Taken first: upstream's save uses up the state dict, and leaves out a tied head.
+        head = (state_dict or self.state_dict()).get(HEAD) if self._carried.stores_head else None
         with folder.staged(destination) as scratch:
             super().save_pretrained(scratch, is_main_process, state_dict, **kwargs)
             extra = dict(self._carried.tensors)
             shards = sorted(scratch.glob("model*.safetensors"))
-            if self._carried.stores_head and head is not None and HEAD not in folder.read_headers(shards):
+            if head is not None and HEAD not in folder.read_headers(shards):
                 extra[HEAD] = head.detach().contiguous()
             if extra:
                 _add_shard(scratch, shards, extra, variant)

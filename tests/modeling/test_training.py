@@ -1,0 +1,127 @@
+"""`Trainer`, gradient checkpointing and LoRA."""
+
+import pytest
+import torch
+from transformers import AutoModelForCausalLM, DataCollatorWithFlattening, Trainer, TrainingArguments
+
+import qwen_gdn
+from qwen_gdn import QwenGDNForCausalLM, QwenGDNForConditionalGeneration
+from tests.modeling import tiny
+from tests.modeling.tiny import DEVICE, assert_close, assert_close_gradients, error, gradients, tokens
+
+
+def make_trainer(model, folder, **changes):
+    generator = torch.Generator().manual_seed(0)
+    data = [
+        {"input_ids": torch.randint(1, 100, (n,), generator=generator).tolist()} for n in (4, 19, 7, 12, 3, 9, 15, 6)
+    ]
+    settings = {"max_steps": 2, "per_device_train_batch_size": 4, "save_strategy": "no", "max_grad_norm": 0}
+    settings |= {
+        "optim": "sgd",
+        "learning_rate": 0.1,
+        "report_to": [],
+        "disable_tqdm": True,
+        "use_cpu": DEVICE == "cpu",
+    }
+    arguments = TrainingArguments(folder, **settings | changes)
+    arguments._n_gpu = min(arguments.n_gpu, 1)  # DataParallel would split the one packed row
+    return Trainer(model, arguments, DataCollatorWithFlattening(), data)
+
+
+@pytest.mark.parametrize("reentrant", [False, True])
+def test_checkpointing_recomputes_and_changes_no_gradient(reentrant):
+    ours, ids, calls = tiny.make_ours().train(), tokens(2, 9), []
+    batch = {"input_ids": ids, "labels": ids, "position_ids": torch.arange(9, device=DEVICE)[None] % 5}
+    want = gradients(ours, ours(**batch).loss)
+    ours.gradient_checkpointing_enable({"use_reentrant": reentrant})
+    ours.model.layers[0].linear_attn.register_forward_pre_hook(lambda *_: calls.append(1))
+    assert_close_gradients(gradients(ours, ours(**batch).loss), want)
+    assert len(calls) == 2
+
+
+@pytest.mark.parametrize("front", [QwenGDNForCausalLM, QwenGDNForConditionalGeneration])
+def test_accumulation_weighs_tokens_as_one_batch_does(front, checkpoints, tmp_path):
+    steps = []
+    for size in (4, 2):
+        model = front.from_pretrained(checkpoints()).to(DEVICE)
+        before = torch.nn.utils.parameters_to_vector(model.parameters()).detach()
+        options = {"per_device_train_batch_size": size, "gradient_accumulation_steps": 4 // size, "max_steps": 1}
+        make_trainer(model, tmp_path, **options).train()
+        steps.append(torch.nn.utils.parameters_to_vector(model.parameters()) - before)
+    assert steps[0].norm() > 0
+    assert_close(*steps)
+
+
+@pytest.mark.parametrize(
+    ("front", "kind"),
+    [
+        (QwenGDNForCausalLM, "multimodal"),
+        (QwenGDNForCausalLM, "text"),
+        (QwenGDNForCausalLM, "next"),
+        (QwenGDNForCausalLM, "moe_multimodal"),
+        (QwenGDNForConditionalGeneration, "multimodal"),
+    ],
+)
+def test_a_resumed_run_equals_an_unbroken_one(front, kind, checkpoints, tmp_path):
+    source = checkpoints(kind, tied=kind == "multimodal")
+    unbroken, resumed = front.from_pretrained(source), front.from_pretrained(source)
+    make_trainer(unbroken, tmp_path / "first", save_strategy="steps", save_steps=1).train()
+    saved = tmp_path / "first" / "checkpoint-1"
+    assert tiny.stored_tensors(saved).keys() == tiny.stored_tensors(source).keys()
+    make_trainer(resumed, tmp_path / "second").train(resume_from_checkpoint=str(saved))
+    for (name, got), want in zip(resumed.named_parameters(), unbroken.parameters(), strict=True):
+        assert_close(got, want, name)
+
+
+@pytest.mark.parametrize("front", [qwen_gdn.QwenGDNModel, QwenGDNForCausalLM, QwenGDNForConditionalGeneration])
+def test_a_saved_state_dict_loads_strictly(front, checkpoints):
+    model = front.from_config(tiny.make_config("multimodal", tied=False))
+    model.load_state_dict(tiny.stored_tensors(checkpoints(tied=False)))
+    tiny.assert_same_tensors(model.state_dict(), front.from_pretrained(checkpoints(tied=False)).state_dict())
+
+
+def add_lora(model, targets=None):
+    peft = pytest.importorskip("peft")
+    targets = targets or qwen_gdn.lora_targets(model)
+    return peft.get_peft_model(model, peft.LoraConfig(r=4, target_modules=targets, init_lora_weights=False))
+
+
+@pytest.mark.parametrize("kind", tiny.KINDS)
+def test_lora_targets_are_the_projections_of_the_language_model(kind):
+    ours, stock = tiny.make_pair(kind)
+    want = {
+        name
+        for name, module in ours.named_modules()
+        if isinstance(module, torch.nn.Linear) and "_proj" in name and "visual" not in name
+    }
+    targets, adapted = qwen_gdn.lora_targets(stock), add_lora(ours)
+    assert {name.removesuffix(".lora_A") for name, _ in ours.named_modules() if name.endswith(".lora_A")} == want
+    assert qwen_gdn.lora_targets(adapted) == targets
+    ids = tokens(1, 9)
+    got = gradients(adapted, adapted(input_ids=ids, labels=ids).loss)
+    assert len(got) == 2 * len(want) and all(grad.norm() > 0 for grad in got.values())
+
+
+def test_lora_targets_refuses_other_models():
+    with pytest.raises(ValueError, match=r"holds no Qwen3\.5"):
+        qwen_gdn.lora_targets(torch.nn.Linear(2, 2))
+
+
+@pytest.mark.parametrize("targets", [None, ["in_proj_qkv"]])
+def test_an_adapter_takes_effect_moves_to_stock_and_merges(targets, checkpoints, tmp_path):
+    peft = pytest.importorskip("peft")
+    source, ids = checkpoints(), tokens(1, 9)
+    ours = QwenGDNForCausalLM.from_pretrained(source).to(DEVICE)
+    base = ours(ids).logits
+    adapted = add_lora(ours, targets).eval()
+    got = adapted(input_ids=ids).logits
+    assert error(got, base) > 0.01
+    adapted.save_pretrained(tmp_path / "adapter")
+    stock = peft.PeftModel.from_pretrained(AutoModelForCausalLM.from_pretrained(source), tmp_path / "adapter")
+    assert_close(got, stock.to(DEVICE)(input_ids=ids).logits)
+    assert torch.equal(tiny.greedy(adapted, ids, 4), tiny.greedy(stock, ids, 4))
+    assert_close(QwenGDNForCausalLM.from_pretrained(tmp_path / "adapter").to(DEVICE)(ids).logits, got)
+
+    adapted.merge_and_unload().save_pretrained(tmp_path / "merged")
+    assert tiny.stored_tensors(tmp_path / "merged").keys() == tiny.stored_tensors(source).keys()
+    assert_close(AutoModelForCausalLM.from_pretrained(tmp_path / "merged").to(DEVICE)(ids).logits, got)
