@@ -85,19 +85,23 @@ def random_cotangents(op, inputs, states=True, seed=1):
 
 
 def cotangents_for(op, inputs):
-    """Random cotangents that keep the gradients of `A_log` and `dt_bias` away from zero.
+    """Random cotangents that, where heads are few, keep the gradient of each head's decay away from zero.
 
-    Each is a single random number for a head. By chance it may be far smaller than the terms that it sums, and its
+    That gradient is one random number for a head. By chance it may be far smaller than the terms that it sums, and its
     relative error then says nothing. So the cotangents' one component along that head's derivative is moved by four
-    standard deviations; all the others stay as drawn.
+    standard deviations; all the others stay as drawn. From 16 heads up, chance evens out and nothing is moved.
     """
-    cotangents = random_cotangents(op, inputs)
-    if op is MIXER:
-        before, after = expect(op, inputs), expect(op, inputs | {"dt_bias": inputs["dt_bias"].double() + 0.01})
-        dy, dstate = after["y"] - before["y"], after["state"] - before["state"]
-        size = (dy.square().sum((0, 1, 3)) + dstate.square().sum((0, 2, 3))).sqrt().clamp_min(1e-300)
-        cotangents["y"] += (4 * dy / size[:, None]).to(cotangents["y"].dtype)
-        cotangents["state"] += (4 * dstate / size[:, None, None]).float()
+    cotangents, out = random_cotangents(op, inputs), op.outputs[0]
+    if op is RULE:  # o carries K ** -0.5; the paths to the state would otherwise swamp those to o
+        cotangents["state"] *= inputs["k"].shape[3] ** -0.5
+    if cotangents[out].shape[2] < 16:
+        name, step = ("dt_bias", 0.01) if op is MIXER else ("g", -1e-4)
+        before, after = expect(op, inputs), expect(op, inputs | {name: inputs[name].double() + step})
+        weight = 1.0 if op is MIXER else 1 / inputs["k"].shape[3]  # the variance of the state's cotangent
+        dout, dstate = after[out] - before[out], after["state"] - before["state"]
+        size = (dout.square().sum((0, 1, 3)) + weight * dstate.square().sum((0, 2, 3))).sqrt().clamp_min(1e-300)
+        cotangents[out] += (4 * dout / size[:, None]).to(cotangents[out].dtype)
+        cotangents["state"] += (4 * weight * dstate / size[:, None, None]).float()
     return cotangents
 
 

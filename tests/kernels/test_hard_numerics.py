@@ -59,7 +59,7 @@ def test_recurrent_rule_on_hard_inputs(backend, regime):
 
 @pytest.mark.parametrize(
     ("op", "gains", "loss_scale"),
-    [(RULE, {"v": 64}, 16), (RULE, {"v": 2048}, 0.25), (MIXER, {"x": 32, "z": 4}, 64), (MIXER, {"x": 1000}, 256)],
+    [(RULE, {"v": 64}, 16), (RULE, {"v": 2048}, 0.5), (MIXER, {"x": 32, "z": 4}, 64), (MIXER, {"x": 1000}, 256)],
     ids=["rule-scaled loss", "rule-large values", "mixer-scaled loss", "mixer-large activations"],
 )
 def test_fp16_with_loss_scaling_and_large_activations(backend, op, gains, loss_scale):

@@ -1,0 +1,120 @@
+"""Compiles the Triton kernels for cards that are not here, and prints what each needs as a line of JSON.
+
+    python -m tests.kernels.compile_targets CAPABILITY DTYPE KEY_DIM VALUE_DIM [WORKLOAD ...]
+
+The public ops run on CPU tensors with every launch turned into a compilation, so these are the variants that a real
+call would build. It needs a process of its own, without the interpreter.
+"""
+
+import json
+import re
+import subprocess
+import sys
+import tempfile
+import time
+from unittest import mock
+
+import torch
+
+SHARED_BYTES = {80: 163 * 1024, 86: 99 * 1024, 90: 227 * 1024, 100: 227 * 1024, 120: 99 * 1024}
+TOKENS, KEY_HEADS, VALUE_HEADS = 70, 16, 32
+
+
+def differentiate(outputs, inputs):
+    torch.autograd.grad(outputs[0], inputs, torch.empty_like(outputs[0]))
+
+
+def mixer(kernels, new, key_dim, value_dim):
+    channels = 2 * KEY_HEADS * key_dim + VALUE_HEADS * value_dim
+    inputs = [new(1, TOKENS, channels), new(1, TOKENS, VALUE_HEADS, value_dim)]
+    inputs += [new(1, TOKENS, VALUE_HEADS), new(1, TOKENS, VALUE_HEADS)]
+    inputs += [new(channels, 4), new(VALUE_HEADS), new(VALUE_HEADS), new(value_dim)]
+    differentiate(kernels.gated_delta_mixer(*inputs, key_dim=key_dim, backend="triton"), inputs)
+
+
+def rule(kernels, new, key_dim, value_dim):
+    inputs = [new(1, TOKENS, KEY_HEADS, key_dim), new(1, TOKENS, KEY_HEADS, key_dim)]
+    inputs += [new(1, TOKENS, VALUE_HEADS, value_dim), new(1, TOKENS, VALUE_HEADS), new(1, TOKENS, VALUE_HEADS)]
+    differentiate(kernels.chunk_gated_delta_rule(*inputs, use_qk_l2norm_in_kernel=True, backend="triton"), inputs)
+
+
+def small(kernels, new, key_dim, value_dim):
+    from qwen_gdn.kernels.triton.l2norm import l2norm
+
+    for size in (1024, 16384):  # the second is wider than a tile
+        inputs = [new(1, TOKENS, size), new(size), new(size)]
+        differentiate([kernels.norm_add(*inputs, backend="triton")], inputs)
+    with torch.no_grad():
+        l2norm(new(1, TOKENS, KEY_HEADS, key_dim))
+        gate = new(2, VALUE_HEADS)
+        kernels.gdn_decode_pool(
+            new(2, 2 * KEY_HEADS * key_dim + VALUE_HEADS * value_dim), gate, gate, gate[0].float(), gate[0],
+            torch.empty(2, VALUE_HEADS, value_dim, key_dim), torch.arange(2, dtype=torch.int32), backend="triton",
+        )  # fmt: skip
+        kernels.chunk_local_cumsum(new(1, TOKENS, VALUE_HEADS), backend="triton")
+        kernels.group_reduce_vector(new(1, TOKENS, VALUE_HEADS, key_dim), KEY_HEADS, backend="triton")
+
+
+WORKLOADS = {"mixer": mixer, "rule": rule, "small": small}
+
+
+def resources(compiled):
+    import triton
+
+    with tempfile.NamedTemporaryFile(suffix=".cubin") as file:
+        file.write(compiled.asm["cubin"])
+        file.flush()
+        usage = subprocess.check_output([triton.knobs.nvidia.cuobjdump.path, "-res-usage", file.name], text=True)
+    registers, stack = re.search(r"REG:(\d+) STACK:(\d+)", usage).groups()
+    return {
+        "kernel": compiled.name,
+        "shared": compiled.metadata.shared,
+        "tensor_memory": getattr(compiled.metadata, "tmem_size", None) or 0,
+        "registers": int(registers),
+        "stack": int(stack),
+        "tensor_cores": "mma" in compiled.asm["ptx"],
+    }
+
+
+def compile_for(capability, workload, report):
+    """Calls `workload`, and `report(compiled kernel, seconds)` in place of each of its launches."""
+    import triton
+    from triton.backends.compiler import GPUTarget
+
+    from qwen_gdn.kernels import dispatch, launch
+    from qwen_gdn.kernels.triton import operands, runtime
+
+    def build(kernel, args, constants):
+        start = time.perf_counter()
+        report(
+            kernel.run(*args, grid=(1,), warmup=True, enable_fp_fusion=True, **constants), time.perf_counter() - start
+        )
+
+    driver = mock.Mock(get_current_target=lambda: GPUTarget("cuda", capability, 32), get_current_device=lambda: 0)
+    triton.runtime.driver.set_active(driver)
+    with (
+        mock.patch.object(operands, "card", lambda device: launch.Card(capability, SHARED_BYTES[capability])),
+        mock.patch.object(dispatch, "decline", lambda backend, request: None),
+        runtime.tracing(build),
+    ):
+        workload()
+
+
+def main(capability, dtype, key_dim, value_dim, *names):
+    from qwen_gdn import kernels
+
+    def new(*shape):
+        return torch.empty(shape, dtype=getattr(torch, dtype), requires_grad=True)
+
+    def workload():
+        for name in names or WORKLOADS:
+            WORKLOADS[name](kernels, new, int(key_dim), int(value_dim))
+
+    def report(compiled, seconds):
+        print(json.dumps({**resources(compiled), "seconds": round(seconds, 1)}), flush=True)
+
+    compile_for(int(capability), workload, report)
+
+
+if __name__ == "__main__":
+    main(*sys.argv[1:])
