@@ -3,7 +3,7 @@
 import pytest
 import torch
 
-from tests.kernels.cases import BASIC, FP16, dense
+from tests.kernels.cases import BASIC, BF16, FP16, dense
 from tests.kernels.harness import (
     MIXER,
     RECURRENT,
@@ -11,6 +11,7 @@ from tests.kernels.harness import (
     assert_close,
     assert_matches_oracle,
     cotangents_for,
+    random_cotangents,
 )
 
 trainable = pytest.mark.parametrize("op", [RULE, MIXER], ids=str)
@@ -43,6 +44,14 @@ def test_state_is_carried_when_nothing_fades(backend, op, shape):
 @every_dtype
 def test_repeated_keys(backend, op, shape):
     assert_matches_oracle(op, backend, op.inputs(shape, dense(1, 140), "repeated keys"), "repeated keys")
+
+
+@pytest.mark.parametrize("result", RULE.outputs)
+def test_repeated_keys_with_a_loss_on_one_result(backend, result):
+    """From a zero state. An initial state, or the other result's gradient, would hide errors where terms cancel."""
+    inputs = RULE.inputs(BF16, dense(1, 140), "repeated keys", states=False, seed=2)
+    cotangents = {result: random_cotangents(RULE, inputs, seed=3)[result]}
+    assert_matches_oracle(RULE, backend, inputs, "repeated keys", cotangents)
 
 
 @every_dtype

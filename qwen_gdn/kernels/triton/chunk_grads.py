@@ -9,6 +9,9 @@
 
 SUM runs over the group in fp32, and <,> is a row-wise dot. This dg adds only paths that cross step t, all of which
 carry its decay, so nothing cancels when the decay is strong. `gate_grads` takes the sums over tokens.
+
+The terms of dbeta do cancel, where strong writes overwrite each other. A token with such a beta takes the equal
+<dV, R> / beta instead.
 """
 
 import torch
@@ -42,6 +45,8 @@ BEFORE = tl.constexpr(1)  # terms that are summed up to it; none in part 0
 DBETA = tl.constexpr(2)
 SUMS = tl.constexpr(3)
 
+STRONG_WRITE = tl.constexpr(0.5)
+
 
 @triton.jit(do_not_specialize=SIZES)
 def _within_chunk(
@@ -57,7 +62,7 @@ def _within_chunk(
     if count <= 0:
         return
     t, head = tl.arange(0, C), key_head * (HV // HK)
-    live, below = t < count, t[:, None] > t[None, :]
+    live, below, diagonal = t < count, t[:, None] > t[None, :], t[:, None] == t[None, :]
     do += (first * HV + head) * V
     residuals += (first * HV + head) * V
     dv += first * DV_STRIDE + head * V
@@ -79,6 +84,7 @@ def _within_chunk(
             r = tl.trans(load_tile(residuals + h * V, HV * V, t, live, vs, V))
             x = dot(load_tile(do + h * V, HV * V, t, live, vs, V), r, x)
             y = dot(load_tile(dv + h * V, DV_STRIDE, t, live, vs, V), r, y)
+        direct = tl.sum(tl.where(diagonal, y, 0.0), 1) / tl.maximum(beta, STRONG_WRITE)
         decays = decay_matrix(high, low, x, FP32)
         if L2NORM:
             k_scale = tl.load(row + K_SCALE * C + t)
@@ -89,12 +95,12 @@ def _within_chunk(
         x_sum += x * beta[None, :]
         y_sum += y * beta[None, :]
         paths = x * dot(queries, tl.trans(keys)) + y * dot(keys, tl.trans(keys))
-        own = tl.sum(tl.where(t[:, None] == t[None, :], paths, 0.0), 1)
+        own = tl.sum(tl.where(diagonal, paths, 0.0), 1)
         paths = tl.where(below, paths, 0.0)
         later = tl.sum(paths, 0)
         part = sums + h * (PARTS * SUMS * C)
         tl.store(part + FROM_HERE * C + t, tl.sum(paths * beta[None, :], 1) - later * beta)
-        tl.store(part + DBETA * C + t, own + later)
+        tl.store(part + DBETA * C + t, tl.where(beta > STRONG_WRITE, direct, own + later))
     everything = within(t, C)
     store_tile(squares, C, t, everything, t, C, x_sum)
     store_tile(squares + C * C, C, t, everything, t, C, y_sum + tl.trans(y_sum))
@@ -152,7 +158,7 @@ def _through_states(
         part = sums + (h * PARTS + 1 + tile) * (SUMS * C)
         tl.store(part + FROM_HERE * C + t, from_here + tl.where(t == C - 1, through * trace, 0.0))
         tl.store(part + BEFORE * C + t, beta * written)
-        tl.store(part + DBETA * C + t, written)
+        tl.store(part + DBETA * C + t, tl.where(beta > STRONG_WRITE, 0.0, written))
     x, y = load_tile(squares, C, t, within(t, C), t, C), load_tile(squares + C * C, C, t, within(t, C), t, C)
     place = first * DQ_STRIDE + key_head * K
     store_tile(dq + place, DQ_STRIDE, t, live, ks, K, dot(x, k_tile, dqueries))

@@ -30,9 +30,8 @@ def mixer_forward(
     qkv = x.new_empty(x.shape)
     ops = _operands(qkv, z, gates_of(a, b, A_log, dt_bias, beta_scale), cu_seqlens, key_dim)
     new_conv_state = conv(ops, x, conv_weight, conv_state, final)
-    chunks = prepare(ops)
-    o, state = scan(ops, chunks, initial_state, final)
-    return [gated_norm(ops, o, z, norm_weight, eps * key_dim, gate), new_conv_state, state, qkv, chunks.inverse, o]
+    o, state = scan(ops, prepare(ops), initial_state, final)
+    return [gated_norm(ops, o, z, norm_weight, eps * key_dim, gate), new_conv_state, state, qkv, o]
 
 
 def mixer_step(
@@ -54,10 +53,10 @@ def mixer_backward(
     key_dim: int, eps: float, gate: str, beta_scale: float, final: bool,
 ) -> list[Tensor]:  # fmt: skip
     """See `spec`."""
-    qkv, inverse, o = kept
+    qkv, o = kept
     ops = _operands(qkv, z, gates_of(a, b, A_log, dt_bias, beta_scale), cu_seqlens, key_dim)
     do, dz, dnorm_weight = gated_norm_backward(ops, o, z, norm_weight, eps * key_dim, gate, dy)
-    chunks, dqkv = prepare(ops, inverse), qkv.new_empty(qkv.shape)
+    chunks, dqkv = prepare(ops, for_backward=True), qkv.new_empty(qkv.shape)
     dq, dk, dv = dqkv.split_with_sizes((ops.q.shape[2], ops.k.shape[2], ops.v.shape[2]), 2)
     walks = scan_backward(ops, chunks, do, initial_state, dstate, dv)
     da, db, dA_log, ddt_bias = gate_grads(ops, chunk_grads(ops, chunks, walks, do, dq, dk, dv))

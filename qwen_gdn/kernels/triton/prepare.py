@@ -1,7 +1,10 @@
 """All that a chunk needs and that does not depend on the state; a program owns one (chunk, value head).
 
     G = cumsum(g)      D_ij = exp(G_i - G_j) for i >= j
-    P = (D * Q K^T) diag(beta)      A = inverse(I + strict_lower(D * K K^T) diag(beta))
+    A = inverse(I + strict_lower(D * K K^T) diag(beta))      P = (D * Q K^T) diag(beta) A
+
+For nearly repeated keys A takes differences of neighbouring tokens and Q K^T sums them up again. Their product is
+formed here, before either is rounded to bf16; applied one after the other they lose several bits.
 
 Q and K stand for the rows of q and k times their row scales: `scale`, and the L2 norm where the rule applies it. The
 rows are never rescaled in memory, which would round them again: the scales ride on P, A and the per-token factors.
@@ -34,6 +37,7 @@ K_SCALE = tl.constexpr(9)
 FACTORS = tl.constexpr(10)
 
 # Makes g = -inf safe, and bounds G so that it keeps its low bits. exp(-30) is far below every dtype's rounding.
+FORM = [1]
 STRONGEST_DECAY = tl.constexpr(-30.0)
 
 
@@ -90,12 +94,13 @@ def _invert(negated, C: tl.constexpr, OPERAND: tl.constexpr):
     return _merge(tl.where(rows >> 4 == columns >> 4, inverse, 0.0), negated.to(OPERAND), rows, columns, 16, C)
 
 
-@triton.jit(do_not_specialize=["decay", "write", "A_log", "dt_bias", *SIZES])
+@triton.jit(do_not_specialize=["decay", "write", "A_log", "dt_bias", "for_backward", *SIZES])
 def _prepare(
-    q, k, decay, write, A_log, dt_bias, beta_scale, scale, factors, scores, inverse, cu, sequences, tokens, length,
+    q, k, decay, write, A_log, dt_bias, beta_scale, scale, factors, scores, inverse, for_backward,
+    cu, sequences, tokens, length,
     HK: tl.constexpr, HV: tl.constexpr, K: tl.constexpr, V: tl.constexpr, C: tl.constexpr, BK: tl.constexpr,
     Q_STRIDE: tl.constexpr, K_STRIDE: tl.constexpr, V_STRIDE: tl.constexpr,
-    DECAY_STRIDE: tl.constexpr, WRITE_STRIDE: tl.constexpr, L2NORM: tl.constexpr,
+    DECAY_STRIDE: tl.constexpr, WRITE_STRIDE: tl.constexpr, L2NORM: tl.constexpr, MIX: tl.constexpr,
 ):  # fmt: skip
     slot, head = tl.program_id(0) // HV, tl.program_id(0) % HV
     _, first, _, count = find_chunk(slot, cu, sequences, tokens, length, C)
@@ -115,8 +120,7 @@ def _prepare(
         queries = load_tile(q, Q_STRIDE, t, live, column + tl.arange(0, BK), K)
         keys = load_tile(k, K_STRIDE, t, live, column + tl.arange(0, BK), K)
         qk = dot(queries, tl.trans(keys), qk)
-        if inverse is not None:
-            kk = dot(keys, tl.trans(keys), kk)
+        kk = dot(keys, tl.trans(keys), kk)
         if L2NORM:
             q_square += tl.sum(queries.to(tl.float32) * queries.to(tl.float32), 1)
             k_square += tl.sum(keys.to(tl.float32) * keys.to(tl.float32), 1)
@@ -143,23 +147,30 @@ def _prepare(
     tl.store(row + ERASE * C + t, -since_start * k_scale)
     tl.store(row + WRITE * C + t, beta * tail)
     tl.store(row + THROUGH * C, tl.exp2(high_last + low_last))
+    extras = t < tl.where(for_backward != 0, C, 0)
+    tl.store(row + TAIL * C + t, tail, mask=extras)
+    tl.store(row + BETA * C + t, beta, mask=extras)
+    tl.store(row + G_HIGH * C + t, high, mask=extras)
+    tl.store(row + Q_SCALE * C + t, q_scale, mask=extras)
+    if FP32:
+        tl.store(row + G_LOW * C + t, low, mask=extras)
+    if L2NORM:
+        tl.store(row + K_SCALE * C + t, k_scale, mask=extras)
 
+    # fp16 keeps three more bits than bf16. The inverse's entries are at most about 2; the scores' rows are scaled.
+    OPERAND: tl.constexpr = tl.float32 if FP32 else tl.float16
     decays = decay_matrix(high, low, qk, FP32) * (beta * k_scale)[None, :]
+    qk *= decays
     square = (head.to(tl.int64) * tokens + first) * C
-    store_tile(scores + square, C, t, live, t, C, qk * decays * q_scale[:, None])
-    if inverse is not None:
-        negated = tl.where(t[:, None] > t[None, :], kk * decays * -k_scale[:, None], 0.0)
-        # The inverse's entries are at most about 2, where fp16 keeps three more bits than bf16.
-        store_tile(inverse + square, C, t, live, t, C, _invert(negated, C, tl.float32 if FP32 else tl.float16))
+    if MIX:
+        largest = tl.maximum(tl.max(tl.abs(qk), 1), 1e-30)
+        reads = (qk * (1.0 / largest)[:, None]).to(OPERAND)
     else:
-        tl.store(row + TAIL * C + t, tail)
-        tl.store(row + BETA * C + t, beta)
-        tl.store(row + G_HIGH * C + t, high)
-        tl.store(row + Q_SCALE * C + t, q_scale)
-        if FP32:
-            tl.store(row + G_LOW * C + t, low)
-        if L2NORM:
-            tl.store(row + K_SCALE * C + t, k_scale)
+        store_tile(scores + square, C, t, live, t, C, qk * q_scale[:, None])
+    solve = _invert(tl.where(t[:, None] > t[None, :], kk * decays * -k_scale[:, None], 0.0), C, OPERAND)
+    store_tile(inverse + square, C, t, live, t, C, solve)
+    if MIX:
+        store_tile(scores + square, C, t, live, t, C, dot(reads, solve.to(OPERAND)) * (largest * q_scale)[:, None])
 
 
 class Chunks(NamedTuple):
@@ -170,15 +181,15 @@ class Chunks(NamedTuple):
     inverse: Tensor
 
 
-def prepare(ops: Operands, kept_inverse: Tensor | None = None) -> Chunks:
-    """The backward pass hands back the forward's inverse, the one costly part, and gets the rest anew."""
+def prepare(ops: Operands, for_backward: bool = False) -> Chunks:
+    """The backward pass runs this again, so that none of it is kept in between."""
     heads, chunk, slots = ops.layout["HV"], ops.settings.chunk, ops.slots
     factors = ops.q.new_empty((slots, heads, FACTORS.value, chunk), dtype=torch.float32)
     scores = ops.q.new_empty((heads, ops.sequences.tokens, chunk))
-    inverse = torch.empty_like(scores) if kept_inverse is None else kept_inverse
+    inverse = torch.empty_like(scores)
     launch(
         _prepare, slots * heads,
-        ops.q, ops.k, *ops.gates.arguments, ops.scale, factors, scores, inverse if kept_inverse is None else None,
-        *ops.sequences, C=chunk, L2NORM=ops.l2norm, **ops.layout, **ops.gates.strides, **ops.settings.prepare,
+        ops.q, ops.k, *ops.gates.arguments, ops.scale, factors, scores, inverse, int(for_backward),
+        *ops.sequences, C=chunk, L2NORM=ops.l2norm, **ops.layout, **ops.gates.strides, **ops.settings.prepare, MIX=for_backward or FORM[0] > 0,
     )  # fmt: skip
     return Chunks(factors, scores, inverse)

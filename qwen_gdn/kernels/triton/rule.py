@@ -1,4 +1,4 @@
-"""The chunked gated delta rule: two launches forward and five backward. Only the inverse is kept between them."""
+"""The chunked gated delta rule: two launches forward and five backward. Only the inputs are kept between them."""
 
 import torch
 from torch import Tensor
@@ -27,8 +27,7 @@ def rule_forward(
 ) -> list[Tensor]:  # fmt: skip
     """See `spec`."""
     ops = _operands(q, k, v, g, beta, cu_seqlens, scale, l2norm)
-    chunks = prepare(ops)
-    return [*scan(ops, chunks, initial_state, final), chunks.inverse]
+    return [*scan(ops, prepare(ops), initial_state, final)]
 
 
 def rule_backward(
@@ -38,7 +37,7 @@ def rule_backward(
 ) -> list[Tensor]:  # fmt: skip
     """See `spec`."""
     ops = _operands(q, k, v, g, beta, cu_seqlens, scale, l2norm)
-    chunks, do = prepare(ops, *kept), do.contiguous()
+    chunks, do = prepare(ops, for_backward=True), do.contiguous()
     dq, dk, dv = q.new_empty(q.shape), k.new_empty(k.shape), v.new_empty(v.shape)
     walks = scan_backward(ops, chunks, do, initial_state, dstate, dv)
     sums = chunk_grads(ops, chunks, walks, do, dq, dk, dv)

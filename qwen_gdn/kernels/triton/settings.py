@@ -36,10 +36,11 @@ def settings_for(card: Card, dtype: torch.dtype, key_dim: int, value_dim: int) -
     tuned = dtype.itemsize == 2 and keys <= 128
     hopper = tuned and card.capability == 90
     chunk = 64 if tuned else 32 if row_bytes <= 512 else 16
+    state_tile = 64 if tuned else 32 if dtype.itemsize == 2 else 16  # a wider one spills registers
     return Settings(
         chunk=chunk,
         prepare={"BK": min(keys, 128) if tuned else 64, "num_warps": 4, **({"maxnreg": 128} if hopper else {})},
-        scan={"BK": keys, "BV": 64 if tuned else 32, "num_warps": 4, "STAGES": 3 if roomy and tuned else 2},
+        scan={"BK": keys, "BV": state_tile, "num_warps": 4, "STAGES": 3 if roomy and tuned else 2},
         within_chunk={"BK": keys, "BV": 64 if tuned else 32, "num_warps": 4, "num_stages": 2},
         through_states={"BK": 64, "BV": 32, "num_warps": 4, "num_stages": 4 if roomy and tuned else 2},
         conv={"SPAN": 32, "LANES": 256, "STAGES": 3, "num_warps": 2},
