@@ -37,7 +37,6 @@ K_SCALE = tl.constexpr(9)
 FACTORS = tl.constexpr(10)
 
 # Makes g = -inf safe, and bounds G so that it keeps its low bits. exp(-30) is far below every dtype's rounding.
-FORM = [1]
 STRONGEST_DECAY = tl.constexpr(-30.0)
 
 
@@ -100,7 +99,7 @@ def _prepare(
     cu, sequences, tokens, length,
     HK: tl.constexpr, HV: tl.constexpr, K: tl.constexpr, V: tl.constexpr, C: tl.constexpr, BK: tl.constexpr,
     Q_STRIDE: tl.constexpr, K_STRIDE: tl.constexpr, V_STRIDE: tl.constexpr,
-    DECAY_STRIDE: tl.constexpr, WRITE_STRIDE: tl.constexpr, L2NORM: tl.constexpr, MIX: tl.constexpr,
+    DECAY_STRIDE: tl.constexpr, WRITE_STRIDE: tl.constexpr, L2NORM: tl.constexpr,
 ):  # fmt: skip
     slot, head = tl.program_id(0) // HV, tl.program_id(0) % HV
     _, first, _, count = find_chunk(slot, cu, sequences, tokens, length, C)
@@ -162,15 +161,11 @@ def _prepare(
     decays = decay_matrix(high, low, qk, FP32) * (beta * k_scale)[None, :]
     qk *= decays
     square = (head.to(tl.int64) * tokens + first) * C
-    if MIX:
-        largest = tl.maximum(tl.max(tl.abs(qk), 1), 1e-30)
-        reads = (qk * (1.0 / largest)[:, None]).to(OPERAND)
-    else:
-        store_tile(scores + square, C, t, live, t, C, qk * q_scale[:, None])
+    largest = tl.maximum(tl.max(tl.abs(qk), 1), 1e-30)
+    reads = (qk * (1.0 / largest)[:, None]).to(OPERAND)
     solve = _invert(tl.where(t[:, None] > t[None, :], kk * decays * -k_scale[:, None], 0.0), C, OPERAND)
     store_tile(inverse + square, C, t, live, t, C, solve)
-    if MIX:
-        store_tile(scores + square, C, t, live, t, C, dot(reads, solve.to(OPERAND)) * (largest * q_scale)[:, None])
+    store_tile(scores + square, C, t, live, t, C, dot(reads, solve.to(OPERAND)) * (largest * q_scale)[:, None])
 
 
 class Chunks(NamedTuple):
@@ -190,6 +185,6 @@ def prepare(ops: Operands, for_backward: bool = False) -> Chunks:
     launch(
         _prepare, slots * heads,
         ops.q, ops.k, *ops.gates.arguments, ops.scale, factors, scores, inverse, int(for_backward),
-        *ops.sequences, C=chunk, L2NORM=ops.l2norm, **ops.layout, **ops.gates.strides, **ops.settings.prepare, MIX=for_backward or FORM[0] > 0,
+        *ops.sequences, C=chunk, L2NORM=ops.l2norm, **ops.layout, **ops.gates.strides, **ops.settings.prepare,
     )  # fmt: skip
     return Chunks(factors, scores, inverse)

@@ -16,7 +16,7 @@ from torch import Tensor
 
 from qwen_gdn.kernels.triton.maths import dot, load_tile, store_tile, within
 from qwen_gdn.kernels.triton.operands import Operands, given_state
-from qwen_gdn.kernels.triton.prepare import ERASE, FACTORS, FORM, READ, THROUGH, WRITE, Chunks
+from qwen_gdn.kernels.triton.prepare import ERASE, FACTORS, READ, THROUGH, WRITE, Chunks
 from qwen_gdn.kernels.triton.runtime import cdiv, launch
 from qwen_gdn.kernels.triton.sequences import SIZES, find_sequence
 
@@ -44,7 +44,7 @@ def _write_state(states, wanted, index, ks, vs, K: tl.constexpr, V: tl.constexpr
 def _walk_forward(
     state, n, head, vs, q, k, v, factors, scores, inverse, out, states, cu, tokens, length,
     HK: tl.constexpr, HV: tl.constexpr, K: tl.constexpr, V: tl.constexpr, C: tl.constexpr,
-    Q_STRIDE: tl.constexpr, K_STRIDE: tl.constexpr, V_STRIDE: tl.constexpr, STAGES: tl.constexpr, F: tl.constexpr = 1,
+    Q_STRIDE: tl.constexpr, K_STRIDE: tl.constexpr, V_STRIDE: tl.constexpr, STAGES: tl.constexpr,
 ):  # fmt: skip
     """Writes O to `out`; or, given `states`, R to `out` and each chunk's entering S^T to `states`."""
     DTYPE: tl.constexpr = k.dtype.element_ty
@@ -62,24 +62,16 @@ def _walk_forward(
 
         rounded = state.to(DTYPE)
         erased = dot(rounded, tl.trans(keys)) * tl.load(row + ERASE * C + t)[None, :]
-        if F == 2:
-            erased = (erased + tl.trans(values).to(tl.float32)).to(DTYPE)
-            residual = dot(erased, solve)
-        else:
-            erased = erased.to(DTYPE)
-            residual = dot(erased, solve, dot(tl.trans(values), solve))
+        erased = erased.to(DTYPE)
+        # W is never formed: V enters its products from shared memory, and adding it would change its layout.
+        residual = dot(erased, solve, dot(tl.trans(values), solve))
         written = (residual * tl.load(row + WRITE * C + t)[None, :]).to(DTYPE)
         result = residual.to(DTYPE)
         if states is None:
             queries = load_tile(q + first * Q_STRIDE + key_column, Q_STRIDE, t, live, ks, K)
             read = dot(rounded, tl.trans(queries)) * tl.load(row + READ * C + t)[None, :]
             mix = tl.trans(load_tile(scores + square, C, t, live, t, C))
-            if F == 0:
-                result = dot(result, mix, read).to(DTYPE)
-            elif F == 1:
-                result = dot(erased, mix, dot(tl.trans(values), mix, read)).to(DTYPE)
-            else:
-                result = dot(erased, mix, read).to(DTYPE)
+            result = dot(erased, mix, dot(tl.trans(values), mix, read)).to(DTYPE)
         else:
             store_tile(states + ((slot + i) * HV + head) * (V * K), K, vs, within(vs, V), ks, K, rounded)
         store_tile(out + (first * HV + head) * V, HV * V, t, live, vs, V, tl.trans(result))
@@ -125,14 +117,14 @@ def _scan(
     q, k, v, factors, scores, inverse, o, initial, has_initial, final, wants_final, cu, sequences, tokens, length,
     HK: tl.constexpr, HV: tl.constexpr, K: tl.constexpr, V: tl.constexpr, C: tl.constexpr,
     BK: tl.constexpr, BV: tl.constexpr, Q_STRIDE: tl.constexpr, K_STRIDE: tl.constexpr, V_STRIDE: tl.constexpr,
-    STAGES: tl.constexpr, F: tl.constexpr,
+    STAGES: tl.constexpr,
 ):  # fmt: skip
     n, head, vs = _place(tl.program_id(0), HV, V, BV)
     ks = tl.arange(0, BK)
     state = _read_state(initial, has_initial, n * HV + head, ks, vs, K, V)
     state = _walk_forward(
         state, n, head, vs, q, k, v, factors, scores, inverse, o, None, cu, tokens, length,
-        HK, HV, K, V, C, Q_STRIDE, K_STRIDE, V_STRIDE, STAGES, F,
+        HK, HV, K, V, C, Q_STRIDE, K_STRIDE, V_STRIDE, STAGES,
     )  # fmt: skip
     _write_state(final, wants_final, n * HV + head, ks, vs, K, V, state)
 
@@ -174,7 +166,7 @@ def scan(ops: Operands, chunks: Chunks, initial: Tensor | None, final: bool) -> 
     launch(
         _scan, _programs(ops, ops.settings.scan["BV"]),
         ops.q, ops.k, ops.v, *chunks, o, *given_state(initial, chunks.factors), state, int(final), *ops.sequences,
-        C=ops.settings.chunk, **ops.layout, **ops.settings.scan, F=FORM[0],
+        C=ops.settings.chunk, **ops.layout, **ops.settings.scan,
     )  # fmt: skip
     return o, state
 
