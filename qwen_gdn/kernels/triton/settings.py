@@ -39,7 +39,7 @@ def settings_for(card: Card, dtype: torch.dtype, key_dim: int, value_dim: int) -
     state_tile = 64 if tuned else 32 if dtype.itemsize == 2 else 16  # a wider one spills registers
     return Settings(
         chunk=chunk,
-        prepare={"BK": min(keys, 128) if tuned else 64, "num_warps": 4, **({"maxnreg": 128} if hopper else {})},
+        prepare={"BK": min(keys, 128) if tuned else 64, "num_warps": 4, **({"maxnreg": 168} if hopper else {})},
         scan={"BK": keys, "BV": state_tile, "num_warps": 4, "STAGES": 3 if roomy and tuned else 2},
         within_chunk={"BK": keys, "BV": 64 if tuned else 32, "num_warps": 4, "num_stages": 2},
         through_states={"BK": 64, "BV": 32, "num_warps": 4, "num_stages": 4 if roomy and tuned else 2},
