@@ -13,15 +13,17 @@ class Card(NamedTuple):
 
     capability: int  # 90 for SM90
     shared_bytes: int  # the most that one block may use
+    processors: int
 
 
 @functools.cache
 def card(device: torch.device) -> Card:
     """The card behind `device`. Interpreted kernels on the CPU take the settings of an H100."""
     if device.type != "cuda":
-        return Card(90, 227 * 1024)
+        return Card(90, 227 * 1024, 132)
     properties: Any = torch.cuda.get_device_properties(device)
-    return Card(10 * properties.major + properties.minor, properties.shared_memory_per_block_optin)
+    capability = 10 * properties.major + properties.minor
+    return Card(capability, properties.shared_memory_per_block_optin, properties.multi_processor_count)
 
 
 def rows(tensor: torch.Tensor, leading: int = 2) -> tuple[torch.Tensor, int]:

@@ -93,7 +93,7 @@ def compile_for(capability, workload, report):
     driver = mock.Mock(get_current_target=lambda: GPUTarget("cuda", capability, 32), get_current_device=lambda: 0)
     triton.runtime.driver.set_active(driver)
     with (
-        mock.patch.object(operands, "card", lambda device: launch.Card(capability, SHARED_BYTES[capability])),
+        mock.patch.object(operands, "card", lambda device: launch.Card(capability, SHARED_BYTES[capability], 132)),
         mock.patch.object(dispatch, "decline", lambda backend, request: None),
         runtime.tracing(build),
     ):

@@ -79,6 +79,16 @@ def test_malformed_cu_seqlens(guarded, name, fault):
     assert_same({name: inputs[name] for name in tensors}, tensors)
 
 
+@pytest.mark.parametrize("bounds", [[-70, 5000], [400, 9], [500, 600]], ids=str)
+@pytest.mark.filterwarnings("ignore::RuntimeWarning")
+def test_malformed_cu_seqlens_of_a_shared_sequence(guarded, bounds):
+    """This length is divided among several programs."""
+    call = CALLS["rule"]._replace(trainable=False)
+    inputs = call.inputs(pack(520))
+    got = call.run(inputs | {"cu_seqlens": inputs["cu_seqlens"].new_tensor(bounds)}, backend="triton")
+    assert got["state"].isfinite().all()
+
+
 @pytest.mark.parametrize("call", CALLS.values(), ids=str)
 def test_ragged_tails(guarded, call):
     results = call.run(call.inputs(dense(3, 5)), backend="triton")

@@ -6,6 +6,7 @@ import math
 import pytest
 import torch
 
+from tests.kernels.calls import CALLS, launches_of
 from tests.kernels.cases import (
     BASIC,
     BF16,
@@ -49,6 +50,20 @@ def cotangents_if_trainable(op, inputs):
 @pytest.mark.parametrize("batch", [dense(6, 1), dense(1, 63), dense(1, 64), dense(2, 65), dense(1, 200)], ids=str)
 def test_lengths_around_a_chunk(backend, op, shape, batch):
     assert_matches_oracle(op, backend, op.inputs(shape, batch))
+
+
+@pytest.mark.parametrize(
+    ("batch", "shares"), [(dense(1, 1030), 4), (dense(1, 780), 3), (pack(1500, 0, 70), 2)], ids=str
+)
+def test_programs_that_share_a_long_sequence(triton_backend, batch, shares):
+    """Nothing fades, so each share depends on every chunk before it."""
+    inputs = RULE.inputs(BF16, batch, "no decay")
+    launches = launches_of(
+        CALLS["rule"]._replace(trainable=False), inputs | {"output_final_state": True}, backend="triton"
+    )
+    kernel, args, _ = launches[-1]
+    assert args[kernel.arg_names.index("shares")] == shares
+    assert_close(run(RULE, triton_backend, inputs), expect(RULE, inputs), RULE.tolerance(BF16.dtype))
 
 
 @trainable

@@ -238,7 +238,7 @@ def conv(ops: Operands, x: Tensor, weight: Tensor, history: Tensor | None, final
 def conv_backward(
     ops: Operands, x: Tensor, weight: Tensor, history: Tensor | None, dout: Tensor, dnew_history: Tensor | None
 ) -> tuple[Tensor, Tensor, Tensor]:
-    """(dx, dweight, the convolution state's gradient or an absent tensor)."""
+    """(dx, partial sums of dweight [_, 4, channels], the convolution state's gradient or an absent tensor)."""
     x, stride = rows(x)
     constants = _constants(ops, ops.settings.conv_backward)
     slots = ops.sequences.slots(constants["SPAN"])
@@ -251,5 +251,4 @@ def conv_backward(
         x, weight.contiguous(), *_history(history, x), dout, dnew_history,
         dx, partial, dhistory, *ops.sequences, STRIDE=stride, **constants,
     )  # fmt: skip
-    dweight = weight.new_empty(weight.shape).copy_(partial.sum(0).t())
-    return dx, dweight, absent(x) if dhistory is None else dhistory
+    return dx, partial, absent(x) if dhistory is None else dhistory

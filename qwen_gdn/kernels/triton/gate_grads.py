@@ -5,7 +5,6 @@ For the mixer it goes on to the raw projections, where g = -exp(A_log) softplus(
     da = -exp(A_log) sigmoid(a + dt_bias) dg    d dt_bias = sum da    dA_log = sum g dg    db = sigmoid(-b) beta dbeta
 """
 
-import torch
 import triton
 import triton.language as tl
 from torch import Tensor
@@ -60,7 +59,7 @@ def _gate_grads(
 
 
 def gate_grads(ops: Operands, sums: Tensor) -> list[Tensor]:
-    """[dg, dbeta], or for raw gates [da, db, dA_log, d dt_bias]."""
+    """[dg, dbeta], or for raw gates [da, db, partial sums of dA_log and d dt_bias [_, 2, Hv]]."""
     given, heads, slots = ops.gates, ops.layout["HV"], ops.slots
     grads = [given.decay.new_empty(given.decay.shape), given.write.new_empty(given.write.shape)]
     dparameters = None if given.A_log is None else sums.new_empty((slots, 2, heads))
@@ -69,7 +68,4 @@ def gate_grads(ops: Operands, sums: Tensor) -> list[Tensor]:
         sums, *given.arguments, *grads, dparameters, *ops.sequences,
         HV=heads, C=ops.settings.chunk, PARTS=sums.shape[2], HEADS=_HEADS, **given.strides,
     )  # fmt: skip
-    if dparameters is not None and given.A_log is not None and given.dt_bias is not None:
-        dA_log, ddt_bias = torch.sum(dparameters, 0)
-        grads += [dA_log.to(given.A_log.dtype, copy=True), ddt_bias.to(given.dt_bias.dtype, copy=True)]
-    return grads
+    return grads if dparameters is None else [*grads, dparameters]

@@ -90,7 +90,7 @@ def gated_norm(ops: Operands, o: Tensor, z: Tensor, weight: Tensor, eps: float, 
 def gated_norm_backward(
     ops: Operands, o: Tensor, z: Tensor, weight: Tensor, eps: float, gate: str, dy: Tensor
 ) -> tuple[Tensor, Tensor, Tensor]:
-    """(do, dz, dweight)."""
+    """(do, dz, partial sums of dweight [_, V])."""
     z, stride = rows(z)
     options, heads, tokens = ops.settings.gated_norm_backward, ops.layout["HV"], ops.sequences.tokens
     programs = cdiv(tokens * heads, options["ROWS"] * options["STEPS"])
@@ -100,4 +100,4 @@ def gated_norm_backward(
         _gated_norm_backward, programs, o, z, weight.contiguous(), dy.contiguous(), do, dz, partial, eps, tokens,
         HV=heads, V=ops.layout["V"], Z_STRIDE=stride, SILU=gate == "silu", **options,
     )  # fmt: skip
-    return do, dz, partial.sum(0).to(weight.dtype)
+    return do, dz, partial

@@ -1,7 +1,7 @@
-"""The whole layer between its projections: four launches forward, three for a one-token step, seven backward.
+"""The whole layer between its projections: four launches forward, three for a one-token step, eight backward.
 
 The rule runs without its K^-0.5, which the gated norm would cancel but for eps; eps is multiplied by K instead. That
-keeps o and its gradient at the size of v and dv, inside fp16's range.
+keeps o at the size of v, clear of fp16's subnormals, and its gradient smaller by as much.
 """
 
 from torch import Tensor
@@ -11,6 +11,7 @@ from qwen_gdn.kernels.triton.conv import conv, conv_backward
 from qwen_gdn.kernels.triton.gate_grads import gate_grads
 from qwen_gdn.kernels.triton.gated_norm import gated_norm, gated_norm_backward
 from qwen_gdn.kernels.triton.operands import Gates, Operands, gates_of, mixed_operands
+from qwen_gdn.kernels.triton.parameter_grads import parameter_grads
 from qwen_gdn.kernels.triton.prepare import prepare
 from qwen_gdn.kernels.triton.recurrent import recur
 from qwen_gdn.kernels.triton.scan import scan, scan_backward
@@ -55,12 +56,13 @@ def mixer_backward(
     """See `spec`."""
     qkv, o = kept
     ops = _operands(qkv, z, gates_of(a, b, A_log, dt_bias, beta_scale), cu_seqlens, key_dim)
-    do, dz, dnorm_weight = gated_norm_backward(ops, o, z, norm_weight, eps * key_dim, gate, dy)
+    do, dz, norm_sums = gated_norm_backward(ops, o, z, norm_weight, eps * key_dim, gate, dy)
     chunks, dqkv = prepare(ops, for_backward=True), qkv.new_empty(qkv.shape)
     dq, dk, dv = dqkv.split_with_sizes((ops.q.shape[2], ops.k.shape[2], ops.v.shape[2]), 2)
     walks = scan_backward(ops, chunks, do, initial_state, dstate, dv)
-    da, db, dA_log, ddt_bias = gate_grads(ops, chunk_grads(ops, chunks, walks, do, dq, dk, dv))
+    da, db, gate_sums = gate_grads(ops, chunk_grads(ops, chunks, walks, do, dq, dk, dv))
     dinitial = walks.dinitial if initial_state is None else walks.dinitial.to(initial_state.dtype)
     del walks, chunks, do  # the chunks' states are the largest buffers; dx can take their place
-    dx, dconv_weight, dhistory = conv_backward(ops, x, conv_weight, conv_state, dqkv, dconv_state)
-    return [dx, dz, da, db, dconv_weight, dA_log, ddt_bias, dnorm_weight, dhistory, dinitial]
+    dx, conv_sums, dhistory = conv_backward(ops, x, conv_weight, conv_state, dqkv, dconv_state)
+    dparameters = parameter_grads(conv_sums, gate_sums, norm_sums, conv_weight, A_log, dt_bias, norm_weight)
+    return [dx, dz, da, db, *dparameters, dhistory, dinitial]

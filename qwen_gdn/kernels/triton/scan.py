@@ -20,6 +20,8 @@ from qwen_gdn.kernels.triton.prepare import ERASE, FACTORS, READ, THROUGH, WRITE
 from qwen_gdn.kernels.triton.runtime import cdiv, launch
 from qwen_gdn.kernels.triton.sequences import SIZES, find_sequence
 
+_MOST_SHARES = 4  # a fifth would take a thirty-first of the outputs
+
 
 @triton.jit
 def _place(program, HV: tl.constexpr, V: tl.constexpr, BV: tl.constexpr):
@@ -42,39 +44,41 @@ def _write_state(states, wanted, index, ks, vs, K: tl.constexpr, V: tl.constexpr
 
 @triton.jit
 def _walk_forward(
-    state, n, head, vs, q, k, v, factors, scores, inverse, out, states, cu, tokens, length,
+    state, begin, end, sequence, head, vs, q, k, v, factors, scores, inverse, out, states, tokens,
     HK: tl.constexpr, HV: tl.constexpr, K: tl.constexpr, V: tl.constexpr, C: tl.constexpr,
     Q_STRIDE: tl.constexpr, K_STRIDE: tl.constexpr, V_STRIDE: tl.constexpr, STAGES: tl.constexpr,
 ):  # fmt: skip
-    """Writes O to `out`; or, given `states`, R to `out` and each chunk's entering S^T to `states`."""
+    """Carries the state from chunk `begin` to chunk `end`.
+
+    Given `out`, it writes O there; given `states` as well, R instead, and each chunk's entering S^T to `states`.
+    """
     DTYPE: tl.constexpr = k.dtype.element_ty
-    start, count, slot = find_sequence(n, cu, tokens, length, C)
+    start, count, slot = sequence
+    start, count, slot = start + begin * C, count - begin * C, slot + begin
     t, ks = tl.arange(0, C), tl.arange(0, state.shape[1])
     key_column = head // (HV // HK) * K
-    chunks = tl.cdiv(count, C)
-    for i in tl.range(chunks, num_stages=STAGES):
+    identity = (t[:, None] == t[None, :]).to(tl.float32).to(DTYPE)
+    for i in tl.range(end - begin, num_stages=STAGES):
         first, live = start + i * C, t < count - i * C
         square = (head.to(tl.int64) * tokens + first) * C
         row = factors + ((slot + i) * HV + head) * (FACTORS * C)
         keys = load_tile(k + first * K_STRIDE + key_column, K_STRIDE, t, live, ks, K)
         values = load_tile(v + first * V_STRIDE + head * V, V_STRIDE, t, live, vs, V)
-        solve = tl.trans(load_tile(inverse + square, C, t, live, t, C))
 
         rounded = state.to(DTYPE)
         erased = dot(rounded, tl.trans(keys)) * tl.load(row + ERASE * C + t)[None, :]
-        erased = erased.to(DTYPE)
-        # W is never formed: V enters its products from shared memory, and adding it would change its layout.
-        residual = dot(erased, solve, dot(tl.trans(values), solve))
-        written = (residual * tl.load(row + WRITE * C + t)[None, :]).to(DTYPE)
-        result = residual.to(DTYPE)
-        if states is None:
+        # Triton would add the transposed values through several trips to shared memory; a product is quicker.
+        fresh = dot(tl.trans(values), identity, erased).to(DTYPE)
+        if out is not None and states is None:
             queries = load_tile(q + first * Q_STRIDE + key_column, Q_STRIDE, t, live, ks, K)
             read = dot(rounded, tl.trans(queries)) * tl.load(row + READ * C + t)[None, :]
-            mix = tl.trans(load_tile(scores + square, C, t, live, t, C))
-            result = dot(erased, mix, dot(tl.trans(values), mix, read)).to(DTYPE)
-        else:
+            read = dot(fresh, tl.trans(load_tile(scores + square, C, t, live, t, C)), read)
+            store_tile(out + (first * HV + head) * V, HV * V, t, live, vs, V, tl.trans(read.to(DTYPE)))
+        residual = dot(fresh, tl.trans(load_tile(inverse + square, C, t, live, t, C)))
+        written = (residual * tl.load(row + WRITE * C + t)[None, :]).to(DTYPE)
+        if states is not None:
             store_tile(states + ((slot + i) * HV + head) * (V * K), K, vs, within(vs, V), ks, K, rounded)
-        store_tile(out + (first * HV + head) * V, HV * V, t, live, vs, V, tl.trans(result))
+            store_tile(out + (first * HV + head) * V, HV * V, t, live, vs, V, tl.trans(residual.to(DTYPE)))
         state = dot(written, keys, state * tl.load(row + THROUGH * C))
     return state
 
@@ -112,21 +116,37 @@ def _walk_backward(
     return dstate
 
 
-@triton.jit(do_not_specialize=["has_initial", "wants_final", *SIZES])
+@triton.jit
+def _share_start(share, shares, chunks):
+    """Each share is half as long as the one before, since reaching it takes about half the work of a chunk."""
+    whole = 1 << shares
+    return chunks * (whole - (whole >> share)) // (whole - 1)
+
+
+@triton.jit(do_not_specialize=["has_initial", "wants_final", "shares", *SIZES])
 def _scan(
-    q, k, v, factors, scores, inverse, o, initial, has_initial, final, wants_final, cu, sequences, tokens, length,
+    q, k, v, factors, scores, inverse, o, initial, has_initial, final, wants_final, shares,
+    cu, sequences, tokens, length,
     HK: tl.constexpr, HV: tl.constexpr, K: tl.constexpr, V: tl.constexpr, C: tl.constexpr,
     BK: tl.constexpr, BV: tl.constexpr, Q_STRIDE: tl.constexpr, K_STRIDE: tl.constexpr, V_STRIDE: tl.constexpr,
     STAGES: tl.constexpr,
 ):  # fmt: skip
-    n, head, vs = _place(tl.program_id(0), HV, V, BV)
-    ks = tl.arange(0, BK)
+    """Several programs may share a sequence's outputs. Each carries the state alone up to the start of its share."""
+    n, head, vs = _place(tl.program_id(0) // shares, HV, V, BV)
+    share, ks = tl.program_id(0) % shares, tl.arange(0, BK)
+    sequence = find_sequence(n, cu, tokens, length, C)
+    chunks = tl.cdiv(sequence[1], C)
+    begin, end = _share_start(share, shares, chunks), _share_start(share + 1, shares, chunks)
     state = _read_state(initial, has_initial, n * HV + head, ks, vs, K, V)
     state = _walk_forward(
-        state, n, head, vs, q, k, v, factors, scores, inverse, o, None, cu, tokens, length,
+        state, 0, begin, sequence, head, vs, q, k, v, factors, scores, inverse, None, None, tokens,
         HK, HV, K, V, C, Q_STRIDE, K_STRIDE, V_STRIDE, STAGES,
     )  # fmt: skip
-    _write_state(final, wants_final, n * HV + head, ks, vs, K, V, state)
+    state = _walk_forward(
+        state, begin, end, sequence, head, vs, q, k, v, factors, scores, inverse, o, None, tokens,
+        HK, HV, K, V, C, Q_STRIDE, K_STRIDE, V_STRIDE, STAGES,
+    )  # fmt: skip
+    _write_state(final, tl.where(share == shares - 1, wants_final, 0), n * HV + head, ks, vs, K, V, state)
 
 
 @triton.jit(do_not_specialize=["has_initial", "has_dfinal", *SIZES])
@@ -150,9 +170,10 @@ def _scan_backward(
         _write_state(dinitial, has_initial, n * HV + head, ks, vs, K, V, dstate)
     else:
         state = _read_state(initial, has_initial, n * HV + head, ks, vs, K, V)
+        sequence = find_sequence(n, cu, tokens, length, C)
         _walk_forward(
-            state, n, head, vs, q, k, v, factors, scores, inverse, residuals, states, cu, tokens, length,
-            HK, HV, K, V, C, Q_STRIDE, K_STRIDE, V_STRIDE, STAGES,
+            state, 0, tl.cdiv(sequence[1], C), sequence, head, vs, q, k, v, factors, scores, inverse,
+            residuals, states, tokens, HK, HV, K, V, C, Q_STRIDE, K_STRIDE, V_STRIDE, STAGES,
         )  # fmt: skip
 
 
@@ -160,13 +181,23 @@ def _programs(ops: Operands, tile: int) -> int:
     return ops.sequences.sequences * ops.layout["HV"] * cdiv(ops.layout["V"], tile)
 
 
+def _shares(ops: Operands, programs: int) -> int:
+    """How many programs share each walk: more than one where a few long sequences would leave processors idle."""
+    if not isinstance(programs * ops.sequences.tokens, int) or programs == 0:  # symbolic sizes launch nothing either
+        return 1
+    chunks = ops.sequences.tokens // (ops.sequences.sequences * ops.settings.chunk)
+    return max(min(ops.settings.processors // programs, chunks // 4, _MOST_SHARES), 1)
+
+
 def scan(ops: Operands, chunks: Chunks, initial: Tensor | None, final: bool) -> tuple[Tensor, Tensor]:
     """(o, the final state or an absent tensor)."""
     o, state = ops.new_values(), ops.new_state(final)
+    programs = _programs(ops, ops.settings.scan["BV"])
+    shares = _shares(ops, programs)
     launch(
-        _scan, _programs(ops, ops.settings.scan["BV"]),
-        ops.q, ops.k, ops.v, *chunks, o, *given_state(initial, chunks.factors), state, int(final), *ops.sequences,
-        C=ops.settings.chunk, **ops.layout, **ops.settings.scan,
+        _scan, programs * shares,
+        ops.q, ops.k, ops.v, *chunks, o, *given_state(initial, chunks.factors), state, int(final), shares,
+        *ops.sequences, C=ops.settings.chunk, **ops.layout, **ops.settings.scan,
     )  # fmt: skip
     return o, state
 

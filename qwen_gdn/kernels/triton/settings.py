@@ -12,9 +12,10 @@ Options = dict[str, int]
 
 
 class Settings(NamedTuple):
-    """The tokens in a chunk, and the constants of each kernel. BK and BV are tiles of K and V."""
+    """The tokens in a chunk, the card's SMs, and the constants of each kernel. BK and BV are tiles of K and V."""
 
     chunk: int
+    processors: int
     prepare: Options
     scan: Options
     within_chunk: Options
@@ -39,6 +40,7 @@ def settings_for(card: Card, dtype: torch.dtype, key_dim: int, value_dim: int) -
     state_tile = 64 if tuned else 32 if dtype.itemsize == 2 else 16  # a wider one spills registers
     return Settings(
         chunk=chunk,
+        processors=card.processors,
         prepare={"BK": min(keys, 128) if tuned else 64, "num_warps": 4, **({"maxnreg": 168} if hopper else {})},
         scan={"BK": keys, "BV": state_tile, "num_warps": 4, "STAGES": 3 if roomy and tuned else 2},
         within_chunk={"BK": keys, "BV": 64 if tuned else 32, "num_warps": 4, "num_stages": 2},

@@ -1,0 +1,76 @@
+"""Repeated launches bypass Triton's dispatch, and must hand its launcher just what Triton would. No GPU is needed."""
+
+import os
+import subprocess
+import sys
+from pathlib import Path
+from unittest import mock
+
+import pytest
+import torch
+
+from tests.kernels.calls import CALLS, launches_of
+from tests.kernels.cases import pack
+
+
+@pytest.mark.parametrize("call", CALLS.values(), ids=str)
+def test_every_argument_is_given_by_position_or_as_a_constant(triton_backend, call):
+    launches = launches_of(call, call.inputs(pack(3, 2)), backend=triton_backend)
+    assert launches
+    for kernel, args, constants in launches:
+        assert set(kernel.arg_names[len(args) :]) <= constants.keys()
+        assert all(torch.is_tensor(arg) or type(arg) in (int, float, type(None)) for arg in args)
+
+
+def test_a_repeated_launch_equals_tritons_own():
+    pytest.importorskip("triton")
+    environment = {name: value for name, value in os.environ.items() if name != "TRITON_INTERPRET"}
+    root = Path(__file__).resolve().parents[2]
+    result = subprocess.run([sys.executable, "-m", __name__], cwd=root, env=environment, capture_output=True, text=True)
+    assert result.returncode == 0, result.stderr[-4000:]
+
+
+def compare_launches():
+    """Real compiled kernels, with a driver that only records. It needs a process without the interpreter."""
+    import triton
+    from triton.backends.compiler import GPUTarget
+
+    from qwen_gdn.kernels.triton import group_reduce, runtime
+
+    calls = []
+
+    def record(*args):
+        before, after = args[:6], args[9:]  # between them stand the hooks and their metadata
+        calls.append([*before, *(arg.data_ptr() if torch.is_tensor(arg) else arg for arg in after)])
+
+    driver = mock.Mock(get_current_target=lambda: GPUTarget("cuda", 90, 32), get_current_device=lambda: 0)
+    driver.get_current_stream = lambda device: 7
+    driver.launcher_cls = lambda source, metadata: record
+    driver.utils.get_device_properties = lambda device: {"max_shared_mem": 2**16}
+    driver.utils.load_binary = lambda *_: (object(), object(), 0, 0, 1024)
+    triton.runtime.driver.set_active(driver)
+    torch._C._cuda_getCurrentRawStream = driver.get_current_stream
+
+    flat, launches = torch.zeros(4096), []
+    buffers = [
+        flat[:256].view(1, 4, 4, 16),
+        flat[:320].view(1, 5, 4, 16),  # another length: the same variant
+        flat[1:257].view(1, 4, 4, 16),  # unaligned
+        flat[:260].view(1, 4, 65)[..., :64].unflatten(2, (4, 16)),  # an odd stride
+        flat[:256].view(1, 4, 4, 16).half(),
+        flat[:256].view(1, 2, 4, 32),
+    ]
+    with runtime.tracing(lambda *launch: launches.append(launch)):
+        for buffer in buffers:
+            group_reduce(buffer, 2)
+    for kernel, args, constants in launches:
+        runtime._launch_compiled(kernel, 3, 0, args, constants)
+        with mock.patch.object(runtime, "_through_triton", side_effect=AssertionError("the variant was not kept")):
+            runtime._launch_compiled(kernel, 3, 0, args, constants)
+        runtime._through_triton(kernel, 3, args, constants)
+        assert calls[-3] == calls[-2] == calls[-1], calls[-3:]
+    assert len({call[4] for call in calls}) == len(buffers) - 1
+
+
+if __name__ == "__main__":
+    compare_launches()
