@@ -57,19 +57,23 @@ def _left_in_source(model: Any) -> Carried:
     """What stock loading dropped, if the checkpoint is still on this machine."""
     if getattr(model, "_weight_conversions", None) is None or not model.name_or_path:  # it came from no folder
         return Carried()
-    source = Path(model.name_or_path)
-    if not source.is_dir():
-        revision = getattr(model.config, "_commit_hash", None)
-        try:
-            source = Path(
-                cached_file(model.name_or_path, folder.CONFIG, revision=revision, local_files_only=True) or ""
-            ).parent
-        except (OSError, ValueError):
-            warnings.warn(
-                f"The checkpoint {model.name_or_path!r} is no longer on this machine, so a save of the patched model "
-                f"will lack the tensors that stock loading dropped, such as mtp.*. Load with QwenGDNForCausalLM to "
-                f"keep them.",
-                stacklevel=4,
-            )
-            return Carried()
-    return collect(model, folder.read_headers(folder.find_shards(source)))
+    shards = _find_shards(model)
+    if not shards:
+        warnings.warn(
+            f"The checkpoint {model.name_or_path!r} is no longer on this machine, or has no safetensors at its top, so "
+            f"a save of the patched model will lack the tensors that stock loading dropped, such as mtp.*. Load with "
+            f"QwenGDNForCausalLM to keep them.",
+            stacklevel=4,
+        )
+    return collect(model, folder.read_headers(shards))
+
+
+def _find_shards(model: Any) -> list[Path]:
+    if Path(model.name_or_path).is_dir():
+        return folder.find_shards(Path(model.name_or_path))
+    revision = getattr(model.config, "_commit_hash", None)
+    try:
+        config = cached_file(model.name_or_path, folder.CONFIG, revision=revision, local_files_only=True)
+    except (OSError, ValueError):
+        return []
+    return folder.find_shards(Path(config).parent) if config else []

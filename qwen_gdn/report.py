@@ -35,7 +35,7 @@ def describe(model: nn.Module | None = None) -> str:
     ours = [layer for layer in layers if _runs_our_forward(layer)]
     summary = f"{type(model).__name__}: {len(ours)} of {len(layers)} Gated DeltaNet layers run on qwen_gdn."
     if any(not isinstance(layer, GatedDeltaNet) for layer in layers):
-        summary += " Call qwen_gdn.patch(model), or load a converted folder with trust_remote_code=True."
+        summary += " Call qwen_gdn.patch(model) to change that."
     elif len(ours) < len(layers):
         summary += " Another library has replaced the forward of the others."
     lines.append(summary)

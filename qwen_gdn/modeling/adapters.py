@@ -1,6 +1,10 @@
 """Which modules a LoRA adapter should go on."""
 
+import warnings
+from importlib.metadata import version
+
 from torch import nn
+from transformers.utils import is_peft_available
 
 from qwen_gdn.modeling.swap import OURS
 
@@ -10,9 +14,10 @@ def lora_targets(model: nn.Module) -> list[str]:
 
     `model` may be ours or stock. The vision tower, the head, routers and routed experts are left out.
     """
-    targets = set()
+    targets, model_types = set(), set()
     for backbone in model.modules():
         if isinstance(backbone, tuple(OURS)) and hasattr(backbone, "embed_tokens"):
+            model_types.add(getattr(backbone.config, "model_type", None))
             for path, _ in backbone.named_modules():
                 owner, _, name = path.rpartition(".")
                 owner = owner.rpartition(".")[2]
@@ -24,4 +29,13 @@ def lora_targets(model: nn.Module) -> list[str]:
         raise ValueError(
             f"{type(model).__name__} holds no Qwen3.5 or Qwen3-Next language model. Name its targets yourself."
         )
+    if "qwen3_next" in model_types and _peft_predates((0, 22)):
+        warnings.warn(
+            "PEFT before 0.22 puts the adapters of Qwen3-Next's shared experts on the routed experts. Upgrade it.",
+            stacklevel=2,
+        )
     return sorted(targets)
+
+
+def _peft_predates(release: tuple[int, int]) -> bool:
+    return is_peft_available() and tuple(map(int, version("peft").split(".")[:2])) < release

@@ -103,7 +103,9 @@ def _has_flash(device: torch.device, dtype: torch.dtype, head_dim: int) -> bool:
 @torch.compiler.assume_constant_result
 def _may_use_cudnn(device: torch.device) -> bool:
     """False also where the caller has narrowed SDPA's choice, which then stands."""
-    return device.type == "cuda" and torch.backends.cuda.cudnn_sdp_enabled()
+    cuda = torch.backends.cuda
+    choices = (cuda.cudnn_sdp_enabled, cuda.flash_sdp_enabled, cuda.mem_efficient_sdp_enabled, cuda.math_sdp_enabled)
+    return device.type == "cuda" and all(enabled() for enabled in choices)
 
 
 def _sdpa_choice(device: torch.device, cudnn: bool) -> contextlib.AbstractContextManager:

@@ -13,7 +13,7 @@ from transformers.utils.output_capturing import _CAN_RECORD_REGISTRY, capture_ou
 
 from qwen_gdn.modeling.attention import rotation
 from qwen_gdn.modeling.cache import open_cache
-from qwen_gdn.modeling.layout import Layout, Spans, find_spans, real_tokens
+from qwen_gdn.modeling.layout import Layout, Spans, allowed, find_spans, real_tokens, sequences_in_mask
 from qwen_gdn.modeling.swap import Upstream
 
 # Transformers renamed this keyword, and the output field with it.
@@ -71,10 +71,12 @@ class Backbone(Upstream):
             attention_mask = attention_mask[:, : int(past) + width]  # it may span the whole allocation
 
         real, ready_mask, padded = _read_mask(attention_mask, rows, width, past)
-        text_positions = _text_positions(position_ids) if width > 1 else None
+        marks = _marking_positions(position_ids, width)
+        if seq_idx is None and width > 1 and isinstance(attention_mask, Tensor) and past == 0:
+            seq_idx = sequences_in_mask(attention_mask, rows, width)
         spans = None
-        if real is not None or text_positions is not None or seq_idx is not None or cu_seq_lens_q is not None:
-            spans = find_spans(hidden, real, text_positions, seq_idx, cu_seq_lens_q)
+        if real is not None or marks is not None or seq_idx is not None or cu_seq_lens_q is not None:
+            spans = find_spans(hidden, real, marks, seq_idx, cu_seq_lens_q)
         if use_cache is None:  # a training step seldom wants one, and would pay for the final states
             use_cache = config.use_cache and not self.training
         if spans is not None and spans.packed:
@@ -96,10 +98,12 @@ class Backbone(Upstream):
         self, hidden: Tensor, cache: Cache | None, past: Any, spans: Spans | None, padding: Any, ready_mask: Any
     ) -> tuple[Layout, Any]:
         """The layout, and a mask for the attention layers if they cannot do without one."""
+        if spans is not None and spans.packed:
+            if isinstance(ready_mask, Tensor) and ready_mask.ndim == 4:
+                return Layout(cache, spans), spans.confine(ready_mask, *hidden.shape[:2])
+            return Layout(cache, spans, attend_by_span=True), None
         if ready_mask is not None:
             return Layout(cache, spans), ready_mask
-        if spans is not None and spans.packed:
-            return Layout(cache, spans, attend_by_span=True), None
         preallocated = isinstance(cache, StaticCache) or getattr(cache, "is_compileable", False)
         if self.config._attn_implementation == "sdpa" and not preallocated:
             if past == 0:
@@ -134,8 +138,7 @@ def _read_mask(mask: Any, rows: int, width: int, past: Any) -> tuple[Tensor | No
     if isinstance(mask, dict):
         return mask.get("linear_attention"), mask.get("full_attention"), False
     if mask.ndim == 4:  # padding is what may not attend to itself
-        own = mask[:, 0].expand(rows, width, -1).diagonal(int(past), 1, 2)
-        return (own > torch.finfo(torch.float16).min / 8 if own.is_floating_point() else own), mask, False
+        return allowed(mask[:, 0].expand(rows, width, -1).diagonal(int(past), 1, 2)), mask, False
     real = real_tokens(mask, rows, width, int(past))
     if real.all():
         return None, None, False
@@ -143,11 +146,13 @@ def _read_mask(mask: Any, rows: int, width: int, past: Any) -> tuple[Tensor | No
     return (None if new.all() else new), None, True
 
 
-def _text_positions(positions: Tensor | None) -> Tensor | None:
-    """The positions that count tokens, if there are any. Those of an image stand still, and mark no boundary."""
-    if positions is None or positions.ndim == 2:
+def _marking_positions(positions: Tensor | None, width: int) -> Tensor | None:
+    """The positions that may mark boundaries. Of four axes, the first counts tokens."""
+    if positions is None or width == 1:
+        return None
+    if positions.ndim != 3:
         return positions
-    return positions[0] if positions.shape[0] == 4 else None
+    return (positions[0] if positions.shape[0] == 4 else positions)[..., -width:]
 
 
 def _default_positions(hidden: Tensor, past: Any, spans: Spans | None, padding: Any) -> Tensor:
@@ -162,7 +167,7 @@ def _default_positions(hidden: Tensor, past: Any, spans: Spans | None, padding: 
 
 
 def _check_packed_call(cache: Cache | None, output_attentions: bool) -> None:
-    marks = "The rows are packed (position_ids restart, or seq_idx or cu_seq_lens_q marks a boundary)"
+    marks = "The rows are packed (position_ids restart, or seq_idx, cu_seq_lens_q or the mask marks a boundary)"
     if cache is not None:
         raise ValueError(f"{marks}, but a cache holds one sequence a row. Pass no cache, or pad instead of packing.")
     if output_attentions:

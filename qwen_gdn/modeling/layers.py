@@ -40,6 +40,8 @@ class GatedDeltaNet(Mixin):
     def forward(self, hidden_states: Tensor, *unnamed: Any, layout: Layout | None = None, **kwargs: Any) -> Tensor:
         if layout is None:
             layout = _layout_of_lone_call(hidden_states, *unnamed, **kwargs)
+        if "base_layer" in self.conv1d._modules:
+            raise ValueError("An adapter on conv1d would have no effect. Take it out of target_modules, or merge it.")
         cache, spans = layout.cache, layout.spans
         rows, width, _ = hidden_states.shape
         inputs = self.project(hidden_states if spans is None else spans.gather(hidden_states)[None])
@@ -57,7 +59,13 @@ class GatedDeltaNet(Mixin):
             mixed = mixer(*inputs, cu_seqlens=cu_seqlens)[0]
         else:
             stored: Any = cache.layers[self.layer_idx]
-            mixed, states = _advance(mixer, inputs, cu_seqlens, stored.read())
+            before = stored.read()
+            if before[1] is not None and len(before[1]) != rows:
+                raise ValueError(
+                    f"The cache holds {len(before[1])} rows, but the input has {rows}. Pass a new cache, or fit this "
+                    f"one with batch_repeat_interleave or batch_select_indices."
+                )
+            mixed, states = _advance(mixer, inputs, cu_seqlens, before)
             if stored.record_past:
                 stored.record(width, functools.partial(_replay, mixer, inputs, spans, width))
             stored.write(states, width)

@@ -32,6 +32,13 @@ class Spans(NamedTuple):
             tokens = tokens.new_zeros(rows * width, *tokens.shape[1:]).index_copy_(0, self.real, tokens)
         return tokens.unflatten(0, (rows, width))
 
+    def confine(self, mask: Tensor, rows: int, width: int) -> Tensor:
+        """A 4-D attention mask, narrowed so that no real token sees outside its own sequence."""
+        numbers = torch.repeat_interleave(self.cu_seqlens.diff(), output_size=sum(self.lengths)) + 1
+        own = self.scatter(numbers, rows, width).to(mask.device)[:, None, :, None]
+        inside = (own == own.mT) | (own == 0)
+        return torch.where(inside, mask, torch.finfo(mask.dtype).min) if mask.is_floating_point() else inside & mask
+
     def positions(self, rows: int, width: int) -> Tensor:
         """Each token's place in its own sequence, [B, T]."""
         total = sum(self.lengths)
@@ -57,6 +64,24 @@ def real_tokens(mask: Tensor, rows: int, width: int, past: int) -> Tensor:
     return mask.cpu().bool()
 
 
+def allowed(mask: Tensor) -> Tensor:
+    """The entries of a 4-D mask, boolean or additive, that let a token attend."""
+    return mask > torch.finfo(torch.float16).min / 8 if mask.is_floating_point() else mask.bool()
+
+
+@torch.compiler.disable
+def sequences_in_mask(mask: Tensor, rows: int, width: int) -> Tensor | None:
+    """`seq_idx`, if the mask of an input without cached tokens describes a pack.
+
+    A 2-D mask may number its sequences. In a 4-D one, a sequence starts at a token that sees itself and none before.
+    """
+    if mask.ndim == 2:
+        return mask if mask.max() > 1 else None
+    sees = allowed(mask[:, 0, :, :width]).expand(rows, width, width)
+    numbers = (sees.diagonal(0, 1, 2) & ~sees.tril(-1).any(2)).cumsum(1)
+    return numbers if numbers.max() > 1 else None
+
+
 @torch.compiler.disable
 def find_spans(
     hidden: Tensor,
@@ -68,7 +93,9 @@ def find_spans(
     """The sequences in `hidden` [B, T, ...], or None if each row is one whole sequence.
 
     Within a row, a sequence starts at an entry of `cu_seqlens`, else where `seq_idx` changes, else where `positions`
-    fail to rise. Only tokens that are `real` [B, T] count, so the marks on padding mean nothing.
+    fail to rise; positions [3, B, T] are those of time, height and width.
+
+    Only tokens that are `real` [B, T] count, so the marks on padding mean nothing.
     """
     rows, width = hidden.shape[:2]
     if real is not None:
@@ -80,6 +107,10 @@ def find_spans(
         cuts = _sequence_numbers(cu_seqlens, index, rows * width).diff() != 0
     elif seq_idx is not None:
         cuts = _per_token("seq_idx", seq_idx, rows, width)[index].diff() != 0
+    elif positions is not None and positions.ndim == 3:
+        axes = torch.stack([_per_token("position_ids", axis, rows, width)[index] for axis in positions])
+        # Within an image time stands still, and height or width moves.
+        cuts = (axes[0].diff() < 0) | (axes.diff() == 0).all(0) | (axes[:, 1:] == 0).all(0)
     elif positions is not None:
         cuts = _per_token("position_ids", positions, rows, width)[index].diff() <= 0
     else:

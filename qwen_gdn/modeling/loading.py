@@ -1,6 +1,7 @@
 """Loading: stored precision is kept, a missing tensor is noted, and a saved state dict fits the model again."""
 
 import re
+import warnings
 from pathlib import Path
 from typing import Any
 
@@ -36,6 +37,12 @@ class Loading(Mixin):
         result = super()._load_pretrained_model(model, state_dict, checkpoint_files, load_config, *args, **kwargs)
         # Loading an adapter comes through here a second time, with only the adapter's file.
         if "_carried" not in vars(model):
+            if checkpoint_files and not stored:
+                warnings.warn(
+                    f"{model.name_or_path} is not in safetensors format, so a save will lack any tensor that the "
+                    f"model does not use, such as mtp.*. Load a safetensors checkpoint to keep them.",
+                    stacklevel=2,
+                )
             model._carried = collect(model, stored, result[0].unexpected_keys)
             if any(name.startswith("model.language_model.") for name in stored):
                 model._stored_prefix = "model.language_model."

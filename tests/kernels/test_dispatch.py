@@ -7,6 +7,7 @@ import pytest
 import torch
 
 from qwen_gdn.kernels import chunk_gated_delta_rule, dispatch
+from qwen_gdn.kernels.launch import Card
 from qwen_gdn.kernels.spec import Request
 from tests.kernels.calls import CALLS, launches_of
 from tests.kernels.cases import DEVICE, Shape, as_slices, dense, rule_inputs
@@ -78,6 +79,17 @@ def test_falling_back_warns_once(triton_backend, monkeypatch):
 def test_the_cpu_takes_the_reference_without_a_warning():
     request = Request("gated_delta_mixer", torch.device("cpu"), torch.bfloat16, 128, 128)
     assert dispatch.choose(None, *request) == "reference"
+
+
+@pytest.mark.parametrize("missing", ["C compiler", "Python.h"])
+def test_triton_declines_without_the_tools_for_its_launcher(monkeypatch, tmp_path, missing):
+    back_end = dispatch.load("triton")
+    monkeypatch.setattr(back_end, "card", lambda device: Card(90, 227 * 1024, 132))
+    monkeypatch.setattr(back_end.sysconfig, "get_path", lambda *_: str(tmp_path))
+    for name in ("PATH", "CPATH", "C_INCLUDE_PATH"):
+        monkeypatch.setenv(name, str(tmp_path))
+    monkeypatch.setenv("CC", "cc" if missing == "Python.h" else "")
+    assert missing in back_end.decline(Request("norm", torch.device("cuda"), torch.bfloat16))
 
 
 def test_unknown_preference(monkeypatch):

@@ -206,6 +206,13 @@ def test_generating_in_the_middle_of_checkpointed_training():
         ours(ids, past_key_values=DynamicCache())
 
 
+def test_a_cache_with_other_rows_is_refused():
+    ours = tiny.make_ours()
+    cache = tiny.cache_of(ours(tokens(1, 3), use_cache=True))
+    with pytest.raises(ValueError, match="cache holds 1 rows, but the input has 2"):
+        ours(tokens(2, 1), past_key_values=cache)
+
+
 def test_the_cache_of_another_model_is_refused():
     config = tiny.make_config(layer_types=["full_attention", "linear_attention", "linear_attention"])
     with pytest.raises(ValueError, match="does not have this model's layers"):

@@ -120,6 +120,39 @@ def test_padding_in_a_4d_mask_is_seen(additive):
     assert_close(got[real], alone(stock, [ids[real]]))
 
 
+@pytest.mark.parametrize("implementation", ["sdpa", "eager"])
+@pytest.mark.parametrize("style", ["numbered", "blocks", "causal with positions"])
+def test_packs_with_a_mask(style, implementation):
+    ours, stock = make_pair()
+    ours.set_attn_implementation(implementation)
+    numbers = bits(["111223300", "001111111"])
+    ids, real, options = tokens(2, 9), numbers > 0, {}
+    mask = real[:, None, None, :] & torch.ones(9, 9, dtype=torch.bool, device=DEVICE).tril()
+    if style == "blocks":
+        mask &= numbers[:, None, :, None] == numbers[:, None, None, :]
+    elif style == "causal with positions":
+        options["position_ids"] = bits(["012010100", "000123456"])
+    if implementation == "eager":
+        mask = torch.where(mask, 0.0, torch.finfo(torch.float32).min)
+    got = ours(ids, attention_mask=numbers if style == "numbered" else mask, **options).logits
+    assert_same_with_gradients(ours, got[real], stock, alone(stock, ids[real].split([3, 2, 2, 7])))
+
+
+@torch.no_grad()
+def test_image_prompts_packed_by_their_three_position_axes():
+    ours, stock = make_pair("multimodal")
+    prompt, text = tiny.image_prompt(), tokens(1, 1)
+    prompt.pop("attention_mask", None)
+    image_positions = stock.model.get_rope_index(**prompt)[0]
+    zero = torch.zeros_like(text)
+    packed = {name: torch.cat([value, value]) for name, value in prompt.items()}
+    for name, between in (("input_ids", text), ("mm_token_type_ids", zero)):
+        packed[name] = torch.cat([prompt[name], between, prompt[name]], 1)
+    got = ours(**packed, position_ids=torch.cat([image_positions, zero.expand(3, 1, 1), image_positions], 2)).logits
+    want = stock(**prompt).logits
+    assert_close(got, torch.cat([want, stock(text).logits, want], 1))
+
+
 def test_packs_build_no_mask_and_return_no_cache():
     ours, masks = tiny.make_ours(), []
     layer = ours.model.layers[1].self_attn

@@ -64,6 +64,16 @@ def test_a_patched_model_saves_what_stock_loading_dropped(checkpoints, tmp_path)
         qwen_gdn.patch(second)
 
 
+def test_sources_whose_spare_tensors_cannot_be_kept_warn(checkpoints, tmp_path):
+    source = shutil.copytree(checkpoints(), tmp_path / "inner")
+    with pytest.warns(UserWarning, match="no safetensors at its top"):
+        qwen_gdn.patch(transformers.AutoModelForCausalLM.from_pretrained(tmp_path, subfolder="inner"))
+    shutil.copy(source / "config.json", tmp_path)
+    torch.save(tiny.stored_tensors(source), tmp_path / "pytorch_model.bin")
+    with pytest.warns(UserWarning, match="not in safetensors format"):
+        qwen_gdn.QwenGDNForCausalLM.from_pretrained(tmp_path)
+
+
 def test_a_refused_patch_changes_nothing():
     with pytest.raises(ValueError, match="Linear has no Gated DeltaNet layer"):
         qwen_gdn.patch(torch.nn.Linear(2, 2))

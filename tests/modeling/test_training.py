@@ -88,6 +88,8 @@ def add_lora(model, targets=None):
 
 @pytest.mark.parametrize("kind", tiny.KINDS)
 def test_lora_targets_are_the_projections_of_the_language_model(kind):
+    if kind == "next":
+        pytest.importorskip("peft", minversion="0.22")
     ours, stock = tiny.make_pair(kind)
     want = {
         name
@@ -100,6 +102,21 @@ def test_lora_targets_are_the_projections_of_the_language_model(kind):
     ids = tokens(1, 9)
     got = gradients(adapted, adapted(input_ids=ids, labels=ids).loss)
     assert len(got) == 2 * len(want) and all(grad.norm() > 0 for grad in got.values())
+
+
+def test_lora_targets_warns_of_a_peft_that_mistakes_them(monkeypatch):
+    pytest.importorskip("peft")
+    monkeypatch.setattr("qwen_gdn.modeling.adapters.version", lambda name: "0.21.3")
+    with pytest.warns(UserWarning, match="PEFT before 0.22"):
+        qwen_gdn.lora_targets(tiny.make_ours("next"))
+
+
+def test_an_adapter_on_the_convolution_is_refused():
+    model = tiny.make_ours()
+    layer = model.model.layers[0].linear_attn
+    layer.conv1d.base_layer = torch.nn.Conv1d(1, 1, 4)  # how PEFT wraps a module
+    with pytest.raises(ValueError, match="adapter on conv1d"):
+        model(tokens(1, 3))
 
 
 def test_lora_targets_refuses_other_models():

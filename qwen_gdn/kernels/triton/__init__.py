@@ -4,6 +4,8 @@ import importlib
 import importlib.util
 import os
 import shutil
+import sysconfig
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -39,6 +41,8 @@ def decline(request: Request) -> str | None:
             return f"it needs SM80 or later, and this card is SM{capability}"
         if not (os.environ.get("CC") or shutil.which("gcc") or shutil.which("clang")):
             return "Triton builds its launcher with a C compiler; install gcc, or name one in CC"
+        if not _has_python_headers():
+            return "Triton builds its launcher against Python.h; install Python's headers (python3-dev)"
     if importlib.util.find_spec("triton") is None:
         return "Triton is not installed"
     if request.dtype not in KERNEL_DTYPES:
@@ -46,6 +50,12 @@ def decline(request: Request) -> str | None:
     if request.key_dim and not (request.key_dim in HEAD_SIZES and request.value_dim in HEAD_SIZES):
         return f"it takes head sizes from 64 to 256, not {request.key_dim} and {request.value_dim}"
     return None
+
+
+def _has_python_headers() -> bool:
+    folders = [sysconfig.get_path("include", "posix_prefix"), sysconfig.get_path("include")]
+    folders += [folder for name in ("CPATH", "C_INCLUDE_PATH") for folder in os.environ.get(name, "").split(os.pathsep)]
+    return any(Path(folder, "Python.h").is_file() for folder in folders)
 
 
 def __getattr__(name: str) -> Any:
