@@ -3,7 +3,7 @@
 import pytest
 import torch
 
-from tests.kernels.cases import BASIC, BF16, FP16, dense
+from tests.kernels.cases import BASIC, BF16, FP16, RELEASED, dense
 from tests.kernels.harness import (
     MIXER,
     RECURRENT,
@@ -11,7 +11,9 @@ from tests.kernels.harness import (
     assert_close,
     assert_matches_oracle,
     cotangents_for,
+    expect,
     random_cotangents,
+    run,
 )
 
 trainable = pytest.mark.parametrize("op", [RULE, MIXER], ids=str)
@@ -38,6 +40,25 @@ def test_state_is_carried_when_nothing_fades(backend, op, shape):
     inputs = op.inputs(shape, dense(1, 260), "no decay")
     _, want = assert_matches_oracle(op, backend, inputs)
     assert torch.cosine_similarity(want["state"].flatten(), inputs["initial_state"].flatten(), 0) > 0.5
+
+
+@trainable
+def test_plain_random_cotangents(triton_backend, op):
+    """With a released model's heads, chance evens out and the cotangents can be used as they are drawn."""
+    inputs = op.inputs(RELEASED[16], dense(1, 70))
+    assert_matches_oracle(op, triton_backend, inputs, cotangents=random_cotangents(op, inputs, states=False))
+
+
+def test_mixer_on_a_state_that_outweighs_its_writes(triton_backend):
+    """The decay then only rescales o, which the gated norm undoes: its gradient is what cancelling terms leave."""
+    inputs = MIXER.inputs(BF16, dense(1, 130), "no decay")
+    cotangents, tolerance = random_cotangents(MIXER, inputs, states=False), MIXER.tolerance(torch.bfloat16)
+    got, want = run(MIXER, triton_backend, inputs, cotangents), expect(MIXER, inputs, cotangents)
+    decay = {name: (got.pop(name), want.pop(name)) for name in ("d_a", "d_A_log", "d_dt_bias")}
+    assert_close(got, want, tolerance)
+    with pytest.raises(AssertionError, match="relative errors"):  # once this passes, take the limit out of the docs
+        assert_close(*({name: pair[side] for name, pair in decay.items()} for side in (0, 1)), tolerance)
+    pytest.xfail("in bf16 the decay's gradients miss the limit here; see Accuracy in docs/kernels.md")
 
 
 @trainable
