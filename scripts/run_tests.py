@@ -62,7 +62,8 @@ def main() -> int:
     if status not in (0, 1) or not (selection := model_selection(sys.argv[1:])):
         return status
     search_path = os.pathsep.join(filter(None, [install_oldest(), os.environ.get("PYTHONPATH")]))
-    oldest = pytest(selection, {"PYTHONPATH": search_path})
+    # The newest Hub client registers a pytest plugin that the older one, which now shadows it, lacks.
+    oldest = pytest(["-p", "no:huggingface_hub", *selection], {"PYTHONPATH": search_path})
     return status or (0 if oldest == NOTHING_SELECTED and sys.argv[1:] else oldest)
 
 
