@@ -67,13 +67,16 @@ class Backbone(Upstream):
                 )
             open_cache(cache, config)
         past = 0 if cache is None else cache.get_seq_length()
-        if isinstance(cache, StaticCache) and isinstance(attention_mask, Tensor) and attention_mask.ndim == 2:
-            attention_mask = attention_mask[:, : int(past) + width]  # it may span the whole allocation
+        given_mask = attention_mask
+        if isinstance(attention_mask, Tensor) and attention_mask.ndim == 2:
+            if isinstance(cache, StaticCache):
+                attention_mask = attention_mask[:, : int(past) + width]  # it may span the whole allocation
+            given_mask = attention_mask.cpu()  # one wait for the device serves both padding and packs
 
-        real, ready_mask, padded = _read_mask(attention_mask, rows, width, past)
+        real, ready_mask, padded = _read_mask(given_mask, rows, width, past)
         marks = _marking_positions(position_ids, width)
-        if seq_idx is None and width > 1 and isinstance(attention_mask, Tensor) and past == 0:
-            seq_idx = sequences_in_mask(attention_mask, rows, width)
+        if seq_idx is None and cu_seq_lens_q is None and width > 1 and isinstance(given_mask, Tensor) and past == 0:
+            seq_idx = sequences_in_mask(given_mask, rows, width)
         spans = None
         if real is not None or marks is not None or seq_idx is not None or cu_seq_lens_q is not None:
             spans = find_spans(hidden, real, marks, seq_idx, cu_seq_lens_q)
