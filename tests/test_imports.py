@@ -15,6 +15,8 @@ BACK_END = {"kernels.varlen", "kernels.launch", "kernels.spec"}
 # All of ours that each room may import, besides itself. "" is the top of the package, "kernels" its public ops.
 ALLOWED = {
     "": {"conversion", "modeling", "patching", "report"},
+    "cli": {"", "conversion", "finetuning", "modeling", "report", "kernels", "kernels.dispatch", "kernels.spec"},
+    "finetuning": {"conversion", "modeling"},
     "conversion": {"modeling"},
     "patching": {"modeling"},
     "report": {"modeling", "kernels.dispatch", "kernels.spec"},
@@ -22,9 +24,10 @@ ALLOWED = {
     "kernels": {"kernels.ops", "kernels.varlen"},
     "kernels.ops": {"kernels.autograd", "kernels.dispatch", "kernels.spec"},
     "kernels.autograd": {"kernels.dispatch", "kernels.spec"},
-    "kernels.dispatch": {"kernels.reference", "kernels.triton", "kernels.spec"},
+    "kernels.dispatch": {"kernels.reference", "kernels.triton", "kernels.sm70", "kernels.spec"},
     "kernels.reference": {"kernels.spec"},  # an indexing bug shared with the kernels would pass every comparison
     "kernels.triton": BACK_END,
+    "kernels.sm70": BACK_END,
     "kernels.varlen": {"kernels.spec"},
     "kernels.launch": {"kernels.spec"},
     "kernels.spec": set(),
