@@ -2,6 +2,7 @@
 
 from qwen_gdn.kernels.ops.cumsum import chunk_local_cumsum
 from qwen_gdn.kernels.ops.decode_pool import gdn_decode_pool
+from qwen_gdn.kernels.ops.decode_tree import gdn_decode_tree
 from qwen_gdn.kernels.ops.group_reduce import group_reduce_vector
 from qwen_gdn.kernels.ops.mixer import gated_delta_mixer
 from qwen_gdn.kernels.ops.norm import norm, norm_add
@@ -13,6 +14,7 @@ __all__ = [
     "fused_recurrent_gated_delta_rule",
     "gated_delta_mixer",
     "gdn_decode_pool",
+    "gdn_decode_tree",
     "group_reduce_vector",
     "norm",
     "norm_add",

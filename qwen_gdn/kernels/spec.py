@@ -3,14 +3,17 @@
 Letters: B rows, T tokens, N sequences, Hk key heads, Hv value heads, K key size, V value size. Value head h reads
 key head h // (Hv // Hk). A state is [N, Hv, K, V]; a convolution state is [N, channels, 4], raw inputs, newest last.
 
-A back end is a package with `decline(request) -> str | None` and the functions below. Its arguments are already
-validated and have their public shapes, but may have any strides. `cu_seqlens` is None for B sequences of T tokens,
-or else an int32 or int64 tensor on the inputs' device (B is then 1); on a GPU its values are unchecked.
+A back end is a package with `decline(request) -> str | None` and the functions below, less those of the ops that it
+always declines. Their arguments are already validated and have their public shapes, but may have any strides.
+`cu_seqlens` is None for B sequences of T tokens, or else an int32 or int64 tensor on the inputs' device (B is then 1);
+on a GPU its values are unchecked.
 
 Every back end, without gradients:
 
     recurrent_rule(q, k, v, g, beta, initial_state, cu_seqlens, scale, l2norm, final) -> (o, state | None)
     decode_pool(mixed_qkv, a, b, A_log, dt_bias, state, state_indices, output, scale, l2norm) -> None
+    decode_tree(mixed_qkv, a, b, A_log, dt_bias, state, state_indices, output,
+                parent_ids, num_accepted_tokens, cu_seqlens, scale, l2norm) -> None
     chunk_cumsum(g, cu_seqlens, chunk_size, reverse) -> Tensor
     group_reduce(buffer, groups) -> Tensor
 
@@ -46,6 +49,7 @@ Op = Literal[
     "fused_recurrent_gated_delta_rule",
     "gated_delta_mixer",
     "gdn_decode_pool",
+    "gdn_decode_tree",
     "chunk_local_cumsum",
     "group_reduce_vector",
     "norm",

@@ -6,7 +6,7 @@ from typing import NamedTuple
 import torch
 
 from qwen_gdn import kernels
-from tests.kernels.cases import BF16, dense, mixer_inputs, normal, pool_inputs, rule_inputs
+from tests.kernels.cases import BF16, dense, mixer_inputs, normal, pool_inputs, rule_inputs, tree_inputs
 from tests.kernels.harness import is_floating
 
 
@@ -50,6 +50,12 @@ def _pool(batch, seed=0):
     return pool_inputs(BF16, [(row + seed) % (tokens + 1) for row in range(tokens)], tokens, seed=seed)
 
 
+def _tree(batch, seed=0):
+    N = len(batch.lengths)
+    slots = [[2 * n, 2 * n + 1] for n in range(N)]
+    return tree_inputs(BF16, batch.lengths, slots, [[-1, 0]] * N, [1 + seed % 2] * N, 2 * N, seed=seed)
+
+
 def _cumsum(batch, seed=0):
     return {"g": normal(seed)(*batch.axes, 4), "cu_seqlens": batch.cu_seqlens}
 
@@ -77,6 +83,7 @@ CALLS = {
         Call("mixer", kernels.gated_delta_mixer, _mixer, _MIXED),
         Call("step", kernels.gated_delta_mixer, _step, _MIXED, trainable=False, packs=False),
         Call("pool", kernels.gdn_decode_pool, _pool, trainable=False, packs=False),
+        Call("tree", kernels.gdn_decode_tree, _tree, trainable=False),
         Call("cumsum", kernels.chunk_local_cumsum, _cumsum),
         Call("group", kernels.group_reduce_vector, _group, packs=False),
         Call("norm", kernels.norm, _norm, packs=False),

@@ -162,6 +162,13 @@ def pool_inputs(shape, indices, slots=5, pool_dtype=torch.float32, seed=0):
     }
 
 
+def tree_inputs(shape, lengths, indices, parents, accepted, slots=8, pool_dtype=torch.float32, seed=0):
+    inputs = pool_inputs(shape, [0] * sum(lengths), slots, pool_dtype, seed)
+    tree = {"state_indices": indices, "parent_ids": parents, "num_accepted_tokens": accepted}
+    inputs |= {name: torch.tensor(values, dtype=torch.int32, device=DEVICE) for name, values in tree.items()}
+    return inputs | {"cu_seqlens": pack(*lengths).cu_seqlens}
+
+
 def as_slices(inputs, names, before=0, width=None):
     """The inputs with `names` as slices of one wider tensor, whose other columns are NaN."""
     first = inputs[names[0]]

@@ -68,6 +68,21 @@ def pool(mixed_qkv, a, b, A_log, dt_bias, state, state_indices, scale=None, use_
     return output, state
 
 
+def tree(mixed_qkv, a, b, state, state_indices, parent_ids, num_accepted_tokens, cu_seqlens, pool_dtype, **rest):
+    """(output, the pool afterwards). A state is rounded to `pool_dtype` as it is stored."""
+    output, state, W = state.new_zeros(len(a), *state.shape[1:3]), state.clone(), state_indices.shape[1]
+    for n, (start, end) in enumerate(itertools.pairwise(cu_seqlens.tolist())):
+        slots, columns = state_indices[n].tolist(), [num_accepted_tokens[n].item() - 1, *parent_ids[n, 1:].tolist()]
+        for row, target, column in zip(range(start, end), slots, columns, strict=False):
+            source = slots[min(max(column, 0), W - 1)]
+            before = state[None, source] if 0 <= source < len(state) else state.new_zeros(1, *state.shape[1:])
+            token = (x[None, row] for x in (mixed_qkv, a, b))
+            (output[row],), (after,) = pool(*token, state=before, state_indices=torch.tensor([0]), **rest)
+            if 0 <= target < len(state):
+                state[target] = after.to(pool_dtype)
+    return output, state
+
+
 def norm(x, y=None, weight=None, bias=None, norm_type="rms", eps=1e-6, zero_centered=False):
     if weight is not None and zero_centered:
         weight = 1 + weight

@@ -64,18 +64,18 @@ def guarded(triton_backend, monkeypatch):
     monkeypatch.setattr(checks, "_check_boundaries", lambda *arguments: None)  # as if they were on a GPU
 
 
-@pytest.mark.parametrize("name", ["rule", "recurrent", "mixer", "cumsum"])
+@pytest.mark.parametrize("name", ["rule", "recurrent", "mixer", "tree", "cumsum"])
 @pytest.mark.parametrize(
     "fault", [*IN_CI, *(pytest.param(x, marks=pytest.mark.full) for x in MALFORMED if x not in IN_CI)]
 )
 @pytest.mark.filterwarnings("ignore::RuntimeWarning")  # from NumPy, on tokens that no sequence wrote
 def test_malformed_cu_seqlens(guarded, name, fault):
     batch, bounds = BATCH, MALFORMED[fault]
-    if name == "recurrent":  # it has no chunks, so a few tokens show as much
+    if name in ("recurrent", "tree"):  # they have no chunks, so a few tokens show as much
         batch, bounds = pack(6, 0, 1), [bound // 10 if abs(bound) < 2**30 else bound for bound in bounds]
     inputs = CALLS[name].inputs(batch)
     CALLS[name].run(inputs | {"cu_seqlens": inputs["cu_seqlens"].new_tensor(bounds)}, backend="triton")
-    tensors = {name: x for name, x in CALLS[name].inputs(batch).items() if torch.is_tensor(x)}
+    tensors = {name: x for name, x in CALLS[name].inputs(batch).items() if torch.is_tensor(x) and name != "state"}
     assert_same({name: inputs[name] for name in tensors}, tensors)
 
 

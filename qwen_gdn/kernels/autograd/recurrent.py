@@ -13,12 +13,15 @@ _rule = register(
     "Tensor q, Tensor k, Tensor v, Tensor g, Tensor beta, Tensor? initial_state, Tensor? cu_seqlens, "
     "float scale, bool l2norm, bool final",
 )
-_pool = register(
-    "decode_pool",
+_POOL = (
     "Tensor mixed_qkv, Tensor a, Tensor b, Tensor A_log, Tensor dt_bias, Tensor(a!) state, Tensor state_indices, "
-    "Tensor(b!) output, float scale, bool l2norm",
-    "()",
+    "Tensor(b!) output"
 )
+_TREE = f"{_POOL}, Tensor parent_ids, Tensor num_accepted_tokens, Tensor cu_seqlens"
+_decoders = {
+    "decode_pool": register("decode_pool", f"{_POOL}, float scale, bool l2norm", "()"),
+    "decode_tree": register("decode_tree", f"{_TREE}, float scale, bool l2norm", "()"),
+}
 
 
 def _run_rule(backend: str, *args: Any) -> tuple[Tensor, Tensor | None]:
@@ -28,11 +31,11 @@ def _run_rule(backend: str, *args: Any) -> tuple[Tensor, Tensor | None]:
     return o, state if args[-1] else None
 
 
-def _run_pool(backend: str, *args: Any) -> None:
+def _run_decode(name: str, backend: str, *args: Any) -> None:
     if backend == "reference":
-        dispatch.load(backend).decode_pool(*args)
+        getattr(dispatch.load(backend), name)(*args)
     else:
-        _pool(backend, *args)
+        _decoders[name](backend, *args)
 
 
 class _Rule(torch.autograd.Function):
@@ -48,16 +51,17 @@ class _Rule(torch.autograd.Function):
         )
 
 
-class _Pool(torch.autograd.Function):
+class _Decode(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, backend: str, *args: Any) -> Tensor:
-        _run_pool(backend, *args)
+    def forward(ctx: Any, name: str, backend: str, *args: Any) -> Tensor:
+        _run_decode(name, backend, *args)
+        ctx.op = name
         ctx.mark_dirty(args[7])
         return args[7]
 
     @staticmethod
     def backward(ctx: Any, *grads: Tensor) -> NoReturn:
-        raise RuntimeError("gdn_decode_pool has no backward. To train, call chunk_gated_delta_rule.")
+        raise RuntimeError(f"gdn_{ctx.op} has no backward. To train, call chunk_gated_delta_rule.")
 
 
 def _recorded(tensors: tuple[Tensor | None, ...]) -> bool:
@@ -69,9 +73,9 @@ def recurrent_rule(backend: str, *args: Any) -> tuple[Tensor, Tensor | None]:
     return _Rule.apply(backend, *args) if _recorded(args[:6]) else _run_rule(backend, *args)
 
 
-def decode_pool(backend: str, *args: Any) -> Tensor:
-    """Takes the arguments of `decode_pool` in `spec`; returns `output`."""
+def decode(name: str, backend: str, *args: Any) -> Tensor:
+    """Takes the arguments of `decode_pool` or `decode_tree`, whichever is named, in `spec`; returns `output`."""
     if _recorded(args[:8]):
-        return _Pool.apply(backend, *args)
-    _run_pool(backend, *args)
+        return _Decode.apply(name, backend, *args)
+    _run_decode(name, backend, *args)
     return args[7]

@@ -5,11 +5,21 @@ Its arithmetic is fp64 for fp64 inputs and fp32 otherwise. It reads `cu_seqlens`
 
 from qwen_gdn.kernels.reference.chunked import chunk_rule
 from qwen_gdn.kernels.reference.layer import mixer
-from qwen_gdn.kernels.reference.recurrent import decode_pool, recurrent_rule
+from qwen_gdn.kernels.reference.recurrent import decode_pool, decode_tree, recurrent_rule
 from qwen_gdn.kernels.reference.rowwise import chunk_cumsum, group_reduce, norm
 from qwen_gdn.kernels.spec import Request
 
-__all__ = ["chunk_cumsum", "chunk_rule", "decline", "decode_pool", "group_reduce", "mixer", "norm", "recurrent_rule"]
+__all__ = [
+    "chunk_cumsum",
+    "chunk_rule",
+    "decline",
+    "decode_pool",
+    "decode_tree",
+    "group_reduce",
+    "mixer",
+    "norm",
+    "recurrent_rule",
+]
 
 
 def decline(request: Request) -> str | None:

@@ -24,6 +24,7 @@ _MODULES = {
     "mixer_step": "mixer",
     "recurrent_rule": "recurrent",
     "decode_pool": "recurrent",
+    "decode_tree": "recurrent",
     "norm_forward": "norm",
     "norm_backward": "norm",
     "chunk_cumsum": "cumsum",

@@ -2,7 +2,8 @@
 
     S <- exp(g) S;    u = beta (v - S^T k);    S <- S + k u^T;    o = scale S^T q
 
-It serves the recurrent rule, the mixer's one-token step and the slot pool, whose states it updates in place.
+It serves the recurrent rule, the mixer's one-token step and the slot pool, whose states it updates in place. In a draft
+tree each token reads its parent's slot and writes its own.
 """
 
 import triton
@@ -14,13 +15,13 @@ from qwen_gdn.kernels.triton.operands import Operands, gates_of, mixed_operands,
 from qwen_gdn.kernels.triton.runtime import cdiv, launch
 from qwen_gdn.kernels.triton.sequences import SIZES, find_sequence, sequences_of
 
+_POOL = ["slots", "pool_size", "parents", "accepted", "width"]
 
-@triton.jit(
-    do_not_specialize=["decay", "write", "A_log", "dt_bias", "has_initial", "wants_final", "slots", "pool_size", *SIZES]
-)
+
+@triton.jit(do_not_specialize=["decay", "write", "A_log", "dt_bias", "has_initial", "wants_final", *_POOL, *SIZES])
 def _recurrent(
     q, k, v, decay, write, A_log, dt_bias, beta_scale, scale, o, initial, has_initial, final, wants_final,
-    slots, pool_size, slot_stride, cu, sequences, tokens, length,
+    slots, pool_size, slot_stride, parents, accepted, width, cu, sequences, tokens, length,
     HK: tl.constexpr, HV: tl.constexpr, K: tl.constexpr, V: tl.constexpr, BK: tl.constexpr, BV: tl.constexpr,
     Q_STRIDE: tl.constexpr, K_STRIDE: tl.constexpr, V_STRIDE: tl.constexpr,
     DECAY_STRIDE: tl.constexpr, WRITE_STRIDE: tl.constexpr, L2NORM: tl.constexpr, V_FIRST: tl.constexpr,
@@ -34,16 +35,25 @@ def _recurrent(
 
     slot = n.to(tl.int64)
     exists = k_exists & v_exists
-    if slots is not None:
+    if parents is not None:
+        count = tl.minimum(count, width)
+    elif slots is not None:
         slot = tl.load(slots + n).to(tl.int64)
         in_pool = (slot >= 0) & (slot < pool_size)
         exists &= in_pool
-    entries = slot * slot_stride + head * (K * V) + (vs * K + ks if V_FIRST else ks * V + vs)
+    within_slot = head * (K * V) + (vs * K + ks if V_FIRST else ks * V + vs)
+    entries = slot * slot_stride + within_slot
     state = tl.load(initial + entries, mask=exists & (has_initial != 0), other=0.0).to(tl.float32)
 
     key_columns = head // (HV // HK) * K + ks
     for i in range(count):
         token = start + i
+        if parents is not None:
+            tree = n.to(tl.int64) * width
+            column = tl.where(i == 0, tl.load(accepted + n).to(tl.int64) - 1, tl.load(parents + tree + i))
+            source = tl.load(slots + tree + tl.minimum(tl.maximum(column, 0), width - 1)).to(tl.int64)
+            known = exists & (source >= 0) & (source < pool_size)
+            state = tl.load(final + source * slot_stride + within_slot, mask=known, other=0.0).to(tl.float32)
         query = tl.load(q + token * Q_STRIDE + key_columns, mask=k_exists, other=0.0).to(tl.float32)
         key = tl.load(k + token * K_STRIDE + key_columns, mask=k_exists, other=0.0).to(tl.float32)
         value = tl.load(v + token * V_STRIDE + head * V + vs, mask=v_exists, other=0.0).to(tl.float32)
@@ -57,19 +67,28 @@ def _recurrent(
         state *= tl.exp(g)
         state += key * (beta * (value - tl.sum(state * key, 0, keep_dims=True)))
         out = tl.sum(state * query, 0, keep_dims=True) * scale
-        if slots is not None:
+        if parents is not None:
+            target = tl.load(slots + tree + i).to(tl.int64)
+            kept = exists & (target >= 0) & (target < pool_size)
+            tl.store(final + target * slot_stride + within_slot, state.to(final.dtype.element_ty), mask=kept)
+            tl.debug_barrier()  # another thread may load what this one stored
+        elif slots is not None:
             out = tl.where(in_pool, out, 0.0)
         tl.store(o + (token * HV + head) * V + vs, out.to(o.dtype.element_ty), mask=v_exists)
     tl.store(final + entries, state.to(final.dtype.element_ty), mask=exists & (wants_final != 0))
 
 
-def _run(ops: Operands, o: Tensor, initial: Tensor | None, final: Tensor, slots: Tensor | None, v_first: bool) -> None:
+def _run(
+    ops: Operands, o: Tensor, initial: Tensor | None, final: Tensor, slots: Tensor | None, v_first: bool,
+    tree: tuple[Tensor | None, Tensor | None, int] = (None, None, 0),
+) -> None:  # fmt: skip
     heads, size = ops.layout["HV"], ops.layout["K"] * ops.layout["V"]
     launch(
         _recurrent, ops.sequences.sequences * heads * cdiv(ops.layout["V"], ops.settings.recurrent["BV"]),
         ops.q, ops.k, ops.v, *ops.gates.arguments, ops.scale, o,
-        final if initial is None else initial, int(initial is not None), final, int(final.ndim == 4),
-        slots, final.shape[0], heads * size if slots is None else final.stride(0), *ops.sequences,
+        final if initial is None else initial, int(initial is not None),
+        final, int(final.ndim == 4 and tree[0] is None),
+        slots, final.shape[0], heads * size if slots is None else final.stride(0), *tree, *ops.sequences,
         L2NORM=ops.l2norm, V_FIRST=v_first, **ops.layout, **ops.gates.strides, **ops.settings.recurrent,
     )  # fmt: skip
 
@@ -103,5 +122,21 @@ def decode_pool(
     ops = mixed_operands(mixed, heads, key_dim, value_dim, gates_of(a, b, A_log, dt_bias), sequences, scale, l2norm)
     o = output if output.is_contiguous() else output.new_empty(output.shape)
     _run(ops, o, state, state, state_indices.contiguous(), v_first=True)
+    if o is not output:
+        output.copy_(o)
+
+
+def decode_tree(
+    mixed_qkv: Tensor, a: Tensor, b: Tensor, A_log: Tensor, dt_bias: Tensor,
+    state: Tensor, state_indices: Tensor, output: Tensor,
+    parent_ids: Tensor, num_accepted_tokens: Tensor, cu_seqlens: Tensor, scale: float, l2norm: bool,
+) -> None:  # fmt: skip
+    """See `spec`."""
+    mixed = mixed_qkv.unsqueeze(0)
+    heads, value_dim, key_dim = map(int, state.shape[1:])
+    sequences = sequences_of(mixed, cu_seqlens)
+    ops = mixed_operands(mixed, heads, key_dim, value_dim, gates_of(a, b, A_log, dt_bias), sequences, scale, l2norm)
+    o, tree = output.contiguous(), (parent_ids.contiguous(), num_accepted_tokens.contiguous(), parent_ids.shape[1])
+    _run(ops, o, None, state, state_indices.contiguous(), True, tree)
     if o is not output:
         output.copy_(o)
