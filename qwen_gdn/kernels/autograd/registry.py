@@ -10,11 +10,26 @@ from qwen_gdn.kernels import dispatch
 # The plain Library API: torch.library.custom_op costs several times as much a call, and imports Dynamo.
 _library = torch.library.Library("qwen_gdn", "DEF")
 
+_PLAIN = frozenset([torch.Tensor, torch.nn.Parameter, type(None), bool, int, float, str, list])
+
+
+def _watched(args: tuple[Any, ...]) -> bool:
+    """Whether anything needs to see a call as an op: a compiler, a profiler, a mode or a tensor subclass."""
+    return bool(
+        torch.compiler.is_compiling()
+        or not _PLAIN.issuperset(map(type, args))
+        or torch._C._len_torch_dispatch_stack()
+        or torch._C._are_functorch_transforms_active()
+        or torch._C._autograd._profiler_enabled()
+        or torch._C._is_tracing()
+    )
+
 
 def register(name: str, arguments: str, returns: str = "Tensor[]") -> Callable[..., Any]:
     """Defines the op `name(backend, *arguments)`, which calls the function of that name in the back end.
 
-    Its shape function is that same function under `tracing()`, where it allocates but launches nothing.
+    Its shape function is that same function under `tracing()`, where it allocates but launches nothing. A call
+    that nothing watches skips torch's dispatcher, which takes longer than a short kernel.
     """
 
     def run(backend: str, *args: Any) -> Any:
@@ -27,4 +42,9 @@ def register(name: str, arguments: str, returns: str = "Tensor[]") -> Callable[.
     _library.define(f"{name}(str backend, {arguments}) -> {returns}")
     _library.impl(name, run, "CompositeExplicitAutograd")
     torch.library.register_fake(f"qwen_gdn::{name}", trace, lib=_library)
-    return getattr(torch.ops.qwen_gdn, name).default
+    op = getattr(torch.ops.qwen_gdn, name).default
+
+    def call(*args: Any) -> Any:
+        return op(*args) if _watched(args) else run(*args)
+
+    return call

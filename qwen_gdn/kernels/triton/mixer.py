@@ -12,6 +12,7 @@ from qwen_gdn.kernels.triton.gate_grads import gate_grads
 from qwen_gdn.kernels.triton.gated_norm import gated_norm, gated_norm_backward
 from qwen_gdn.kernels.triton.operands import Gates, Operands, gates_of, mixed_operands
 from qwen_gdn.kernels.triton.parameter_grads import parameter_grads
+from qwen_gdn.kernels.triton.plans import planned
 from qwen_gdn.kernels.triton.prepare import prepare
 from qwen_gdn.kernels.triton.recurrent import recur
 from qwen_gdn.kernels.triton.scan import scan, scan_backward
@@ -22,6 +23,7 @@ def _operands(qkv: Tensor, z: Tensor, gates: Gates, cu_seqlens: Tensor | None, k
     return mixed_operands(qkv, z.shape[2], key_dim, z.shape[3], gates, sequences_of(qkv, cu_seqlens), 1.0, False)
 
 
+@planned
 def mixer_forward(
     x: Tensor, z: Tensor, a: Tensor, b: Tensor, conv_weight: Tensor, A_log: Tensor, dt_bias: Tensor,
     norm_weight: Tensor, conv_state: Tensor | None, initial_state: Tensor | None, cu_seqlens: Tensor | None,
@@ -35,6 +37,7 @@ def mixer_forward(
     return [gated_norm(ops, o, z, norm_weight, eps * key_dim, gate), new_conv_state, state, qkv, o]
 
 
+@planned
 def mixer_step(
     x: Tensor, z: Tensor, a: Tensor, b: Tensor, conv_weight: Tensor, A_log: Tensor, dt_bias: Tensor,
     norm_weight: Tensor, conv_state: Tensor | None, initial_state: Tensor | None, cu_seqlens: Tensor | None,
@@ -47,6 +50,7 @@ def mixer_step(
     return [gated_norm(ops, o, z, norm_weight, eps * key_dim, gate), new_conv_state, state]
 
 
+@planned
 def mixer_backward(
     dy: Tensor, dconv_state: Tensor | None, dstate: Tensor | None, kept: list[Tensor],
     x: Tensor, z: Tensor, a: Tensor, b: Tensor, conv_weight: Tensor, A_log: Tensor, dt_bias: Tensor,

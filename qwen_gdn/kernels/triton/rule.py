@@ -8,6 +8,7 @@ from qwen_gdn.kernels.triton.gate_grads import gate_grads
 from qwen_gdn.kernels.triton.l2norm import l2norm as normalise
 from qwen_gdn.kernels.triton.l2norm import l2norm_backward_
 from qwen_gdn.kernels.triton.operands import Operands, gates_of, operands_of
+from qwen_gdn.kernels.triton.plans import planned
 from qwen_gdn.kernels.triton.prepare import prepare
 from qwen_gdn.kernels.triton.scan import scan, scan_backward
 from qwen_gdn.kernels.triton.sequences import sequences_of
@@ -21,6 +22,7 @@ def _operands(
     return operands_of(q, k, v, gates_of(g, beta), sequences_of(v, cu_seqlens), scale, l2norm)
 
 
+@planned
 def rule_forward(
     q: Tensor, k: Tensor, v: Tensor, g: Tensor, beta: Tensor, initial_state: Tensor | None,
     cu_seqlens: Tensor | None, scale: float, l2norm: bool, final: bool,
@@ -30,6 +32,7 @@ def rule_forward(
     return [*scan(ops, prepare(ops), initial_state, final)]
 
 
+@planned
 def rule_backward(
     do: Tensor, dstate: Tensor | None, kept: list[Tensor],
     q: Tensor, k: Tensor, v: Tensor, g: Tensor, beta: Tensor, initial_state: Tensor | None,

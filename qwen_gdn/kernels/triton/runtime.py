@@ -3,14 +3,26 @@
 import contextlib
 import contextvars
 from collections.abc import Callable, Iterator
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 
 Observer = Callable[[Any, tuple[Any, ...], dict[str, Any]], None]
+Variant = Callable[[int, list[Any]], None]  # takes the programs, and the arguments with addresses for tensors
 
+
+class Launch(NamedTuple):
+    """The arguments of one `launch`."""
+
+    kernel: Any
+    programs: int
+    args: tuple[Any, ...]
+    constants: dict[str, Any]
+
+
+_log: contextvars.ContextVar[list[Launch] | None] = contextvars.ContextVar("log", default=None)
 _observer: contextvars.ContextVar[Observer | None] = contextvars.ContextVar("observer", default=None)
-_variants: dict[tuple[Any, ...], tuple[Any, Callable[..., None], list[Any]]] = {}
+_variants: dict[tuple[Any, ...], Variant] = {}
 
 
 @contextlib.contextmanager
@@ -23,6 +35,22 @@ def tracing(observer: Observer = lambda kernel, args, constants: None) -> Iterat
         _observer.reset(token)
 
 
+def is_tracing() -> bool:
+    """Whether launches go to an observer."""
+    return _observer.get() is not None
+
+
+@contextlib.contextmanager
+def logged() -> Iterator[list[Launch]]:
+    """Lists the launches that reach the device."""
+    launches: list[Launch] = []
+    token = _log.set(launches)
+    try:
+        yield launches
+    finally:
+        _log.reset(token)
+
+
 def launch(kernel: Any, programs: int, *args: Any, **constants: Any) -> None:
     """Runs `programs` programs on the device of `args[0]`. Grids have one axis, as the others stop at 65,535.
 
@@ -32,6 +60,8 @@ def launch(kernel: Any, programs: int, *args: Any, **constants: Any) -> None:
     if observer is not None:
         observer(kernel, args, constants)
     elif programs > 0:
+        if (log := _log.get()) is not None:
+            log.append(Launch(kernel, programs, args, constants))
         index = args[0].get_device()
         if index < 0:
             _through_triton(kernel, programs, args, constants)
@@ -46,11 +76,8 @@ def _through_triton(kernel: Any, programs: int, args: tuple[Any, ...], constants
     return kernel.run(*args, grid=(programs,), warmup=False, enable_fp_fusion=True, **constants)
 
 
-def _launch_compiled(kernel: Any, programs: int, index: int, args: tuple[Any, ...], constants: dict[str, Any]) -> None:
-    """Triton finds each variant once. Its search takes longer than a short kernel, so later calls skip it.
-
-    The key holds all that Triton specialises on. Those calls also skip Triton's launch hooks.
-    """
+def _specialise(kernel: Any, index: int, args: tuple[Any, ...], constants: dict[str, Any]) -> tuple[tuple, list]:
+    """All that Triton specialises on, and `args` with addresses in place of tensors."""
     key, values = [id(kernel), index, *constants, *constants.values()], []
     for arg in args:
         kind = type(arg)
@@ -62,15 +89,33 @@ def _launch_compiled(kernel: Any, programs: int, index: int, args: tuple[Any, ..
             dtype, arg = arg.dtype, arg.data_ptr()
             key.append((dtype, arg % 16 == 0))
         values.append(arg)
-    variant = _variants.get(known := tuple(key))
-    if variant is None:
-        compiled = _through_triton(kernel, programs, args, constants)
-        rest = [constants[name] for name in kernel.arg_names[len(args) :]]
-        _variants[known] = compiled, compiled.run, rest
-    else:
-        compiled, run, rest = variant
-        stream = torch._C._cuda_getCurrentRawStream(index)
+    return tuple(key), values
+
+
+def _launch_compiled(kernel: Any, programs: int, index: int, args: tuple[Any, ...], constants: dict[str, Any]) -> None:
+    """Triton finds each variant once. Its search takes longer than a short kernel, so later calls skip it.
+
+    Those calls also skip Triton's launch hooks.
+    """
+    key, values = _specialise(kernel, index, args, constants)
+    variant = _variants.get(key)
+    if variant is not None:
+        variant(programs, values)
+        return
+    compiled = _through_triton(kernel, programs, args, constants)
+    run, stream_of = compiled.run, torch._C._cuda_getCurrentRawStream
+    rest = [constants[name] for name in kernel.arg_names[len(args) :]]
+
+    def launch_variant(programs: int, values: list[Any]) -> None:
+        stream = stream_of(index)
         run(programs, 1, 1, stream, compiled.function, compiled.packed_metadata, None, None, None, *values, *rest)
+
+    _variants[key] = launch_variant
+
+
+def variant_of(done: Launch) -> Variant:
+    """The compiled kernel of a launch that has run. Its device must be current when it is called."""
+    return _variants[_specialise(done.kernel, done.args[0].get_device(), done.args, done.constants)[0]]
 
 
 def cdiv(count: int, size: int) -> int:

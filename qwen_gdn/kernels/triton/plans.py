@@ -1,0 +1,159 @@
+"""Repeats a function's allocations and launches without its Python, which outlasts the kernels on a short input.
+
+What a function of this back end does follows from its arguments' shapes, strides, dtypes and alignment. The second
+call with one such signature is watched. If it only allocates, takes views and launches, later calls follow its plan:
+allocate the results and one workspace, fill in the addresses, launch.
+"""
+
+import functools
+from collections.abc import Callable
+from typing import Any, NamedTuple, TypeVar, cast
+
+import torch
+from torch import Tensor
+from torch.utils._python_dispatch import TorchDispatchMode
+
+from qwen_gdn.kernels.triton import runtime
+
+_Function = TypeVar("_Function", bound=Callable[..., list[Tensor]])
+
+_LARGEST = 2**26  # elements of the first argument. A workspace reuses no memory, and long kernels hide the host.
+_MOST_SIGNATURES = 512
+_ALIGNMENT = 512  # that of torch's allocator
+_ALLOCATORS = (torch.ops.aten.empty, torch.ops.aten.empty_like, torch.ops.aten.new_empty)
+
+
+class _Step(NamedTuple):
+    variant: runtime.Variant
+    programs: int
+    values: list[Any]
+    addresses: list[tuple[int, int, int]]  # (place in `values`, buffer, offset in bytes)
+
+
+class _Plan(NamedTuple):
+    """Its buffers are the arguments, then the results, then the workspace."""
+
+    allocations: list[tuple[torch.Size | tuple[int], tuple[int, ...], torch.dtype]]
+    steps: list[_Step]
+
+    def follow(self, device: torch.device, buffers: list[int]) -> list[Tensor]:
+        made = [torch.empty_strided(size, stride, dtype=kind, device=device) for size, stride, kind in self.allocations]
+        buffers += [tensor.data_ptr() for tensor in made]
+        for variant, programs, template, addresses in self.steps:
+            values = template.copy()
+            for place, buffer, offset in addresses:
+                values[place] = buffers[buffer] + offset
+            variant(programs, values)
+        return made[:-1]
+
+
+class _Watch(TorchDispatchMode):
+    """Traces every tensor back to an argument or an allocation, its root."""
+
+    def __init__(self, arguments: list[Tensor]) -> None:
+        super().__init__()
+        self.roots = {id(tensor): tensor for tensor in arguments}
+        self.views: list[Tensor] = []  # held, so that no id is used twice
+        self.computed = False
+
+    @classmethod
+    def _should_skip_dynamo(cls) -> bool:
+        return False  # the default imports Dynamo
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        result = func(*args, **(kwargs or {}))
+        for tensor in result if isinstance(result, (list, tuple)) else [result]:
+            if func.overloadpacket in _ALLOCATORS:
+                self.roots[id(tensor)] = tensor
+            elif func.is_view and id(args[0]) in self.roots and torch._C._is_alias_of(tensor, args[0]):
+                self.roots[id(tensor)] = self.roots[id(args[0])]
+                self.views.append(tensor)
+            else:
+                self.computed = True
+        return result
+
+
+def _make_plan(
+    watch: _Watch, arguments: list[Tensor], launches: list[runtime.Launch], results: list[Tensor]
+) -> _Plan | None:
+    launched = [arg for launch in launches for arg in launch.args if isinstance(arg, Tensor)]
+    if watch.computed or any(id(tensor) not in watch.roots for tensor in (*launched, *results)):
+        return None
+    places = {id(tensor): (buffer, 0) for buffer, tensor in enumerate(arguments)}
+    for result in results:
+        root = watch.roots[id(result)]
+        if id(root) in places or result.nbytes != root.nbytes:
+            return None
+        places[id(root)] = len(places), 0
+    workspace, size, steps = len(places), 0, []
+    for launch in launches:
+        values, addresses = list(launch.args), []
+        for place, arg in enumerate(launch.args):
+            if isinstance(arg, Tensor):
+                root = watch.roots[id(arg)]
+                if id(root) not in places:
+                    places[id(root)] = workspace, size
+                    size += runtime.cdiv(root.nbytes, _ALIGNMENT) * _ALIGNMENT
+                buffer, start = places[id(root)]
+                values[place] = None
+                addresses.append((place, buffer, start + (arg.data_ptr() - root.data_ptr() if arg.numel() else 0)))
+        steps.append(_Step(runtime.variant_of(launch), launch.programs, values, addresses))
+    layouts = [(result.shape, result.stride(), result.dtype) for result in results]
+    return _Plan([*layouts, ((size,), (1,), torch.uint8)], steps)
+
+
+def _watch(function: Callable[..., list[Tensor]], args: tuple[Any, ...]) -> tuple[list[Tensor], _Plan | None]:
+    arguments: list[Tensor] = []
+
+    def apart(arg: Any) -> Any:
+        """One tensor may be given twice in this call, and not in the next."""
+        if isinstance(arg, Tensor):
+            arguments.append(arg := arg.detach())
+        return [apart(part) for part in arg] if isinstance(arg, list) else arg
+
+    separate = apart(list(args))
+    with runtime.logged() as launches, _Watch(arguments) as watch:
+        results = function(*separate)
+    return results, _make_plan(watch, arguments, launches, results)
+
+
+def _describe(args: Any, signature: list[Any], buffers: list[int]) -> None:
+    for arg in args:
+        if isinstance(arg, Tensor):
+            buffers.append(address := arg.data_ptr())
+            signature += arg.shape, arg.stride(), arg.dtype, address % 16
+        elif type(arg) is list:
+            _describe(arg, signature, buffers)
+        else:
+            signature.append(arg)
+
+
+def _may_plan(first: Tensor) -> bool:
+    if runtime.is_tracing() or not first.is_cuda:
+        return False
+    return first.get_device() == torch._C._cuda_getDevice() and 0 < first.numel() <= _LARGEST
+
+
+def planned(function: _Function) -> _Function:
+    """For a function whose first argument is a tensor, and which returns a list of new tensors."""
+    seen: set[tuple[Any, ...]] = set()
+    plans: dict[tuple[Any, ...], _Plan | None] = {}
+
+    @functools.wraps(function)
+    def call(*args: Any) -> list[Tensor]:
+        if not _may_plan(args[0]):
+            return function(*args)
+        device, buffers = args[0].device, list[int]()
+        _describe(args, parts := [device], buffers)
+        if (plan := plans.get(signature := tuple(parts))) is not None:
+            return plan.follow(device, buffers)
+        if signature in seen and signature not in plans:
+            results, plans[signature] = _watch(function, args)
+            return results
+        if len(seen) >= _MOST_SIGNATURES:
+            seen.clear()
+            plans.clear()
+        seen.add(signature)
+        return function(*args)
+
+    return cast(_Function, call)
