@@ -15,18 +15,20 @@ BACK_END = {"kernels.varlen", "kernels.launch", "kernels.spec"}
 # All of ours that each room may import, besides itself. "" is the top of the package, "kernels" its public ops.
 ALLOWED = {
     "": {"conversion", "modeling", "patching", "report"},
+    "__main__": {"cli"},
     "cli": {"", "conversion", "finetuning", "modeling", "report", "kernels", "kernels.dispatch", "kernels.spec"},
     "finetuning": {"conversion", "modeling"},
     "conversion": {"modeling"},
     "patching": {"modeling"},
     "report": {"modeling", "kernels.dispatch", "kernels.spec"},
-    "modeling": {"kernels", "kernels.spec"},
+    "modeling": {"kernels", "kernels.dispatch", "kernels.spec", "kernels.step"},
     "kernels": {"kernels.ops", "kernels.varlen"},
     "kernels.ops": {"kernels.autograd", "kernels.dispatch", "kernels.spec"},
     "kernels.autograd": {"kernels.dispatch", "kernels.spec"},
     "kernels.dispatch": {"kernels.reference", "kernels.triton", "kernels.sm70", "kernels.spec"},
     "kernels.reference": {"kernels.spec"},  # an indexing bug shared with the kernels would pass every comparison
     "kernels.triton": BACK_END,
+    "kernels.step": {"kernels.triton", "kernels.launch"},
     "kernels.sm70": BACK_END,
     "kernels.varlen": {"kernels.spec"},
     "kernels.launch": {"kernels.spec"},
