@@ -9,6 +9,8 @@ from torch import nn
 
 from qwen_gdn.kernels.dispatch import explain
 from qwen_gdn.kernels.spec import Op, Request
+from qwen_gdn.modeling.backbone import Backbone
+from qwen_gdn.modeling.graphed.engine import engine_of
 from qwen_gdn.modeling.layers import GatedDeltaNet
 
 _PACKAGES = ("qwen-gdn", "torch", "transformers", "triton", "tilelang")
@@ -41,7 +43,17 @@ def describe(model: nn.Module | None = None) -> str:
     lines.append(summary)
     for setting in dict.fromkeys(map(_setting, ours)):
         lines += _back_ends(_MODEL_OPS, *setting)
+    lines += [_decoding(module) for module in model.modules() if isinstance(module, Backbone)]
     return "\n".join(lines)
+
+
+def _decoding(backbone: Backbone) -> str:
+    engine = engine_of(backbone)
+    if engine.obstacle:
+        return f"Decoding runs layer by layer, without a graph: {engine.obstacle}."
+    if engine.unfused:
+        return f"Decoding replays a CUDA graph of the model's modules, not the fused step: {engine.unfused}."
+    return "Decoding replays a CUDA graph of the fused step."
 
 
 def _version(package: str) -> str:

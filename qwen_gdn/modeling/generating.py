@@ -1,19 +1,83 @@
-"""What the stock `generate` needs from a model with a head in order to be exact and to avoid stalls."""
+"""What the stock `generate` needs from a model with a head in order to be exact, and its way into the graphed loop."""
 
+import contextlib
 from typing import Any
 
+import torch
 from torch import Tensor
+from transformers.generation import GenerateDecoderOnlyOutput
 from transformers.masking_utils import create_masks_for_generate
 
-from qwen_gdn.modeling.backbone import CACHE_KEYWORD
-from qwen_gdn.modeling.cache import StateLayer
+from qwen_gdn.modeling.backbone import CACHE_KEYWORD, Backbone
+from qwen_gdn.modeling.cache import StateLayer, open_cache
+from qwen_gdn.modeling.graphed.engine import ready_engine
+from qwen_gdn.modeling.graphed.loop import Loop
+from qwen_gdn.modeling.graphed.picking import read_course
+from qwen_gdn.modeling.graphed.pool import Layers
+from qwen_gdn.modeling.graphed.replay import drawing
+from qwen_gdn.modeling.graphed.survey import Snapshot, module_obstacle
 from qwen_gdn.modeling.swap import Mixin
+
+_STEPWISE_OUTPUTS = ("output_scores", "output_logits", "output_attentions", "output_hidden_states")
+_STEPWISE_METHODS = ("prepare_inputs_for_generation", "_update_model_kwargs_for_generation")
 
 
 class Generating(Mixin):
     """Overrides of `GenerationMixin`."""
 
     _is_stateful = False  # our cache can give back rejected draft tokens
+
+    def _sample(
+        self,
+        input_ids: Tensor,
+        logits_processor: Any,
+        stopping_criteria: Any,
+        generation_config: Any,
+        synced_gpus: bool = False,
+        streamer: Any = None,
+        **model_kwargs: Any,
+    ) -> Any:
+        config, cache = generation_config, model_kwargs.get(CACHE_KEYWORD)
+        loop = None
+        if not synced_gpus and model_kwargs.get("use_cache") and not _reads_each_step(config, model_kwargs):
+            loop = self._graphed_loop(input_ids, logits_processor, stopping_criteria, config, cache, streamer)
+        if loop is None:  # each one-token forward may still be a graph
+            with drawing() if config.do_sample else contextlib.nullcontext():
+                return super()._sample(
+                    input_ids, logits_processor, stopping_criteria, config, synced_gpus, streamer, **model_kwargs
+                )
+
+        outputs = self._prefill(input_ids, config, model_kwargs, is_first_iteration=True)
+        scores = logits_processor(input_ids, outputs.logits[:, -1].to(torch.float32, copy=True))
+        del outputs
+        with drawing():
+            first = scores.softmax(-1).multinomial(1) if config.do_sample else scores.argmax(-1, keepdim=True)
+        positions = model_kwargs["position_ids"][..., -1] + 1
+        positions = positions[-3:] if positions.ndim == 2 else positions  # of four axes, the first counts tokens
+        sequences = torch.cat([input_ids, first], 1)
+        sequences = loop.run(sequences, scores.shape[1], cache, positions, model_kwargs.get("attention_mask"))
+        if streamer is not None:
+            streamer.end()
+        if not config.return_dict_in_generate:
+            return sequences
+        return GenerateDecoderOnlyOutput(sequences=sequences, **{CACHE_KEYWORD: cache})
+
+    def _graphed_loop(
+        self, input_ids: Tensor, processors: Any, criteria: Any, config: Any, cache: Any, streamer: Any
+    ) -> Loop | None:
+        """None unless graphs can do all that the stock loop and the forwards above the backbone would."""
+        backbone = getattr(self.model, "language_model", self.model)
+        if not isinstance(backbone, Backbone) or any(map(module_obstacle, (self, self.model, backbone))):
+            return None
+        if any(name in vars(self) for name in _STEPWISE_METHODS):
+            return None
+        engine, head = ready_engine(backbone, input_ids.device), Snapshot([self.lm_head])
+        if engine is None or head.obstacle() or {head.tensors[0].device, backbone.norm.weight.device} != {input_ids.device}:
+            return None
+        if cache is not None:
+            open_cache(cache, backbone.config)
+        course = read_course(processors, criteria, config)
+        return Loop(engine, backbone, head, course, streamer) if course and Layers.of(cache) else None
 
     def _prefill(self, input_ids: Tensor, generation_config: Any, model_kwargs: dict, *args: Any, **kwargs: Any) -> Any:
         outputs = super()._prefill(input_ids, generation_config, model_kwargs, *args, **kwargs)
@@ -27,7 +91,8 @@ class Generating(Mixin):
 
     def _assisted_decoding(self, *args: Any, **kwargs: Any) -> Any:
         try:
-            return super()._assisted_decoding(*args, **kwargs)
+            with drawing():
+                return super()._assisted_decoding(*args, **kwargs)
         finally:  # a cache that went on recording would keep a state for every later step
             for layer in getattr(kwargs.get(CACHE_KEYWORD), "layers", ()):
                 if isinstance(layer, StateLayer):
@@ -40,3 +105,15 @@ class Generating(Mixin):
         if padding is not None and kwargs["inputs_embeds"].shape[1] == 1 and not padding[:, -1].all():
             masks["linear_attention"] = padding[:, -1:]
         return masks
+
+
+def _reads_each_step(config: Any, model_kwargs: dict[str, Any]) -> bool:
+    """Whether a call wants more of each step than its token, or steers it in a way that only the forward knows."""
+    mask, positions = model_kwargs.get("attention_mask"), model_kwargs.get("position_ids")
+    return bool(
+        config.is_assistant
+        or any(getattr(config, name) for name in _STEPWISE_OUTPUTS)
+        or (mask is not None and getattr(mask, "ndim", None) != 2)
+        or positions is None
+        or positions.is_floating_point()
+    )
