@@ -16,6 +16,7 @@ Every back end, without gradients:
                 parent_ids, num_accepted_tokens, cu_seqlens, scale, l2norm) -> None
     chunk_cumsum(g, cu_seqlens, chunk_size, reverse) -> Tensor
     group_reduce(buffer, groups) -> Tensor
+    softmax_loss(logits, labels, shares) -> each row's loss; with shares, the dense logits become their gradient
 
 The reference gives `chunk_rule`, `mixer` and `norm` as plain PyTorch, which autograd differentiates. A kernel back
 end gives a forward and a backward for each instead. A forward returns its results, then whatever its backward wants
@@ -33,6 +34,16 @@ for each floating input. In these lists an absent tensor is `absent(...)`, as a 
 `mixer_step` has the arguments of `mixer_forward` and returns [y, conv_state, state]: one token, no backward.
 A kernel back end's `recurrent_rule` also returns such a list. A norm's y is [B or 1, F, D or 1]: position s of S takes
 frame s // (S // F).
+
+A back end that serves `norm` also serves the decoder layer's steps of `ops/decoder.py`: the reference as `add_norm`,
+`gated` and `norm_rotate`, a kernel back end as these. A result in brackets is left out where it is not wanted.
+
+    add_norm_forward(x, update, weight, eps, dtype) -> [normed, (total)]
+    add_norm_backward(dnormed, dtotal, total, weight, eps, for_weight) -> [dx, (dweight)]
+    gated_forward(value, gate, silu) -> [out]
+    gated_backward(dout, value, gate, silu) -> [dvalue, dgate]
+    norm_rotate_forward(heads, weight, cos, signed_sin, eps) -> [out]
+    norm_rotate_backward(dout, <the forward's arguments>, for_weight) -> [dheads, (dweight)]
 """
 
 from typing import Literal, NamedTuple
@@ -41,6 +52,7 @@ import torch
 
 CONV_WIDTH = 4
 L2_EPS = 1e-6
+WIDEST_RESIDUAL = 8192
 GATES = ("silu", "sigmoid")
 KERNEL_DTYPES = (torch.bfloat16, torch.float16, torch.float32)
 
@@ -53,6 +65,7 @@ Op = Literal[
     "chunk_local_cumsum",
     "group_reduce_vector",
     "norm",
+    "fused_linear_cross_entropy",
 ]
 
 

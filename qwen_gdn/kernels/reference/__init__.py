@@ -4,12 +4,14 @@ Its arithmetic is fp64 for fp64 inputs and fp32 otherwise. It reads `cu_seqlens`
 """
 
 from qwen_gdn.kernels.reference.chunked import chunk_rule
+from qwen_gdn.kernels.reference.decoder import add_norm, gated, norm_rotate
 from qwen_gdn.kernels.reference.layer import mixer
+from qwen_gdn.kernels.reference.loss import softmax_loss
 from qwen_gdn.kernels.reference.recurrent import decode_pool, decode_tree, recurrent_rule
 from qwen_gdn.kernels.reference.rowwise import chunk_cumsum, group_reduce, norm
 from qwen_gdn.kernels.spec import Request
 
-__all__ = [
+__all__ = ["add_norm", "gated", "norm_rotate", "softmax_loss", 
     "chunk_cumsum",
     "chunk_rule",
     "decline",

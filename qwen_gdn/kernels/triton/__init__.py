@@ -27,6 +27,13 @@ _MODULES = {
     "decode_tree": "recurrent",
     "norm_forward": "norm",
     "norm_backward": "norm",
+    "add_norm_forward": "residual",
+    "add_norm_backward": "residual",
+    "gated_forward": "gating",
+    "gated_backward": "gating",
+    "norm_rotate_forward": "rotary",
+    "norm_rotate_backward": "rotary",
+    "softmax_loss": "loss",
     "chunk_cumsum": "cumsum",
     "group_reduce": "group_sum",
 }

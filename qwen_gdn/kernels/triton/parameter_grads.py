@@ -1,5 +1,6 @@
-"""Adds up the partial sums of the mixer's parameter gradients, in one launch; a program owns a few of their columns."""
+"""Adds up the partial sums of parameter gradients, the mixer's in one launch; a program owns a few of their columns."""
 
+import torch
 import triton
 import triton.language as tl
 from torch import Tensor
@@ -42,6 +43,23 @@ def _parameter_grads(
         taps, dconv = _column_sums(conv, conv_rows, block - NORM_BLOCKS - GATE_BLOCKS, 4 * CHANNELS, WIDE, TILE)
         place = taps % CHANNELS * 4 + taps // CHANNELS
         tl.store(dconv_weight + place, dconv.to(dconv_weight.dtype.element_ty), mask=taps < 4 * CHANNELS)
+
+
+@triton.jit(do_not_specialize=["rows"])
+def _sum_rows(partial, rows, out, WIDTH: tl.constexpr, COLUMNS: tl.constexpr, TILE: tl.constexpr):
+    columns, sums = _column_sums(partial, rows, tl.program_id(0), WIDTH, COLUMNS, TILE)
+    tl.store(out + columns, sums.to(out.dtype.element_ty), mask=columns < WIDTH)
+
+
+def sum_rows(partial: Tensor, dtype: torch.dtype) -> Tensor:
+    """The gradient of a norm's weight, from [_, D]."""
+    size = int(partial.shape[1])
+    out = partial.new_empty(size, dtype=dtype)
+    launch(
+        _sum_rows, cdiv(size, _NARROW), partial, partial.shape[0], out,
+        WIDTH=size, COLUMNS=_NARROW, TILE=_TILE, num_warps=4,
+    )  # fmt: skip
+    return out
 
 
 def parameter_grads(conv: Tensor, gate: Tensor, norm: Tensor, *parameters: Tensor) -> list[Tensor]:

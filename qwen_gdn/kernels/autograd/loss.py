@@ -1,0 +1,155 @@
+"""The head's three products over blocks of tokens, around a back end's `softmax_loss`.
+
+    logits = hidden weight^T      dlogits = share (softmax(logits) - onehot(label))
+    dhidden = dlogits weight      dweight = dlogits^T hidden
+
+A summed loss has the same share for every token, so its gradients are made in the forward, while a block's logits are at
+hand, and are kept in fp32 until the backward brings their factor. A loss for each token repeats the first product.
+"""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.autograd.function import once_differentiable
+
+from qwen_gdn.kernels import dispatch
+
+# About 4,096 tokens of Qwen's vocabulary: with fewer, dhidden has too few tiles to fill an H100.
+_BLOCK_BYTES = 2**31
+# The largest share. It lifts probabilities of one in a million into the range where fp16 has all its digits.
+_BOOST = 2.0**14
+
+_library = torch.library.Library("qwen_gdn", "FRAGMENT")
+_library.define(
+    "linear_cross_entropy(str backend, Tensor hidden, Tensor weight, Tensor labels, Tensor? shares, ScalarType dtype, "
+    "int ignore_index, bool for_hidden, bool for_weight) -> (Tensor, Tensor, Tensor)"
+)
+
+
+def _results(
+    backend: str, hidden: Tensor, weight: Tensor, labels: Tensor, shares: Tensor | None, dtype: torch.dtype,
+    ignore_index: int, for_hidden: bool, for_weight: bool,
+) -> tuple[Tensor, Tensor, Tensor]:  # fmt: skip
+    """Room for (each token's loss, dhidden, dweight). A gradient that is not wanted is empty."""
+    wide = torch.promote_types(dtype, torch.float32)
+    return (
+        hidden.new_zeros(labels.shape, dtype=wide),
+        hidden.new_zeros(hidden.shape if for_hidden else (0,), dtype=wide),
+        hidden.new_empty(weight.shape if for_weight else (0,), dtype=wide),
+    )
+
+
+def _by_blocks(
+    backend: str, hidden: Tensor, weight: Tensor, labels: Tensor, shares: Tensor | None, dtype: torch.dtype,
+    ignore_index: int, for_hidden: bool, for_weight: bool,
+) -> tuple[Tensor, Tensor, Tensor]:  # fmt: skip
+    losses, dhidden, dweight = _results(
+        backend, hidden, weight, labels, shares, dtype, ignore_index, for_hidden, for_weight
+    )
+    vocabulary, ignored = len(weight), labels == ignore_index
+    places = _places(labels, ignore_index, vocabulary)
+    if not len(places):
+        return losses, dhidden, dweight.zero_()
+    if shares is not None:
+        shares = shares.masked_fill(ignored, 0)
+    elif for_hidden or for_weight:
+        shares = ~ignored * _BOOST
+    labels, weight = labels.masked_fill(ignored, 0).long(), weight.to(dtype)
+    most = max(_BLOCK_BYTES // (vocabulary * dtype.itemsize), 1)
+    blocks = places.split(1 << (most.bit_length() - 1))
+    room = hidden.new_empty((len(blocks[0]), vocabulary), dtype=dtype)
+    for number, block in enumerate(blocks):
+        rows = hidden.index_select(0, block).to(dtype)
+        logits = torch.mm(rows, weight.T, out=room[: len(block)])
+        own = None if shares is None else shares.index_select(0, block)
+        losses.index_copy_(0, block, dispatch.load(backend).softmax_loss(logits, labels.index_select(0, block), own))
+        if for_hidden:
+            dhidden.index_copy_(0, block, _product(dhidden.new_empty(rows.shape), logits, weight, add=False))
+        if for_weight:
+            _product(dweight, logits.T, rows, add=number > 0)
+    return losses.masked_fill_(ignored, 0), dhidden, dweight
+
+
+def _places(labels: Tensor, ignore_index: int, vocabulary: int) -> Tensor:
+    """The rows to compute: those that count or, in a CUDA graph, which cannot depend on the labels, all."""
+    if labels.is_cuda and torch.cuda.is_current_stream_capturing():
+        return torch.arange(len(labels), device=labels.device)
+    values = labels.cpu()
+    places = (values != ignore_index).nonzero().squeeze(1)
+    values = values[places]
+    if len(wrong := values[(values < 0) | (values >= vocabulary)]):
+        raise ValueError(
+            f"labels holds {int(wrong[0])}, but each must be from 0 to {vocabulary - 1}, or ignore_index={ignore_index}."
+        )
+    return places.to(labels.device, non_blocking=True)
+
+
+def _product(out: Tensor, left: Tensor, right: Tensor, add: bool) -> Tensor:
+    """out = left right (+ out), with no rounding to the operands' dtype."""
+    if left.dtype != out.dtype and left.is_cuda and (left.dtype == torch.float16 or _has_bfloat16(left.device)):
+        return torch.addmm(out, left, right, out_dtype=out.dtype, beta=int(add), out=out)
+    return torch.addmm(out, left.to(out.dtype), right.to(out.dtype), beta=int(add), out=out)
+
+
+def _has_bfloat16(device: torch.device) -> bool:
+    return torch.cuda.get_device_capability(device) >= (8, 0)
+
+
+_library.impl("linear_cross_entropy", _by_blocks, "CompositeExplicitAutograd")
+torch.library.register_fake("qwen_gdn::linear_cross_entropy", _results, lib=_library)
+_compute = torch.ops.qwen_gdn.linear_cross_entropy.default
+
+
+def _scaled(grad: Tensor, factor: Tensor, dtype: torch.dtype) -> Tensor:
+    if torch.compiler.is_compiling():
+        return (grad * factor).to(dtype)
+    return torch.mul(grad, factor, out=torch.empty_like(grad, dtype=dtype))  # with no second copy in fp32
+
+
+class _Summed(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, backend: str, hidden: Tensor, weight: Tensor, labels: Tensor, *options: Any) -> Tensor:
+        losses, *grads = _compute(backend, hidden, weight, labels, None, *options)
+        ctx.save_for_backward(*grads)
+        ctx.dtypes, ctx.wanted = (hidden.dtype, weight.dtype), options[-2:]
+        return losses.sum()
+
+    @staticmethod
+    @once_differentiable
+    def backward(ctx: Any, dloss: Tensor) -> tuple[Tensor | None, ...]:
+        return _gradients(ctx, ctx.saved_tensors, dloss / _BOOST)
+
+
+class _EachToken(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, backend: str, hidden: Tensor, weight: Tensor, labels: Tensor, *options: Any) -> Tensor:
+        ctx.save_for_backward(hidden, weight, labels)
+        ctx.backend, ctx.options = backend, options
+        ctx.dtypes, ctx.wanted = (hidden.dtype, weight.dtype), options[-2:]
+        return _compute(backend, hidden, weight, labels, None, *options[:2], False, False)[0]
+
+    @staticmethod
+    @once_differentiable
+    def backward(ctx: Any, dlosses: Tensor) -> tuple[Tensor | None, ...]:
+        hidden, weight, labels = ctx.saved_tensors
+        sizes = torch.nn.functional.pad(dlosses.masked_fill(labels == ctx.options[1], 0).abs(), (0, 1), value=1e-30)
+        unit = sizes.max() / _BOOST
+        return _gradients(ctx, _compute(ctx.backend, hidden, weight, labels, dlosses / unit, *ctx.options)[1:], unit)
+
+
+def _gradients(ctx: Any, boosted: Any, factor: Tensor) -> tuple[Tensor | None, ...]:
+    parts = zip(boosted, ctx.dtypes, ctx.wanted, strict=True)
+    grads = [_scaled(grad, factor, dtype) if wanted else None for grad, dtype, wanted in parts]
+    return None, *grads, None, None, None, None, None
+
+
+def linear_cross_entropy(
+    backend: str, hidden: Tensor, weight: Tensor, labels: Tensor, dtype: torch.dtype, ignore_index: int, summed: bool
+) -> Tensor:
+    """The loss of each row of `hidden` [tokens, D], or their sum. The products read their operands in `dtype`."""
+    wanted = [torch.is_grad_enabled() and tensor.requires_grad for tensor in (hidden, weight)]
+    if any(wanted):
+        return (_Summed if summed else _EachToken).apply(backend, hidden, weight, labels, dtype, ignore_index, *wanted)
+    losses = _compute(backend, hidden, weight, labels, None, dtype, ignore_index, False, False)[0]
+    return losses.sum() if summed else losses

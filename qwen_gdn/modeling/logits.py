@@ -1,0 +1,99 @@
+"""Logits that are computed when they are first read. A training step that reads only the loss never pays for them."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+from torch.utils._pytree import tree_map_only
+
+_aten = torch.ops.aten
+
+
+class LazyLogits(Tensor):
+    """A tensor with no storage of its own, below autograd. Every op on it runs on its values.
+
+    Casts and copies stay lazy, since Accelerate and DistributedDataParallel make them of every output.
+    """
+
+    __torch_function__ = torch._C._disabled_torch_function_impl  # type: ignore[assignment]
+    _compute: Callable[[], Tensor] | None
+    _values: Tensor
+
+    @staticmethod
+    def __new__(cls, compute: Callable[[], Tensor], shape: Any, dtype: torch.dtype, device: torch.device) -> Any:
+        lazy = Tensor._make_wrapper_subclass(cls, shape, dtype=dtype, device=device)
+        lazy._compute = compute
+        return lazy
+
+    def _read(self) -> Tensor:
+        if self._compute is not None:
+            with torch.inference_mode(self.is_inference()), torch.no_grad(), torch.autocast(self.device.type, enabled=False):
+                self._values, self._compute = self._compute(), None
+        return self._values
+
+    @classmethod
+    def __torch_dispatch__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
+        first, options = args[0], kwargs or {}
+        if func in (_aten._to_copy.default, _aten.clone.default) and (compute := first._compute) is not None:
+            device = options.get("device") or first.device
+            if device.type == first.device.type and (device.index is not None or not first.is_cuda):
+                return cls(lambda: func(compute(), **options), first.shape, options.get("dtype") or first.dtype, device)
+        args, options = tree_map_only(cls, cls._read, (args, options))
+        result = func(*args, **options)
+        return first if result is args[0] and func._schema.is_mutable else result
+
+    # These reach the storage without an op.
+
+    def data_ptr(self) -> int:
+        return self._read().data_ptr()
+
+    def tolist(self) -> Any:
+        return self._read().tolist()
+
+    def numpy(self, *, force: bool = False) -> Any:
+        return self._read().detach().requires_grad_(self.requires_grad).numpy(force=force)
+
+    def __reduce_ex__(self, protocol: Any) -> Any:
+        return self._read().detach().requires_grad_(self.requires_grad).__reduce_ex__(protocol)
+
+    def __repr__(self) -> str:  # type: ignore[override]
+        return repr(self._read())
+
+
+class _Head(torch.autograd.Function):
+    """A linear layer, with the usual backward."""
+
+    @staticmethod
+    def forward(ctx: Any, hidden: Tensor, weight: Tensor, dtype: torch.dtype, changes: bool) -> Tensor:
+        ctx.save_for_backward(hidden, weight)
+        ctx.set_materialize_grads(False)
+        rows, kept = hidden.detach(), weight.detach().to(dtype, copy=changes)
+        version = None if kept.is_inference() else kept._version
+
+        def compute() -> Tensor:
+            if version is not None and kept._version != version:
+                raise RuntimeError(
+                    "The frozen lm_head was changed after the forward whose logits are being read. Read them earlier, "
+                    "or call model.set_return_logits(True)."
+                )
+            return F.linear(rows.to(dtype), kept)
+
+        return LazyLogits(compute, (*hidden.shape[:-1], len(weight)), dtype, hidden.device)
+
+    @staticmethod
+    def backward(ctx: Any, dlogits: Tensor | None) -> tuple[Tensor | None, ...]:
+        dhidden = dweight = None
+        if dlogits is not None:
+            hidden, weight = ctx.saved_tensors
+            if ctx.needs_input_grad[0]:
+                dhidden = dlogits @ weight.to(dlogits.dtype)
+            if ctx.needs_input_grad[1]:
+                dweight = dlogits.flatten(0, -2).T @ hidden.flatten(0, -2).to(dlogits.dtype)
+        return dhidden, dweight, None, None
+
+
+def lazy_logits(hidden: Tensor, weight: Tensor, dtype: torch.dtype, changes: bool) -> Tensor:
+    """hidden weight^T in `dtype`. A weight that `changes` is copied: logits may be read after the optimizer's step."""
+    return _Head.apply(hidden, weight, dtype, changes)
