@@ -14,6 +14,8 @@ from torch.nn.attention.varlen import varlen_attn
 from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS
 from transformers.models.qwen3_5.modeling_qwen3_5 import eager_attention_forward
 
+from qwen_gdn import kernels
+from qwen_gdn.modeling.layers import is_fusable_norm
 from qwen_gdn.modeling.layout import Layout, Spans
 from qwen_gdn.modeling.swap import Mixin
 
@@ -22,6 +24,7 @@ _GROUPED: dict[str, Any] = {"enable_gqa": True} if "enable_gqa" in inspect.signa
 _WITHOUT_CUDNN = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]
 _CUDNN_FIRST = [SDPBackend.CUDNN_ATTENTION, *_WITHOUT_CUDNN]
 _CUDNN_STEP = 1024
+_LOWER_RIGHT = 2  # among the memory-efficient kernel's masks
 
 
 class Attention(Mixin):
@@ -38,42 +41,52 @@ class Attention(Mixin):
     ) -> tuple[Tensor, Tensor | None]:
         if layout is None:
             return super().forward(hidden_states, position_embeddings, attention_mask, *unnamed, **kwargs)
-        rows, width, _ = hidden_states.shape
-        query, gate = self.q_proj(hidden_states).view(rows, width, -1, 2 * self.head_dim).chunk(2, dim=-1)
-        key = self.k_proj(hidden_states).view(rows, width, -1, self.head_dim)
-        value = self.v_proj(hidden_states).view(rows, width, -1, self.head_dim)
-        query = _rotate(self.q_norm(query), *position_embeddings)
-        key = _rotate(self.k_norm(key), *position_embeddings)
-        if query.dtype != value.dtype:  # under autocast the rotation is in fp32
+        shape, spans = hidden_states.shape[:2], layout.spans
+        query, gate = self.q_proj(hidden_states).view(*shape, -1, 2 * self.head_dim).chunk(2, dim=-1)
+        query = _norm_rotate(self.q_norm, query, *position_embeddings)
+        key = self.k_proj(hidden_states).view(*shape, -1, self.head_dim)
+        key = _norm_rotate(self.k_norm, key, *position_embeddings)
+        value = self.v_proj(hidden_states).view(*shape, -1, self.head_dim)
+        if query.dtype != value.dtype or key.dtype != value.dtype:  # an unfused rotation is in fp32 under autocast
             query, key = query.to(value.dtype), key.to(value.dtype)
 
-        keys, values = key.transpose(1, 2), value.transpose(1, 2)
-        if layout.cache is not None:
-            keys, values = layout.cache.update(keys, values, self.layer_idx)
+        def spread(part: Tensor) -> Tensor:
+            """As [B, heads, T, D], with the padding back in."""
+            if spans is not None and layout.compacted is not None:
+                part = spans.scatter(part.squeeze(0), *layout.compacted)
+            return part.transpose(1, 2)
+
         dropout, weights = self.attention_dropout if self.training else 0.0, None
-        implementation = self.config._attn_implementation
-        if layout.spans is not None and layout.attend_by_span:
-            output = _attend_by_span(query, key, value, layout.spans, self.scaling, dropout)
-        elif implementation == "sdpa" and attention_mask is None:
-            if width > 1 and keys.shape[2] > width:  # the first call on a static cache, whose tail is still empty
-                keys, values = keys[:, :, :width], values[:, :, :width]
-            output = _attend(query.transpose(1, 2), keys, values, self.scaling, dropout).transpose(1, 2)
+        if spans is not None and layout.attend_by_span:
+            if layout.cache is not None:
+                layout.cache.update(spread(key), spread(value), self.layer_idx)
+            dense = spans if layout.compacted is None else spans._replace(real=None)
+            output = _attend_by_span(query, key, value, dense, self.scaling, dropout)
         else:
+            keys, values = spread(key), spread(value)
+            if layout.cache is not None:
+                keys, values = layout.cache.update(keys, values, self.layer_idx)
+            output, weights = self._attend_rows(spread(query), keys, values, attention_mask, dropout, layout, kwargs)
+            if spans is not None and layout.compacted is not None:
+                output = spans.gather(output)[None]
+        return self.o_proj(kernels.decoder.gated(output, gate, False).flatten(2)), weights
+
+    def _attend_rows(
+        self, query: Tensor, keys: Tensor, values: Tensor, mask: Any, dropout: float, layout: Layout, options: dict
+    ) -> tuple[Tensor, Tensor | None]:
+        """From [B, heads, T, D] to [B, T, heads, D], and the attention weights if there are any."""
+        implementation, width = self.config._attn_implementation, query.shape[2]
+        if implementation != "sdpa" or mask is not None:
             attend = ALL_ATTENTION_FUNCTIONS.get_interface(implementation, eager_attention_forward)
-            for name in ("cache", "past_key_values"):  # the decoder layer passes its own, which is None
-                kwargs.pop(name, None)
+            for name in ("cache", "past_key_values"):  # a stock decoder layer passes its own, which is None
+                options.pop(name, None)
             with _sdpa_choice(query.device, cudnn=False):
-                output, weights = attend(
-                    self,
-                    query.transpose(1, 2),
-                    keys,
-                    values,
-                    attention_mask,
-                    dropout=dropout,
-                    scaling=self.scaling,
-                    **kwargs,
-                )
-        return self.o_proj((output * gate.sigmoid()).flatten(2)), weights
+                return attend(self, query, keys, values, mask, dropout=dropout, scaling=self.scaling, **options)
+        if width > 1 and layout.continues:
+            return _attend_after(query, keys, values, self.scaling, dropout).transpose(1, 2), None
+        if width > 1 and keys.shape[2] > width:  # the first call on a static cache, whose tail is still empty
+            keys, values = keys[:, :, :width], values[:, :, :width]
+        return _attend(query, keys, values, self.scaling, dropout).transpose(1, 2), None
 
 
 def rotation(cos: Tensor, sin: Tensor) -> tuple[Tensor, Tensor]:
@@ -82,8 +95,11 @@ def rotation(cos: Tensor, sin: Tensor) -> tuple[Tensor, Tensor]:
     return cos.unsqueeze(2), torch.cat((-first, second), dim=-1).unsqueeze(2)
 
 
-def _rotate(heads: Tensor, cos: Tensor, signed_sin: Tensor) -> Tensor:
+def _norm_rotate(norm: Any, heads: Tensor, cos: Tensor, signed_sin: Tensor) -> Tensor:
     size = cos.shape[-1]
+    if size and is_fusable_norm(norm) and not cos.requires_grad:
+        return kernels.decoder.norm_rotate(heads, norm.weight, cos, signed_sin, norm.eps)
+    heads = norm(heads)
     turning, still = heads.split([size, heads.shape[-1] - size], dim=-1)
     return torch.cat((torch.addcmul(turning * cos, turning.roll(size // 2, -1), signed_sin), still), dim=-1)
 
@@ -128,6 +144,36 @@ def _attend(query: Tensor, key: Tensor, value: Tensor, scale: float, dropout: fl
                 query, key, value, None, dropout, True, scale=scale, enable_gqa=grouped
             )
         return F.scaled_dot_product_attention(query, key, value, None, dropout, scale=scale, enable_gqa=grouped)
+
+
+def _attend_after(query: Tensor, key: Tensor, value: Tensor, scale: float, dropout: float) -> Tensor:
+    """Causal attention of the last T of S tokens, on [B, heads, T or S, D].
+
+    SDPA's `is_causal` means the first T. The fused kernels behind it can take the last, and need no T x S mask.
+    """
+    fused, width, length = _may_use_cudnn(query.device), query.shape[2], key.shape[2]
+    if fused and _has_flash(query.device, query.dtype, operator.index(query.shape[3])):
+        return torch.ops.aten._scaled_dot_product_flash_attention(query, key, value, dropout, True, scale=scale)[0]
+    if query.is_cuda:
+        key, value = (part.repeat_interleave(query.shape[1] // part.shape[1], dim=1) for part in (key, value))
+    if fused and not torch.compiler.is_compiling() and _has_efficient(query, key, value, dropout):
+        parts = (part.transpose(1, 2) for part in (query, key, value))
+        output = torch.ops.aten._efficient_attention_forward(
+            *parts, None, None, None, None, None, dropout, _LOWER_RIGHT, torch.is_grad_enabled(), scale=scale
+        )
+        return output[0].transpose(1, 2)
+    mask = torch.ones(width, length, dtype=torch.bool, device=query.device).tril(length - width)
+    with _sdpa_choice(query.device, cudnn=False):
+        return F.scaled_dot_product_attention(
+            query, key, value, mask, dropout, scale=scale, enable_gqa=not query.is_cuda
+        )
+
+
+def _has_efficient(query: Tensor, key: Tensor, value: Tensor, dropout: float) -> bool:
+    cuda = torch.backends.cuda
+    return query.is_cuda and cuda.can_use_efficient_attention(
+        cuda.SDPAParams(query, key, value, None, dropout, False, False)
+    )
 
 
 def _attend_by_span(query: Tensor, key: Tensor, value: Tensor, spans: Spans, scale: float, dropout: float) -> Tensor:

@@ -1,19 +1,22 @@
 """The text model's forward: cache, sequence boundaries and positions are settled here, once, for all the layers."""
 
+import contextlib
 import inspect
 import itertools
-from typing import Any
+from typing import Any, cast
 
 import torch
 from torch import Tensor
 from transformers import Cache, DynamicCache, StaticCache
 from transformers.masking_utils import create_causal_mask
 from transformers.modeling_outputs import BaseModelOutputWithPast, MoeModelOutputWithPast
-from transformers.utils.output_capturing import _CAN_RECORD_REGISTRY, capture_outputs
+from transformers.utils.output_capturing import _CAN_RECORD_REGISTRY, _active_collector, capture_outputs
 
 from qwen_gdn.modeling.attention import rotation
 from qwen_gdn.modeling.cache import open_cache
+from qwen_gdn.modeling.hooks import is_watched
 from qwen_gdn.modeling.layout import Layout, Spans, allowed, find_spans, real_tokens, sequences_in_mask
+from qwen_gdn.modeling.pieces import Repeatable
 from qwen_gdn.modeling.swap import Upstream
 
 # Transformers renamed this keyword, and the output field with it.
@@ -60,11 +63,6 @@ class Backbone(Upstream):
         cache = past_key_values if cache is None else cache
         recomputes = self.gradient_checkpointing and self.training and torch.is_grad_enabled()
         if cache is not None:
-            if recomputes:
-                raise ValueError(
-                    "A cache cannot be used while training with gradient checkpointing, which runs each layer twice. "
-                    "Pass no cache, or call model.gradient_checkpointing_disable()."
-                )
             open_cache(cache, config)
         past = 0 if cache is None else cache.get_seq_length()
         given_mask = attention_mask
@@ -92,10 +90,38 @@ class Backbone(Upstream):
         layout, mask = self._plan_attention(hidden, cache, past, spans, padding, ready_mask)
         if position_ids is None:
             position_ids = _default_positions(hidden, past, spans, padding)
-        tables = rotation(*self.rotary_emb(hidden, self._rotary_positions(position_ids, width, attention_mask)))
-        for layer in itertools.islice(self.layers, config.num_hidden_layers):
-            hidden = layer(hidden, position_embeddings=tables, attention_mask=mask, layout=layout, **kwargs)
-        return self.output_class(last_hidden_state=self.norm(hidden), **{CACHE_KEYWORD: cache})
+        positions = self._rotary_positions(position_ids, width, attention_mask)
+        if recomputes and cache is not None:
+            with contextlib.closing(Repeatable(cache)) as repeatable:
+                hidden = self.run_layers(
+                    hidden, positions, mask, layout._replace(cache=cast(Cache, repeatable)), **kwargs
+                )
+        else:
+            hidden = self.run_layers(hidden, positions, mask, layout, **kwargs)
+        return self.output_class(last_hidden_state=hidden, **{CACHE_KEYWORD: cache})
+
+    def run_layers(self, hidden: Tensor, positions: Tensor, mask: Any, layout: Layout, **kwargs: Any) -> Tensor:
+        """The decoder layers and the final norm, at `positions` [B, T] or [3, B, T]. Never waits for the device.
+
+        Padding goes round the layers, unless a hook in them may count on [B, T, ...].
+        """
+        if positions.ndim == 2 and self.rotary_axes:
+            positions = positions.expand(self.rotary_axes, -1, -1)
+        layers = list(itertools.islice(self.layers, self.config.num_hidden_layers))
+        spans, batch, (rows, width, _) = layout.spans, hidden, hidden.shape
+        if positions.shape[-2] not in (1, rows):
+            raise ValueError(f"position_ids has {positions.shape[-2]} rows, but the input has {rows}.")
+        cos, sin = rotation(*self.rotary_emb(hidden, positions))
+        real = None if spans is None or not spans.longest else spans.real
+        if spans is not None and real is not None and not any(is_watched(layer, depth=2) for layer in layers):
+            hidden, cos, sin = (spans.gather(x.expand(rows, *x.shape[1:]))[None] for x in (hidden, cos, sin))
+            layout = layout._replace(compacted=(rows, width))
+        for layer in layers:
+            hidden = layer(hidden, position_embeddings=(cos, sin), attention_mask=mask, layout=layout, **kwargs)
+        if spans is not None and layout.compacted is not None:
+            hidden = spans.restore(hidden, batch)
+            _restore_collected(spans, batch)
+        return self.norm(hidden)
 
     def _plan_attention(
         self, hidden: Tensor, cache: Cache | None, past: Any, spans: Spans | None, padding: Any, ready_mask: Any
@@ -111,8 +137,8 @@ class Backbone(Upstream):
         if self.config._attn_implementation == "sdpa" and not preallocated:
             if past == 0:
                 return Layout(cache, spans, attend_by_span=True), None
-            if padding is None and hidden.shape[1] == 1:
-                return Layout(cache, spans), None
+            if padding is None:
+                return Layout(cache, spans, continues=True), None
         mask = create_causal_mask(self.config, hidden, padding, **{CACHE_KEYWORD: cache})  # type: ignore[arg-type]
         return Layout(cache, spans), mask
 
@@ -123,15 +149,22 @@ class Backbone(Upstream):
             raise ValueError(
                 f"position_ids has shape {tuple(positions.shape)}, but the input has {width} tokens a row."
             )
-        if positions.ndim == 3:
-            return positions[1:] if positions.shape[0] == 4 else positions
-        return positions.expand(self.rotary_axes, -1, -1) if self.rotary_axes else positions
+        return positions[1:] if positions.ndim == 3 and positions.shape[0] == 4 else positions
 
 
 class MoeBackbone(Backbone):
     """Its output has a place for the router's logits."""
 
     output_class = MoeModelOutputWithPast
+
+
+def _restore_collected(spans: Spans, batch: Tensor) -> None:
+    """Puts the padding back into the hidden states and router logits that Transformers has noted for the output."""
+    collected = _active_collector.get() or {}
+    if states := collected.get("hidden_states"):
+        states[:] = [None if state is None else spans.restore(state, batch) for state in states]
+    if logits := collected.get("router_logits"):
+        logits[:] = [spans.scatter(layer, *batch.shape[:2]).flatten(0, 1) for layer in logits]
 
 
 def _read_mask(mask: Any, rows: int, width: int, past: Any) -> tuple[Tensor | None, Any, bool]:

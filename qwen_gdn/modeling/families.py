@@ -13,9 +13,10 @@ from transformers.models.qwen3_next import modeling_qwen3_next as qwen3_next
 
 from qwen_gdn.modeling.attention import Attention
 from qwen_gdn.modeling.backbone import Backbone, MoeBackbone
+from qwen_gdn.modeling.decoder import MLP, DecoderLayer
 from qwen_gdn.modeling.fronts import QwenGDNForCausalLM, QwenGDNForConditionalGeneration, QwenGDNModel
 from qwen_gdn.modeling.layers import GatedDeltaNet, InterleavedGatedDeltaNet, RMSNorm
-from qwen_gdn.modeling.swap import replaces_stock
+from qwen_gdn.modeling.swap import replaces_stock, speeds_up
 
 # Qwen3.5 and Qwen3.6, dense
 
@@ -32,6 +33,16 @@ class Qwen3_5GatedDeltaNet(GatedDeltaNet, dense.Qwen3_5GatedDeltaNet):
 
 @replaces_stock
 class Qwen3_5Attention(Attention, dense.Qwen3_5Attention):
+    pass
+
+
+@speeds_up
+class Qwen3_5MLP(MLP, dense.Qwen3_5MLP):
+    pass
+
+
+@speeds_up
+class Qwen3_5DecoderLayer(DecoderLayer, dense.Qwen3_5DecoderLayer):
     pass
 
 
@@ -76,6 +87,16 @@ class Qwen3_5MoeAttention(Attention, moe.Qwen3_5MoeAttention):
     pass
 
 
+@speeds_up
+class Qwen3_5MoeMLP(MLP, moe.Qwen3_5MoeMLP):
+    pass
+
+
+@speeds_up
+class Qwen3_5MoeDecoderLayer(DecoderLayer, moe.Qwen3_5MoeDecoderLayer):
+    pass
+
+
 @replaces_stock
 class Qwen3_5MoeTextModel(MoeBackbone, moe.Qwen3_5MoeTextModel):
     pass
@@ -114,6 +135,16 @@ class Qwen3NextGatedDeltaNet(InterleavedGatedDeltaNet, qwen3_next.Qwen3NextGated
 
 @replaces_stock
 class Qwen3NextAttention(Attention, qwen3_next.Qwen3NextAttention):
+    pass
+
+
+@speeds_up
+class Qwen3NextMLP(MLP, qwen3_next.Qwen3NextMLP):
+    pass
+
+
+@speeds_up
+class Qwen3NextDecoderLayer(DecoderLayer, qwen3_next.Qwen3NextDecoderLayer):
     pass
 
 

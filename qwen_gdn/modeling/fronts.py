@@ -5,13 +5,15 @@ from collections.abc import Callable
 from typing import Any, ClassVar
 
 from torch import Tensor, nn
-from transformers import PreTrainedConfig, PreTrainedModel
+from transformers import Cache, PreTrainedConfig, PreTrainedModel
 
 from qwen_gdn.modeling.carried import HEAD
 from qwen_gdn.modeling.configs import check_model_type, load_config, text_config
 from qwen_gdn.modeling.folder import missing_tensors
 from qwen_gdn.modeling.generating import Generating
+from qwen_gdn.modeling.head import FusedLoss
 from qwen_gdn.modeling.loading import Loading, fit_state_dict
+from qwen_gdn.modeling.pieces import detach_cache
 from qwen_gdn.modeling.saving import Saving
 from qwen_gdn.modeling.swap import OURS, Upstream, check_config, swap_modules
 
@@ -35,8 +37,13 @@ class Front(Upstream):
         kwargs.pop("trust_remote_code", None)
         return cls._from_config(config, **kwargs)
 
+    @staticmethod
+    def detach_cache(cache: Cache) -> None:
+        """Stop gradients at the tokens now in `cache`, so that the next piece of a document has its own backward."""
+        detach_cache(cache)
 
-class WithHead(Front, Generating, Loading, Saving):
+
+class WithHead(Front, FusedLoss, Generating, Loading, Saving):
     """What the two classes with a language-model head share."""
 
     accepts_loss_kwargs = True  # or Trainer withholds num_items_in_batch, and accumulation misweights tokens

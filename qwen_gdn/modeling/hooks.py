@@ -1,4 +1,4 @@
-"""Whether anything else has a stake in a module's call: a fused step may only stand in for calls that nobody watches."""
+"""Whether anything else has a stake in a module's call: a fused step stands in only for calls that nobody watches."""
 
 from torch import nn
 from torch.nn.modules import module as _every_module
@@ -28,4 +28,6 @@ def is_watched(module: nn.Module, depth: int = 0, known: tuple[str, ...] = _INDI
     for hooks in (module._forward_pre_hooks, module._forward_hooks):
         if hooks and not all((getattr(hook, "__module__", None) or "").startswith(known) for hook in hooks.values()):
             return True
-    return depth > 0 and any(child is not None and is_watched(child, depth - 1, known) for child in module._modules.values())
+    return depth > 0 and any(
+        child is not None and is_watched(child, depth - 1, known) for child in module._modules.values()
+    )

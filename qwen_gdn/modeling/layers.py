@@ -12,6 +12,7 @@ from transformers.integrations.accelerate import force_accelerate_hooks
 
 from qwen_gdn import kernels
 from qwen_gdn.modeling.cache import States, adopt
+from qwen_gdn.modeling.hooks import is_bare
 from qwen_gdn.modeling.layout import Layout, Spans, find_spans
 from qwen_gdn.modeling.swap import Mixin
 
@@ -23,6 +24,11 @@ class RMSNorm(Mixin):
 
     def forward(self, x: Tensor) -> Tensor:
         return kernels.norm(x, self.weight, eps=self.eps, zero_centered=True)
+
+
+def is_fusable_norm(norm: Any) -> bool:
+    """Whether a fused step may read the weight of `norm` in place of calling it."""
+    return type(norm).forward is RMSNorm.forward and is_bare(norm)
 
 
 class GatedDeltaNet(Mixin):
@@ -43,8 +49,9 @@ class GatedDeltaNet(Mixin):
         if "base_layer" in self.conv1d._modules:
             raise ValueError("An adapter on conv1d would have no effect. Take it out of target_modules, or merge it.")
         cache, spans = layout.cache, layout.spans
-        rows, width, _ = hidden_states.shape
-        inputs = self.project(hidden_states if spans is None else spans.gather(hidden_states)[None])
+        rows, width = layout.compacted or hidden_states.shape[:2]
+        gathers = spans is not None and layout.compacted is None
+        inputs = self.project(spans.gather(hidden_states)[None] if spans is not None and gathers else hidden_states)
         mixer = functools.partial(
             kernels.gated_delta_mixer,
             conv_weight=self.conv1d.weight.squeeze(1),
@@ -70,7 +77,7 @@ class GatedDeltaNet(Mixin):
                 stored.record(width, functools.partial(_replay, mixer, inputs, spans, width))
             stored.write(states, width)
         output = self.out_proj(mixed.flatten(2))
-        return output if spans is None else spans.scatter(output.squeeze(0), rows, width)
+        return spans.scatter(output.squeeze(0), rows, width) if spans is not None and gathers else output
 
 
 class InterleavedGatedDeltaNet(GatedDeltaNet):

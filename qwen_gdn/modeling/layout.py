@@ -29,8 +29,16 @@ class Spans(NamedTuple):
     def scatter(self, tokens: Tensor, rows: int, width: int) -> Tensor:
         """[real tokens, ...] to [B, T, ...], with zeros for the padding."""
         if self.real is not None:
-            tokens = tokens.new_zeros(rows * width, *tokens.shape[1:]).index_copy_(0, self.real, tokens)
+            tokens = tokens.new_zeros(rows * width, *tokens.shape[1:]).index_copy_(
+                0, self.real.to(tokens.device), tokens
+            )
         return tokens.unflatten(0, (rows, width))
+
+    def restore(self, row: Tensor, batch: Tensor) -> Tensor:
+        """`batch` [B, T, ...], with `row` [1, real tokens, ...] in the places of its real tokens."""
+        if self.real is None:
+            return row.view(batch.shape)
+        return batch.to(row).flatten(0, 1).index_copy(0, self.real.to(row.device), row.squeeze(0)).view(batch.shape)
 
     def confine(self, mask: Tensor, rows: int, width: int) -> Tensor:
         """A 4-D attention mask, narrowed so that no real token sees outside its own sequence."""
@@ -52,6 +60,8 @@ class Layout(NamedTuple):
     cache: Cache | None
     spans: Spans | None
     attend_by_span: bool = False  # attention takes `spans` in place of a mask
+    continues: bool = False  # with no mask, the new tokens follow all that the cache's `update` returns
+    compacted: tuple[int, int] | None = None  # (B, T), if the layers get only the real tokens, as one row
 
 
 def real_tokens(mask: Tensor, rows: int, width: int, past: int) -> Tensor:

@@ -19,7 +19,7 @@ class LazyLogits(Tensor):
 
     __torch_function__ = torch._C._disabled_torch_function_impl  # type: ignore[assignment]
     _compute: Callable[[], Tensor] | None
-    _values: Tensor
+    _computed: Tensor
 
     @staticmethod
     def __new__(cls, compute: Callable[[], Tensor], shape: Any, dtype: torch.dtype, device: torch.device) -> Any:
@@ -29,9 +29,16 @@ class LazyLogits(Tensor):
 
     def _read(self) -> Tensor:
         if self._compute is not None:
-            with torch.inference_mode(self.is_inference()), torch.no_grad(), torch.autocast(self.device.type, enabled=False):
-                self._values, self._compute = self._compute(), None
-        return self._values
+            with (
+                torch.inference_mode(self.is_inference()),
+                torch.no_grad(),
+                torch.autocast(self.device.type, enabled=False),
+            ):
+                self._computed, self._compute = self._compute(), None
+        return self._computed
+
+    def _leaf(self) -> Tensor:
+        return self._read().detach().requires_grad_(self.requires_grad)
 
     @classmethod
     def __torch_dispatch__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
@@ -49,14 +56,20 @@ class LazyLogits(Tensor):
     def data_ptr(self) -> int:
         return self._read().data_ptr()
 
+    def untyped_storage(self) -> Any:
+        return self._read().untyped_storage()
+
     def tolist(self) -> Any:
         return self._read().tolist()
 
     def numpy(self, *, force: bool = False) -> Any:
-        return self._read().detach().requires_grad_(self.requires_grad).numpy(force=force)
+        return self._leaf().numpy(force=force)
 
     def __reduce_ex__(self, protocol: Any) -> Any:
-        return self._read().detach().requires_grad_(self.requires_grad).__reduce_ex__(protocol)
+        return self._leaf().__reduce_ex__(protocol)
+
+    def __deepcopy__(self, memo: Any) -> Any:
+        return self._leaf().__deepcopy__(memo)
 
     def __repr__(self) -> str:  # type: ignore[override]
         return repr(self._read())

@@ -12,11 +12,18 @@ Mixin: Any = object
 _Class = TypeVar("_Class", bound=type)
 
 OURS: dict[type, type] = {}  # by the stock class that each replaces
+_FASTER: dict[type, type] = {}  # likewise, where the stock class would be right too
 
 
 def replaces_stock(cls: _Class) -> _Class:
     """Register `cls` in place of its last base."""
     OURS[cls.__bases__[-1]] = cls
+    return cls
+
+
+def speeds_up(cls: _Class) -> _Class:
+    """Register `cls` in place of its last base, whose subclasses and wrapped forwards may stay."""
+    _FASTER[cls.__bases__[-1]] = cls
     return cls
 
 
@@ -52,11 +59,13 @@ def check_config(config: Any) -> None:
 def swap_modules(model: nn.Module) -> None:
     """Give every module of `model` that we have a class for that class."""
     for module in model.modules():
-        ours: Any = OURS.get(type(module))
+        ours: Any = OURS.get(type(module)) or _FASTER.get(type(module))
         if ours is None:
             continue
         module.__class__ = ours
-        if ours.forward is ours.__bases__[-1].forward:
+        if ours in _FASTER.values() or hasattr(module, "lm_head"):  # a trainer's wrapper of this forward stays
+            if getattr(vars(module).get("_old_forward"), "__func__", None) is ours.__bases__[-1].forward:
+                module._old_forward = ours.forward.__get__(module)
             continue
         # A forward bound to the instance would keep the stock code running. Accelerate's calls `_old_forward`.
         if "_old_forward" in vars(module):

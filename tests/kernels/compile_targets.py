@@ -6,7 +6,9 @@ The public ops run on CPU tensors with every launch turned into a compilation, s
 call would build. It needs a process of its own, without the interpreter.
 """
 
+import functools
 import json
+import os
 import re
 import subprocess
 import sys
@@ -55,7 +57,18 @@ def small(kernels, new, key_dim, value_dim):
         kernels.group_reduce_vector(new(1, TOKENS, VALUE_HEADS, key_dim), KEY_HEADS, backend="triton")
 
 
-WORKLOADS = {"mixer": mixer, "rule": rule, "small": small}
+def decoder(kernels, new, key_dim, value_dim, size=1024):
+    x, heads, tables = new(1, TOKENS, size), new(1, TOKENS, 8, 256), new(1, TOKENS, 1, 64).detach()
+    inputs = [x, new(size)]
+    outputs = kernels.decoder.add_norm(x, x, inputs[1], 1e-6, x.dtype)
+    torch.autograd.grad(outputs, inputs, outputs)
+    differentiate([kernels.decoder.gated(x, x, True)], [x])
+    differentiate([kernels.decoder.norm_rotate(heads, new(256), tables, tables, 1e-6)], [heads])
+    kernels.fused_linear_cross_entropy(new(1, 1), new(248320, 1), torch.zeros(1, dtype=torch.long), backend="triton")
+
+
+WORKLOADS = {"mixer": mixer, "rule": rule, "small": small, "decoder": decoder}
+WORKLOADS |= {f"decoder{size}": functools.partial(decoder, size=size) for size in (4096, 8192)}
 
 
 def resources(compiled):
@@ -95,6 +108,7 @@ def compile_for(capability, workload, report):
     with (
         mock.patch.object(operands, "card", lambda device: launch.Card(capability, SHARED_BYTES[capability], 132)),
         mock.patch.object(dispatch, "decline", lambda backend, request: None),
+        mock.patch.dict(os.environ, {dispatch.ENVIRONMENT: "triton"}),
         runtime.tracing(build),
     ):
         workload()

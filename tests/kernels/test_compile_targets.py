@@ -43,7 +43,7 @@ def launched_kernels():
 
 @pytest.mark.parametrize("capability", SHARED_BYTES)
 def test_every_kernel_compiles_for_the_released_heads(capability):
-    kernels = compile_and_check(capability, "bfloat16", 128, 128, "mixer", "small")
+    kernels = compile_and_check(capability, "bfloat16", 128, 128, "mixer", "small", "decoder")
     assert {kernel["kernel"] for kernel in kernels} == launched_kernels()
 
 
@@ -51,4 +51,4 @@ def test_every_kernel_compiles_for_the_released_heads(capability):
 @pytest.mark.parametrize("capability", SHARED_BYTES)
 @pytest.mark.parametrize(("dtype", "key_dim", "value_dim"), [("bfloat16", 128, 128), *GEOMETRIES])
 def test_other_dtypes_and_heads(capability, dtype, key_dim, value_dim):
-    compile_and_check(capability, dtype, key_dim, value_dim, "rule", "mixer")
+    compile_and_check(capability, dtype, key_dim, value_dim, "rule", "mixer", "decoder4096", "decoder8192")

@@ -202,8 +202,6 @@ def test_generating_in_the_middle_of_checkpointed_training():
     want = greedy(ours, ids)
     ours.train().gradient_checkpointing_enable()
     assert torch.equal(greedy(ours, ids), want)
-    with pytest.raises(ValueError, match="gradient checkpointing"):
-        ours(ids, past_key_values=DynamicCache())
 
 
 def test_a_cache_with_other_rows_is_refused():

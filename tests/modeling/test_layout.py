@@ -6,6 +6,7 @@ import pytest
 import torch
 from transformers import DataCollatorWithFlattening, DynamicCache
 
+from qwen_gdn.kernels import decoder
 from qwen_gdn.modeling import attention
 from tests.modeling import tiny
 from tests.modeling.tiny import DEVICE, assert_close, assert_close_gradients, error, gradients, make_pair, tokens
@@ -95,6 +96,30 @@ def test_padding_changes_nothing(name, implementation):
     assert logits.isfinite().all()
     want = alone(stock, [row[keep] for row, keep in zip(ids, real, strict=True) if keep.any()])
     assert_same_with_gradients(ours, logits[real], stock, want)
+
+
+def test_padding_goes_round_the_layers_unless_they_are_hooked(monkeypatch):
+    ours, mask, seen, gated = tiny.make_ours(), bits(MASKS["middle"]), [], decoder.gated
+    monkeypatch.setattr(decoder, "gated", lambda *args: seen.append(tuple(args[0].shape[:2])) or gated(*args))
+    ids = tokens(*mask.shape)
+    compact = ours(ids, attention_mask=mask, output_hidden_states=True).logits
+    ours.model.layers[2].mlp.up_proj.register_forward_hook(lambda *_: None)
+    assert_close(ours(ids, attention_mask=mask).logits[mask.bool()], compact[mask.bool()])
+    assert seen == [(1, 19)] * 4 + [(3, 9)] * 4
+
+
+def test_the_optional_outputs_of_a_padded_batch_match_stock():
+    pair, mask = make_pair("moe_text"), bits(MASKS["right"])
+    ids, real = tokens(*mask.shape), mask.bool()
+    batch = {"labels": ids.masked_fill(~real, -100), "output_hidden_states": True, "output_router_logits": True}
+    got, want = (model.train()(ids, mask, **batch) for model in pair)
+    for mine, theirs in zip(
+        got.hidden_states + got.router_logits, want.hidden_states + want.router_logits, strict=True
+    ):
+        assert mine.shape == theirs.shape
+        assert_close(mine.view(3, 9, -1)[real], theirs.view(3, 9, -1)[real])
+    assert_close(got.aux_loss, want.aux_loss)
+    assert_close_gradients(gradients(pair[0], got.loss), gradients(pair[1], want.loss))
 
 
 @pytest.mark.parametrize("pieces", [(9, 1, 2), (2, 1, 1, 8)], ids=["after a prefill", "in pieces"])

@@ -96,7 +96,10 @@ def test_lone_layers_take_upstream_arguments():
 def test_every_layer_runs_the_triton_kernels(monkeypatch):
     pytest.importorskip("triton")
     monkeypatch.setenv("QWEN_GDN_BACKEND", "triton")
-    calls = dict.fromkeys(["mixer_forward", "mixer_backward", "mixer_step", "norm_forward", "norm_backward"], 0)
+    steps = {"mixer": 2, "norm": 1, "add_norm": 6, "gated": 4, "norm_rotate": 2}
+    wanted = {f"{step}_{way}": count for step, count in steps.items() for way in ("forward", "backward")}
+    wanted |= {"softmax_loss": 1, "mixer_step": 0}
+    calls = dict.fromkeys(wanted, 0)
 
     def counting(name, function):
         def counted(*args, **kwargs):
@@ -112,12 +115,21 @@ def test_every_layer_runs_the_triton_kernels(monkeypatch):
     assert "gated_delta_mixer triton" in " ".join(qwen_gdn.describe(ours).split())
 
     ids = tokens(1, 12)
-    got, want = (model(ids, labels=ids) for model in (ours, stock))
+    got, want = (model.train()(ids, labels=ids) for model in (ours, stock))
     assert_close(got.logits, want.logits)
     assert_close_gradients(gradients(ours, got.loss), gradients(stock, want.loss))
-    assert calls == {"mixer_forward": 2, "mixer_backward": 2, "mixer_step": 0, "norm_forward": 9, "norm_backward": 9}
-    assert torch.equal(tiny.greedy(ours, ids, 3), tiny.greedy(stock, ids, 3))
+    assert calls == wanted
+    assert torch.equal(tiny.greedy(ours.eval(), ids, 3), tiny.greedy(stock.eval(), ids, 3))
     assert (calls["mixer_forward"], calls["mixer_step"]) == (4, 4)
+
+
+def test_hooks_on_the_fused_modules_take_effect():
+    pair, ids = make_pair(), tokens(2, 9)
+    for model in pair:
+        for name, module in model.named_modules():
+            if name.endswith(("layernorm", "q_norm", "k_norm", "act_fn")):
+                module.register_forward_hook(lambda _, args, output: output.tanh())
+    assert_close(*(model(ids).logits for model in pair))
 
 
 def test_training_computes_no_final_states(monkeypatch):
@@ -151,6 +163,19 @@ def test_a_plain_forward_is_one_graph(compiling):
     compiled = torch.compile(ours, fullgraph=True, backend="eager")
     for ids in (tokens(2, 9), tokens(2, 11)):  # the second length is traced as a symbol
         assert_close(compiled(ids, use_cache=False).logits, ours(ids).logits)
+
+
+@pytest.mark.full
+@pytest.mark.parametrize("return_logits", [None, False])
+def test_a_training_step_is_one_graph(return_logits, compiling):
+    ours, ids = tiny.make_ours().train(), tokens(2, 9)
+    ours.set_return_logits(return_logits)
+    got, want = torch.compile(ours, fullgraph=True, backend="aot_eager")(ids, labels=ids), ours(ids, labels=ids)
+    assert_close_gradients(gradients(ours, got.loss), gradients(ours, want.loss))
+    if return_logits is None:
+        assert_close(got.logits, want.logits)
+    else:
+        assert got.logits is None
 
 
 @pytest.mark.full

@@ -79,7 +79,9 @@ def add_norm(
     """Returns (x + update, its norm)."""
     if backend == "reference":
         return dispatch.load(backend).add_norm(x, update, weight, eps, dtype)
-    if torch.is_grad_enabled() and (x.requires_grad or weight.requires_grad or (update is not None and update.requires_grad)):
+    if torch.is_grad_enabled() and (
+        x.requires_grad or weight.requires_grad or (update is not None and update.requires_grad)
+    ):
         return _AddNorm.apply(backend, x, update, weight, eps, dtype)
     results = _add_norm(backend, x, update, weight, eps, dtype)
     return x if update is None else results[1], results[0]

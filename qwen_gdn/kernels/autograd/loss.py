@@ -3,8 +3,8 @@
     logits = hidden weight^T      dlogits = share (softmax(logits) - onehot(label))
     dhidden = dlogits weight      dweight = dlogits^T hidden
 
-A summed loss has the same share for every token, so its gradients are made in the forward, while a block's logits are at
-hand, and are kept in fp32 until the backward brings their factor. A loss for each token repeats the first product.
+A summed loss has the same share for every token, so its gradients are made in the forward, while a block's logits are
+at hand, and are kept in fp32 until the backward brings their factor. A loss for each token repeats the first product.
 """
 
 from typing import Any
@@ -80,7 +80,7 @@ def _places(labels: Tensor, ignore_index: int, vocabulary: int) -> Tensor:
     values = values[places]
     if len(wrong := values[(values < 0) | (values >= vocabulary)]):
         raise ValueError(
-            f"labels holds {int(wrong[0])}, but each must be from 0 to {vocabulary - 1}, or ignore_index={ignore_index}."
+            f"labels holds {int(wrong[0])}, but must be from 0 to {vocabulary - 1}, or {ignore_index} to ignore it."
         )
     return places.to(labels.device, non_blocking=True)
 

@@ -11,16 +11,20 @@ from qwen_gdn.kernels.reference.recurrent import decode_pool, decode_tree, recur
 from qwen_gdn.kernels.reference.rowwise import chunk_cumsum, group_reduce, norm
 from qwen_gdn.kernels.spec import Request
 
-__all__ = ["add_norm", "gated", "norm_rotate", "softmax_loss", 
+__all__ = [
+    "add_norm",
     "chunk_cumsum",
     "chunk_rule",
     "decline",
     "decode_pool",
     "decode_tree",
+    "gated",
     "group_reduce",
     "mixer",
     "norm",
+    "norm_rotate",
     "recurrent_rule",
+    "softmax_loss",
 ]
 
 

@@ -1,6 +1,6 @@
 """SwiGLU and the attention gate, forward and backward; a program owns a tile of ROWS x BD.
 
-    out = value f(gate),  with f = silu or sigmoid        dvalue = dout f(gate)        dgate = dout value f'(gate)
+out = value f(gate),  with f = silu or sigmoid        dvalue = dout f(gate)        dgate = dout value f'(gate)
 """
 
 import functools
@@ -12,6 +12,7 @@ from torch import Tensor
 
 from qwen_gdn.kernels.launch import rows
 from qwen_gdn.kernels.triton.maths import sigmoid
+from qwen_gdn.kernels.triton.plans import planned
 from qwen_gdn.kernels.triton.runtime import cdiv, launch, padded
 
 _TILE = 2048
@@ -70,6 +71,7 @@ def _plan(gate: Tensor) -> tuple[Tensor, int, int, int, dict[str, int]]:
     return gate, stride, count, cdiv(count, settings["ROWS"]) * cdiv(size, settings["BD"]), settings
 
 
+@planned
 def gated_forward(value: Tensor, gate: Tensor, silu: bool) -> list[Tensor]:
     """See `spec`."""
     value = value.contiguous()
@@ -79,6 +81,7 @@ def gated_forward(value: Tensor, gate: Tensor, silu: bool) -> list[Tensor]:
     return [out]
 
 
+@planned
 def gated_backward(dout: Tensor, value: Tensor, gate: Tensor, silu: bool) -> list[Tensor]:
     """See `spec`."""
     value = value.contiguous()

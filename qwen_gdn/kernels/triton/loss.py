@@ -1,6 +1,6 @@
 """The cross-entropy of a block of logits, which become their own gradient in place; a program owns a row.
 
-    loss = log(sum(exp(x))) - x[label]         x <- share (softmax(x) - onehot(label))
+loss = log(sum(exp(x))) - x[label]         x <- share (softmax(x) - onehot(label))
 """
 
 import torch
@@ -21,7 +21,7 @@ def _softmax_loss(logits, labels, shares, losses, V: tl.constexpr, BV: tl.conste
     logits += row * V
     label = tl.load(labels + row)
     picked = tl.load(logits + label, mask=(label >= 0) & (label < V), other=float("nan")).to(tl.float32)
-    top, sums = tl.full((), -3e38, tl.float32), tl.zeros((BV,), tl.float32)
+    top, sums = tl.full((), -1e38, tl.float32), tl.zeros((BV,), tl.float32)
     for tile in range(TILES):
         column = tile * BV + tl.arange(0, BV)
         exists = within(column, V)

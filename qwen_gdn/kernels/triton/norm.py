@@ -18,6 +18,7 @@ from torch import Tensor
 
 from qwen_gdn.kernels.launch import rows
 from qwen_gdn.kernels.spec import absent
+from qwen_gdn.kernels.triton.plans import planned
 from qwen_gdn.kernels.triton.runtime import cdiv, launch, padded
 
 _TILE = 2048  # the fewest elements in a tile: 16 for each thread of four warps
@@ -170,6 +171,7 @@ def _addend(y: Tensor | None, x: Tensor) -> tuple[Tensor | None, int, int, int, 
     return y, stride, x.shape[1], x.shape[1] // torch.sym_max(y.shape[1], 1), 0 if y.shape[0] == 1 else y.shape[1]
 
 
+@planned
 def norm_forward(
     x: Tensor, y: Tensor | None, weight: Tensor | None, bias: Tensor | None,
     layer: bool, eps: float, zero_centered: bool,

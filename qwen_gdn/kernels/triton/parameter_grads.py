@@ -5,7 +5,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from qwen_gdn.kernels.triton.runtime import cdiv, launch
+from qwen_gdn.kernels.triton.runtime import cdiv, launch, padded
 
 # The convolution has columns enough to fill a card. The others have few, so their tiles are tall.
 _WIDE, _NARROW, _TILE = 128, 8, 4096
@@ -54,10 +54,10 @@ def _sum_rows(partial, rows, out, WIDTH: tl.constexpr, COLUMNS: tl.constexpr, TI
 def sum_rows(partial: Tensor, dtype: torch.dtype) -> Tensor:
     """The gradient of a norm's weight, from [_, D]."""
     size = int(partial.shape[1])
-    out = partial.new_empty(size, dtype=dtype)
+    out, columns = partial.new_empty(size, dtype=dtype), max(padded(size) // 128, _NARROW)
     launch(
-        _sum_rows, cdiv(size, _NARROW), partial, partial.shape[0], out,
-        WIDTH=size, COLUMNS=_NARROW, TILE=_TILE, num_warps=4,
+        _sum_rows, cdiv(size, columns), partial, partial.shape[0], out,
+        WIDTH=size, COLUMNS=columns, TILE=_TILE, num_warps=4,
     )  # fmt: skip
     return out
 

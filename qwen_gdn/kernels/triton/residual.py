@@ -1,7 +1,7 @@
 """The residual add and the RMS norm after it, forward and backward; a program owns tiles of whole rows.
 
-    total = x + update        n = total r,  with r = rsqrt(mean(total^2) + eps)        normed = n (1 + weight)
-    dx = dtotal + r (dn - n mean(n dn)),  with dn = dnormed (1 + weight)               dweight = sum of dnormed n
+total = x + update        n = total r,  with r = rsqrt(mean(total^2) + eps)        normed = n (1 + weight)
+dx = dtotal + r (dn - n mean(n dn)),  with dn = dnormed (1 + weight)               dweight = sum of dnormed n
 """
 
 import functools
@@ -12,6 +12,7 @@ import triton.language as tl
 from torch import Tensor
 
 from qwen_gdn.kernels.triton.parameter_grads import sum_rows
+from qwen_gdn.kernels.triton.plans import planned
 from qwen_gdn.kernels.triton.runtime import cdiv, launch, padded
 
 _TILE = 2048  # the fewest elements in a tile: 16 for each thread of four warps
@@ -65,16 +66,20 @@ def _settings(size: int) -> dict[str, int]:
     return {"D": size, "ROWS": tile // block, "BD": block, "num_warps": tile // 512}
 
 
+@planned
 def add_norm_forward(x: Tensor, update: Tensor | None, weight: Tensor, eps: float, dtype: torch.dtype) -> list[Tensor]:
     """See `spec`."""
     x, size = x.contiguous(), int(x.shape[-1])
     normed, total, count, settings = torch.empty_like(x, dtype=dtype), None, x.numel() // size, _settings(size)
     if update is not None:
         update, total = update.contiguous(), torch.empty_like(x)
-    launch(_add_norm, cdiv(count, settings["ROWS"]), x, update, weight.contiguous(), eps, total, normed, count, **settings)
+    launch(
+        _add_norm, cdiv(count, settings["ROWS"]), x, update, weight.contiguous(), eps, total, normed, count, **settings
+    )
     return [normed] if total is None else [normed, total]
 
 
+@planned
 def add_norm_backward(
     dnormed: Tensor, dtotal: Tensor | None, total: Tensor, weight: Tensor, eps: float, for_weight: bool
 ) -> list[Tensor]:

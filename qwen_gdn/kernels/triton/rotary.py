@@ -15,6 +15,7 @@ from torch import Tensor
 
 from qwen_gdn.kernels.launch import rows
 from qwen_gdn.kernels.triton.parameter_grads import sum_rows
+from qwen_gdn.kernels.triton.plans import planned
 from qwen_gdn.kernels.triton.runtime import cdiv, launch, padded
 
 _TILE = 2048
@@ -101,6 +102,7 @@ def _settings(heads: int, size: int, turned: int) -> dict[str, int]:
     return {**sizes, "ROWS": max(_TILE // block, 1), "BD": block, "BH": padded(turned // 2), "num_warps": 4}
 
 
+@planned
 def norm_rotate_forward(heads: Tensor, weight: Tensor, cos: Tensor, signed_sin: Tensor, eps: float) -> list[Tensor]:
     """See `spec`."""
     (B, T, H, D), R = heads.shape, int(cos.shape[3])
@@ -112,6 +114,7 @@ def norm_rotate_forward(heads: Tensor, weight: Tensor, cos: Tensor, signed_sin: 
     return [out]
 
 
+@planned
 def norm_rotate_backward(
     dout: Tensor, heads: Tensor, weight: Tensor, cos: Tensor, signed_sin: Tensor, eps: float, for_weight: bool
 ) -> list[Tensor]:

@@ -1,0 +1,49 @@
+"""The forwards of the decoder layer and its MLP. A norm that is wrapped or hooked is called as a module, unfused."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from qwen_gdn import kernels
+from qwen_gdn.kernels.spec import WIDEST_RESIDUAL
+from qwen_gdn.modeling.hooks import is_bare
+from qwen_gdn.modeling.layers import is_fusable_norm
+from qwen_gdn.modeling.layout import Layout
+from qwen_gdn.modeling.swap import Mixin
+
+
+class MLP(Mixin):
+    """down(silu(gate(x)) up(x))."""
+
+    def forward(self, x: Tensor) -> Tensor:
+        gate, up, activation = self.gate_proj(x), self.up_proj(x), self.act_fn
+        fuses = type(activation).__name__ in ("SiLU", "SiLUActivation") and is_bare(activation)
+        return self.down_proj(kernels.decoder.gated(up, gate, True) if fuses else activation(gate) * up)
+
+
+class DecoderLayer(Mixin):
+    """Takes and returns the residual stream, as upstream's does, so that hooks and checkpoints see no difference."""
+
+    def forward(self, hidden_states: Tensor, *unnamed: Any, layout: Layout | None = None, **kwargs: Any) -> Tensor:
+        if layout is None:
+            return super().forward(hidden_states, *unnamed, **kwargs)
+        hidden, normed = _add_norm(self.input_layernorm, hidden_states, None, True)
+        if self.block_type == "linear_attention":
+            update = self.linear_attn(hidden_states=normed, layout=layout)
+        else:
+            update = self.self_attn(hidden_states=normed, layout=layout, **kwargs)[0]
+        mlp = self.mlp
+        hidden, normed = _add_norm(self.post_attention_layernorm, hidden, update, isinstance(mlp, MLP))
+        update = mlp(normed)
+        return hidden + (update[0] if isinstance(update, tuple) else update)
+
+
+def _add_norm(norm: Any, hidden: Tensor, update: Tensor | None, for_projections: bool) -> tuple[Tensor, Tensor]:
+    """(hidden + update, its norm). Under autocast, each projection would make and keep a narrow copy of the norm."""
+    fits = update is None or update.dtype == hidden.dtype or hidden.dtype == torch.float32
+    if fits and hidden.shape[-1] <= WIDEST_RESIDUAL and is_fusable_norm(norm):
+        dtype = kernels.decoder.product_dtype(hidden) if for_projections else hidden.dtype
+        return kernels.decoder.add_norm(hidden, update, norm.weight, norm.eps, dtype)
+    total = hidden if update is None else hidden + update
+    return total, norm(total)

@@ -1,0 +1,99 @@
+"""The decoder layer's fused steps against their formulas in fp64."""
+
+import pytest
+import torch
+import torch.nn.functional as F
+
+from qwen_gdn.kernels import decoder, dispatch
+from tests.kernels.cases import DTYPES, normal
+from tests.kernels.harness import TOLERANCE, assert_close, assert_same, evaluate, in_fp64
+
+every_dtype = pytest.mark.parametrize("dtype", DTYPES, ids=str)
+
+
+@pytest.fixture(autouse=True)
+def preferred(backend, no_preference, monkeypatch):
+    monkeypatch.setenv(dispatch.ENVIRONMENT, backend)
+
+
+def norm(x, weight, eps):
+    return x / (x.square().mean(-1, keepdim=True) + eps).sqrt() * (1 + weight)
+
+
+def assert_step(function, formula, outputs, inputs, dtype):
+    """Three runs: on a GPU the second is watched, and the third follows its plan."""
+    plain = evaluate(function, outputs, inputs)
+    cotangents = {name: normal(9 + n)(*x.shape, dtype=x.dtype) for n, (name, x) in enumerate(plain.items())}
+    got = evaluate(function, outputs, inputs, cotangents)
+    assert_close(got, evaluate(formula, outputs, in_fp64(inputs), in_fp64(cotangents)), TOLERANCE["ordinary"][dtype])
+    assert_same({name: got[name] for name in outputs}, plain)
+    for _ in range(2 if torch.cuda.is_available() else 0):
+        assert_same(evaluate(function, outputs, inputs, cotangents), got)
+    return got
+
+
+def assert_add_norm(shape, dtype, stream, updated=True):
+    def formula(x, update, weight, eps, dtype):
+        total = x if update is None else x + update
+        return total, norm(total, weight, eps)
+
+    draw = normal(0)
+    inputs = {"x": 300 * draw(*shape, dtype=stream), "update": 100 * draw(*shape, dtype=dtype) if updated else None}
+    inputs |= {"weight": draw(shape[-1], dtype=stream), "eps": 50.0, "dtype": dtype}
+    got = assert_step(decoder.add_norm, formula, ["total", "normed"], inputs, dtype)
+    assert (got["total"].dtype, got["normed"].dtype) == (stream, dtype)
+
+
+@every_dtype
+@pytest.mark.parametrize("updated", [False, True])
+@pytest.mark.parametrize(
+    "shape", [(2, 9, 128), pytest.param((1, 3, 2560), marks=pytest.mark.full), (1, 0, 40)], ids=str
+)
+def test_add_norm(shape, updated, dtype):
+    assert_add_norm(shape, dtype, dtype, updated)
+
+
+@pytest.mark.parametrize("shape", [(3, 7, 40), pytest.param((1, 135, 8192), marks=pytest.mark.full)], ids=str)
+def test_add_norm_under_autocast(shape):
+    """The larger has more tiles than the backward has programs."""
+    assert_add_norm(shape, torch.bfloat16, torch.float32)
+
+
+@every_dtype
+@pytest.mark.parametrize("silu", [False, True])
+@pytest.mark.parametrize("shape", [(2, 3, 1100), (2, 3, 4, 64), (0, 8)], ids=str)
+def test_gated(shape, silu, dtype):
+    def formula(value, gate, silu):
+        return value * (F.silu(gate) if silu else gate.sigmoid())
+
+    draw = normal(0)
+    gate = 3 * draw(*shape[:-1], 2 * shape[-1], dtype=dtype)
+    gate[..., -2], gate[..., -1] = -200, 200
+    gate = gate[..., shape[-1] :]
+    inputs = {"value": draw(*shape, dtype=dtype), "gate": gate.contiguous() if silu else gate, "silu": silu}
+    assert_step(decoder.gated, formula, ["out"], inputs, dtype)
+
+
+@every_dtype
+@pytest.mark.parametrize(
+    ("shape", "turned", "rows"),
+    [
+        ((2, 5, 3, 256), 64, 1),
+        ((2, 3, 2, 80), 20, 2),
+        ((1, 4, 1, 64), 64, 1),
+        pytest.param((1, 1100, 8, 256), 64, 1, marks=pytest.mark.full),  # more tiles than programs
+    ],
+    ids=str,
+)
+def test_norm_rotate(shape, turned, rows, dtype):
+    draw = normal(0)
+    cos, sin = (draw(rows, shape[1], 1, turned, dtype=dtype) for _ in range(2))
+
+    def formula(heads, weight):
+        first, second, rest = norm(heads, weight, 0.1).split([turned // 2] * 2 + [shape[3] - turned], -1)
+        return torch.cat([torch.cat([first, second], -1) * cos + torch.cat([second, first], -1) * sin, rest], -1)
+
+    inputs = {"heads": draw(*shape[:3], 2 * shape[3], dtype=dtype)[..., : shape[3]], "weight": draw(shape[3])}
+    assert_step(
+        lambda heads, weight: decoder.norm_rotate(heads, weight, cos, sin, 0.1), formula, ["out"], inputs, dtype
+    )
