@@ -5,7 +5,13 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from qwen_gdn.conversion import convert
-    from qwen_gdn.modeling import QwenGDNForCausalLM, QwenGDNForConditionalGeneration, QwenGDNModel, lora_targets
+    from qwen_gdn.modeling import (
+        QwenGDNForCausalLM,
+        QwenGDNForConditionalGeneration,
+        QwenGDNModel,
+        lora_targets,
+        release_memory,
+    )
     from qwen_gdn.patching import patch
     from qwen_gdn.report import describe
 
@@ -17,6 +23,7 @@ __all__ = [
     "describe",
     "lora_targets",
     "patch",
+    "release_memory",
 ]
 
 # Loaded on first use, so that `import qwen_gdn.kernels` does not pay for Transformers.
@@ -28,6 +35,7 @@ _HOMES = {
     "describe": "report",
     "lora_targets": "modeling",
     "patch": "patching",
+    "release_memory": "modeling",
 }
 
 

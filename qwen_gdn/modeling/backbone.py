@@ -14,6 +14,8 @@ from transformers.utils.output_capturing import _CAN_RECORD_REGISTRY, _active_co
 
 from qwen_gdn.modeling.attention import rotation
 from qwen_gdn.modeling.cache import open_cache
+from qwen_gdn.modeling.graphed.engine import release_memory, run_graphed
+from qwen_gdn.modeling.graphed.pool import Layers
 from qwen_gdn.modeling.hooks import is_watched
 from qwen_gdn.modeling.layout import Layout, Spans, allowed, find_spans, real_tokens, sequences_in_mask
 from qwen_gdn.modeling.pieces import Repeatable
@@ -21,6 +23,9 @@ from qwen_gdn.modeling.swap import Upstream
 
 # Transformers renamed this keyword, and the output field with it.
 CACHE_KEYWORD = "cache" if "cache" in inspect.signature(create_causal_mask).parameters else "past_key_values"
+
+PIECE_TOKENS = 32768  # the most that pass through the layers at once, without gradients
+_SHORTEST_PIECE = 1024
 
 
 class Backbone(Upstream):
@@ -87,10 +92,16 @@ class Backbone(Upstream):
             open_cache(cache, config)
 
         padding = attention_mask if padded else None
-        layout, mask = self._plan_attention(hidden, cache, past, spans, padding, ready_mask)
         if position_ids is None:
             position_ids = _default_positions(hidden, past, spans, padding)
         positions = self._rotary_positions(position_ids, width, attention_mask)
+        if spans is None and ready_mask is None and cache is not None and not _collects_outputs():
+            output = run_graphed(self, hidden, positions, padding, cache)
+            if output is None and padding is None:
+                output = self._run_in_pieces(hidden, positions, cache)
+            if output is not None:
+                return self.output_class(last_hidden_state=output, **{CACHE_KEYWORD: cache})
+        layout, mask = self._plan_attention(hidden, cache, past, spans, padding, ready_mask)
         if recomputes and cache is not None:
             with contextlib.closing(Repeatable(cache)) as repeatable:
                 hidden = self.run_layers(
@@ -122,6 +133,27 @@ class Backbone(Upstream):
             hidden = spans.restore(hidden, batch)
             _restore_collected(spans, batch)
         return self.norm(hidden)
+
+    def _run_in_pieces(self, hidden: Tensor, positions: Tensor, cache: Cache) -> Tensor | None:
+        """Bounds the activations of a long, unpadded prompt. None if it is short, or the call is of another kind."""
+        rows, width, _ = hidden.shape
+        size = max(PIECE_TOKENS // rows, _SHORTEST_PIECE)
+        if width <= size or torch.is_grad_enabled() or self.config._attn_implementation != "sdpa":
+            return None
+        if Layers.of(cache) is None or any(is_watched(layer, depth=2) for layer in self.layers):
+            return None
+        output = None
+        for start in range(0, width, size):
+            piece = hidden[:, start : start + size]
+            layout, mask = self._plan_attention(piece, cache, cache.get_seq_length(), None, None, None)
+            piece = self.run_layers(piece, positions[..., start : start + size], mask, layout)
+            output = piece.new_empty(hidden.shape) if output is None else output
+            output[:, start : start + size] = piece
+        return output
+
+    def _apply(self, *args: Any, **kwargs: Any) -> Any:
+        release_memory(self)  # a model that leaves its GPU takes its graphs along
+        return super()._apply(*args, **kwargs)
 
     def _plan_attention(
         self, hidden: Tensor, cache: Cache | None, past: Any, spans: Spans | None, padding: Any, ready_mask: Any
@@ -156,6 +188,11 @@ class MoeBackbone(Backbone):
     """Its output has a place for the router's logits."""
 
     output_class = MoeModelOutputWithPast
+
+
+def _collects_outputs() -> bool:
+    """Whether the call asks for hidden states, attention weights or router logits."""
+    return bool(_active_collector.get())
 
 
 def _restore_collected(spans: Spans, batch: Tensor) -> None:

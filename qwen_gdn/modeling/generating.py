@@ -72,7 +72,11 @@ class Generating(Mixin):
         if any(name in vars(self) for name in _STEPWISE_METHODS):
             return None
         engine, head = ready_engine(backbone, input_ids.device), Snapshot([self.lm_head])
-        if engine is None or head.obstacle() or {head.tensors[0].device, backbone.norm.weight.device} != {input_ids.device}:
+        if (
+            engine is None
+            or head.obstacle()
+            or {head.tensors[0].device, backbone.norm.weight.device} != {input_ids.device}
+        ):
             return None
         if cache is not None:
             open_cache(cache, backbone.config)

@@ -81,9 +81,7 @@ def test_the_fused_step_matches_stock(monkeypatch, steps, rows, dtype):
     positions = (mask.cumsum(1) - 1).clamp_min(0) * torch.tensor([1, 2, 3], device=DEVICE)[:, None, None]
     cache = cache_of(ours(**prompt, position_ids=positions[..., :40]))
     monkeypatch.setenv("QWEN_GDN_BACKEND", "triton")
-    got = [
-        ours(rest[:, i : i + 1], mask[:, : 41 + i], positions[..., 40 + i : 41 + i], cache).logits for i in range(3)
-    ]
+    got = [ours(rest[:, i : i + 1], mask[:, : 41 + i], positions[..., 40 + i : 41 + i], cache).logits for i in range(3)]
     assert steps.call_count == 3
     assert engine_of(ours).unfused is None
 
@@ -323,8 +321,22 @@ def test_later_calls_only_replay():
     ours, _ = make_pair()
     ids = tokens(1, 9)
     want = greedy(ours, ids)
-    with mock.patch.object(replay.Replay, "_capture", side_effect=AssertionError), torch.cuda.stream(torch.cuda.Stream()):
+    with (
+        mock.patch.object(replay.Replay, "_capture", side_effect=AssertionError),
+        torch.cuda.stream(torch.cuda.Stream()),
+    ):
         torch.cuda.synchronize()
         with mock.patch.object(type(ours.model), "run_layers", side_effect=AssertionError), torch.inference_mode():
             assert torch.equal(greedy(ours, ids), want)
     assert all(slot._replay.graph is not None for slot in engine_of(ours).slots)
+
+
+def test_a_long_prompt_passes_in_pieces(monkeypatch):
+    monkeypatch.setattr("qwen_gdn.modeling.backbone.PIECE_TOKENS", 16)
+    monkeypatch.setattr("qwen_gdn.modeling.backbone._SHORTEST_PIECE", 1)
+    ours, stock = make_pair()
+    ids, layers = tokens(2, 21), type(ours.model)
+    with mock.patch.object(layers, "run_layers", autospec=True, side_effect=layers.run_layers) as run:
+        assert_close(ours(ids).logits, stock(ids).logits)
+    assert [call.args[1].shape[1] for call in run.call_args_list] == [8, 8, 5]
+    assert torch.equal(greedy(ours, ids), greedy(stock, ids))

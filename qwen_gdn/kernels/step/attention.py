@@ -116,7 +116,10 @@ def _merge(
     partial += (query * stretches + ss) * (BD + 16)
     await_inputs(OVERLAP)
     if alive:
-        largest, totals = tl.load(partial + BD, mask=used, other=LOWEST), tl.load(partial + BD + 1, mask=used, other=0.0)
+        largest, totals = (
+            tl.load(partial + BD, mask=used, other=LOWEST),
+            tl.load(partial + BD + 1, mask=used, other=0.0),
+        )
         outputs = tl.load(partial + ds, mask=used, other=0.0)
         gate = tl.load(projected + query // HQ * (2 * (HQ + HK) * D) + (query % HQ * 2 + 1) * D + ds, mask=ds < D)
         shares = tl.exp2(largest - tl.max(largest))

@@ -11,7 +11,6 @@ from triton.language.extra.cuda import gdc_launch_dependents, gdc_wait
 
 from qwen_gdn.kernels.launch import card
 
-
 MODE = [1]
 
 

@@ -107,7 +107,9 @@ def _project(
         shifts = (mask & (block < END0) & (tl.load(live + tl.minimum(ms, rows - 1)) != 0)[:, None])[:, :, None]
         history += ((ms.to(tl.int64)[:, None] * N0 + channels) * 4)[:, :, None] + tl.arange(0, 4)
         window = tl.load(history, mask=shifts, other=0.0)
-        weights = tl.load(taps + (channels * 4)[:, :, None] + tl.arange(0, 4), mask=(channels < N0)[:, :, None], other=0.0)
+        weights = tl.load(
+            taps + (channels * 4)[:, :, None] + tl.arange(0, 4), mask=(channels < N0)[:, :, None], other=0.0
+        )
 
     left = weight + start.to(tl.int64) * K
     right = w1 + start.to(tl.int64) * K if EPILOGUE == "gate" else None

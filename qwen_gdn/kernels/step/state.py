@@ -11,7 +11,7 @@ from qwen_gdn.kernels.step.overlap import await_inputs, let_next_start, overlap_
 from qwen_gdn.kernels.triton.maths import L2_EPS, gates, sigmoid, within
 from qwen_gdn.kernels.triton.runtime import launch, padded
 
-TUNE = {'num_warps': 8, 'maxnreg': 128}
+TUNE = {"num_warps": 8, "maxnreg": 128}
 
 
 @triton.jit

@@ -4,6 +4,7 @@ import os
 import weakref
 from typing import Any
 
+import torch
 from torch import Tensor, nn
 
 from qwen_gdn.kernels.dispatch import ENVIRONMENT, explain
@@ -117,7 +118,9 @@ def _obstacle(backbone: Any) -> str | None:
         return "it has no attention layer"
     if backbone.get_input_embeddings().weight.dtype != weight.dtype:
         return "its norms and its embedding differ in dtype"
-    request = Request("gated_delta_mixer", weight.device, weight.dtype, config.linear_key_head_dim, config.linear_value_head_dim)
+    request = Request(
+        "gated_delta_mixer", weight.device, weight.dtype, config.linear_key_head_dim, config.linear_value_head_dim
+    )
     if weight.is_cuda and explain(request).backend == "reference":
         return "its mixer runs on the reference back end"
     return None
@@ -166,7 +169,11 @@ def run_graphed(backbone: Any, hidden: Tensor, positions: Tensor, padding: Tenso
     `positions` is [B, T] or [3, B, T], and `padding` the 2-D mask of the cached and the new tokens, if it has zeros.
     """
     rows, width, _ = hidden.shape
-    if hidden.device.type not in DEVICES or (width > 1 and (rows > 1 or width > LONGEST)):
+    if (
+        torch.compiler.is_compiling()
+        or hidden.device.type not in DEVICES
+        or (width > 1 and (rows > 1 or width > LONGEST))
+    ):
         return None
     layers = Layers.of(cache)
     if layers is None or (width > 1) != (layers.length == 0) or positions.is_floating_point():

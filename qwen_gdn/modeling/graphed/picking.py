@@ -98,7 +98,9 @@ class Picker:
         self.tokens = torch.zeros((rows, 1), dtype=torch.int64, device=device)
         self.running = torch.ones((rows, 1), dtype=torch.bool, device=device)
         self.ends = torch.tensor(rules.ends, dtype=torch.int64, device=device)
-        self.banned = torch.tensor([end for end in rules.ends if 0 <= end < vocabulary], dtype=torch.int64, device=device)
+        self.banned = torch.tensor(
+            [end for end in rules.ends if 0 <= end < vocabulary], dtype=torch.int64, device=device
+        )
         # The last column takes the ids that the head does not have.
         self.seen = self.running.new_zeros((rows, vocabulary + 1)) if rules.penalty != 1 else None
         self.inbox = torch.zeros((2, rows, 1), dtype=torch.int64, device="cpu", pin_memory=device.type == "cuda")
@@ -116,7 +118,9 @@ class Picker:
         scores = head(pool.outputs[:rows])
         if self.seen is not None:
             scores = scores.float()
-            scores = scores.where(~self.seen[:, :-1], (scores * rules.penalty).where(scores < 0, scores / rules.penalty))
+            scores = scores.where(
+                ~self.seen[:, :-1], (scores * rules.penalty).where(scores < 0, scores / rules.penalty)
+            )
         if not rules.may_end:
             scores.index_fill_(1, self.banned, -math.inf)
         tokens = _draw(scores, rules) if rules.sample else scores.argmax(1, keepdim=True)

@@ -74,7 +74,9 @@ class Layers(NamedTuple):
         count = len(self.linear)
         for layer, conv, state in zip(self.linear, tensors, tensors[count:], strict=False):
             layer.write((conv, state), added)
-        for layer, keys, values in zip(self.attention, tensors[2 * count :: 2], tensors[2 * count + 1 :: 2], strict=True):
+        for layer, keys, values in zip(
+            self.attention, tensors[2 * count :: 2], tensors[2 * count + 1 :: 2], strict=True
+        ):
             if not layer.is_initialized:
                 layer.lazy_initialization(keys, values)
             layer.keys, layer.values = keys, values

@@ -114,7 +114,9 @@ class _PoolCache:
         convs, states, pairs = (iter(store) for store in pool.stores)
         self.length = pool.length
         self.layers: list[Any] = [
-            _PoolStates(pool.live, next(convs), next(states)) if kind == "linear_attention" else (next(pairs), next(pairs))
+            _PoolStates(pool.live, next(convs), next(states))
+            if kind == "linear_attention"
+            else (next(pairs), next(pairs))
             for kind in config.layer_types[: config.num_hidden_layers]
         ]
 
