@@ -17,7 +17,8 @@ from qwen_gdn.kernels.triton.maths import LOG2_E, dot, sigmoid, within
 from qwen_gdn.kernels.triton.runtime import cdiv, launch, padded
 
 _MOST_STRETCHES = 128
-_MERGED = 32  # columns that one program merges
+_MERGED = 4096  # elements that one program merges
+TUNE = {'fill': 2, 'tile': 32, 'stages': 3, 'warps': 4}
 LOWEST = tl.constexpr(-1e30)  # the score of padding; finite, so that a stretch of nothing else gives no NaN
 
 
@@ -139,7 +140,7 @@ class Rotary(NamedTuple):
 def attention_scratch(keys: Tensor, heads: int) -> Tensor:
     """The stretches' outputs, largest scores and sums, for `keys` [rows, key heads, capacity, D]."""
     rows, key_heads, capacity, size = keys.shape
-    stretches = min(cdiv(2 * card(keys.device).processors, rows * key_heads), cdiv(capacity, 32), _MOST_STRETCHES)
+    stretches = min(cdiv(TUNE['fill'] * card(keys.device).processors, rows * key_heads), cdiv(capacity, 32), _MOST_STRETCHES)
     return keys.new_empty((rows, heads, stretches, padded(size) + 16), dtype=torch.float32)
 
 
@@ -152,17 +153,18 @@ def attend(
     `real` [rows, capacity] is false for padding. `counters` holds the cache's length, then positions [3, rows].
     """
     (rows, key_heads, capacity, size), (heads, stretches) = keys.shape, scratch.shape[1:3]
-    tile = 32 if keys.itemsize == 2 else 16
-    shared = {"HQ": heads, "HK": key_heads, "D": size, "BD": padded(size), "BT": tile, **overlap_options(out)}
+    tile = TUNE['tile'] if keys.itemsize == 2 else 16
+    shared = {"HQ": heads, "HK": key_heads, "D": size, "BD": padded(size), "BT": tile}
     launch(
         _attend, rows * key_heads * stretches,
         projected, q_weight, k_weight, eps, scale, rotary.frequencies, rotary.factor, keys, values, real, counters,
         live, scratch, rows, capacity, stretches,
         HALF=len(rotary.frequencies), HEIGHT=rotary.height, WIDTH=rotary.width, BG=max(padded(heads // key_heads), 16),
-        STAGES=3 if keys.itemsize == 2 else 2, num_warps=4, **shared,
+        STAGES=TUNE['stages'] if keys.itemsize == 2 else 2, num_warps=TUNE['warps'], **shared, **overlap_options(out, "attend"),
     )  # fmt: skip
-    columns = min(_MERGED, padded(size))
+    most = 16 if rows * key_heads * 16 >= TUNE['fill'] * card(keys.device).processors else _MOST_STRETCHES
+    columns = min(_MERGED // most, padded(size))
     launch(
         _merge, rows * heads * (padded(size) // columns), projected, scratch, counters, live, out, stretches,
-        BS=_MOST_STRETCHES, COLUMNS=columns, num_warps=4, **shared,
+        BS=most, COLUMNS=columns, num_warps=4, **shared, **overlap_options(out, "merge"),
     )  # fmt: skip

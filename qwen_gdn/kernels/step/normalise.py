@@ -24,4 +24,4 @@ def _normalise(x, weight, out, eps, D: tl.constexpr, BD: tl.constexpr, OVERLAP: 
 def normalise(x: Tensor, weight: Tensor, eps: float, out: Tensor, first: bool = False) -> None:
     """Fills `out` from `x`, both [rows, D]."""
     rows, size = x.shape
-    launch(_normalise, rows, x, weight, out, eps, D=size, BD=padded(size), num_warps=4, **overlap_options(x, first))
+    launch(_normalise, rows, x, weight, out, eps, D=size, BD=padded(size), num_warps=4, **overlap_options(x, "norm", first))

@@ -11,17 +11,18 @@ from triton.language.extra.cuda import gdc_launch_dependents, gdc_wait
 
 from qwen_gdn.kernels.launch import card
 
-MODE = [1]
+MODE = {}
 
 
 def _can_overlap(like: Tensor) -> bool:
     return like.is_cuda and card(like.device).capability >= 90
 
 
-def overlap_options(like: Tensor, first: bool = False) -> dict[str, bool]:
+def overlap_options(like: Tensor, kind: str, first: bool = False) -> dict[str, int]:
     """The constants of a launch on the device of `like`."""
     able = _can_overlap(like)
-    return {"OVERLAP": MODE[0] * able, "launch_pdl": bool(MODE[0]) and able and not first}
+    trigger, early = MODE.get(kind, MODE.get("all", (1, 1)))
+    return {"OVERLAP": trigger * able, "launch_pdl": bool(early) and able and not first}
 
 
 @triton.jit
@@ -39,10 +40,24 @@ def await_inputs(OVERLAP: tl.constexpr):
 
 
 @triton.jit
-def prefetch(pointers, BYTES: tl.constexpr):
-    """Starts BYTES bytes at each pointer on their way into L2."""
-    sizes = tl.full(pointers.shape, BYTES, tl.int32)
+def prefetch(pointer, count):
+    """Starts `count` elements on their way into L2. Both ends must lie on 16 bytes."""
     tl.inline_asm_elementwise(
-        "cp.async.bulk.prefetch.L2.global [$1], $2; mov.u32 $0, 0;",
-        "=r,l,r", [pointers.to(tl.int64), sizes], tl.int32, is_pure=False, pack=1,
+        """{
+        .reg .pred p;
+        mov.u32 $0, %tid.x;
+        setp.eq.u32 p, $0, 0;
+        setp.gt.and.s32 p, $2, 0, p;
+        @p cp.async.bulk.prefetch.L2.global [$1], $2;
+        }""",
+        "=&r,l,r", [pointer.to(tl.int64), count * (pointer.dtype.element_ty.primitive_bitwidth // 8)], tl.int32,
+        is_pure=False, pack=1,
     )  # fmt: skip
+
+
+@triton.jit
+def prefetch_share(pointer, count):
+    """This program's part of `prefetch`."""
+    share = tl.cdiv(count, tl.num_programs(0) * 64) * 64
+    start = tl.program_id(0) * share
+    prefetch(pointer + start, tl.minimum(share, count - start))

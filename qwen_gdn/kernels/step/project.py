@@ -6,25 +6,33 @@ its epilogue: the convolution with its SiLU, SwiGLU, or the residual add. Each c
 owner, so its history shifts in place.
 """
 
-import math
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import triton
 import triton.language as tl
 from torch import Tensor
 
 from qwen_gdn.kernels.step.normalise import normalise
-from qwen_gdn.kernels.step.overlap import await_inputs, let_next_start, overlap_options, prefetch
-from qwen_gdn.kernels.step.tiles import tiles_for
+from qwen_gdn.kernels.step.overlap import await_inputs, let_next_start, overlap_options, prefetch, prefetch_share
+from qwen_gdn.kernels.step.tiles import TUNE, tiles_for
 from qwen_gdn.kernels.triton.maths import dot, sigmoid, within
-from qwen_gdn.kernels.triton.runtime import cdiv, launch, padded
+from qwen_gdn.kernels.triton.runtime import cdiv, launch
 
 _MOST_PREFETCHED = 20 * 2**20  # bytes; more would push each other out of L2
 
 
 @triton.jit
-def _times_row(x, norm_weight, eps, left, right, ns, exists, K: tl.constexpr, BK: tl.constexpr, OVERLAP: tl.constexpr):
+def _look_ahead(ahead, OVERLAP: tl.constexpr):
+    if OVERLAP:
+        prefetch_share(ahead[0], ahead[1])
+        prefetch_share(ahead[2], ahead[3])
+
+
+@triton.jit
+def _times_row(
+    x, norm_weight, eps, left, right, ns, exists, ahead, K: tl.constexpr, BK: tl.constexpr, OVERLAP: tl.constexpr
+):
     """(left x, right x) as [BN, 1] tiles. `right` may be None."""
     ks = tl.arange(0, BK)
     inside = within(ks, K)
@@ -36,6 +44,7 @@ def _times_row(x, norm_weight, eps, left, right, ns, exists, K: tl.constexpr, BK
         scale = tl.load(norm_weight + ks[None, :], mask=inside[None, :], other=0.0)
     await_inputs(OVERLAP)
     row, factor = tl.load(x + ks[None, :], mask=inside[None, :], other=0.0).to(tl.float32), 1.0
+    _look_ahead(ahead, OVERLAP)
     if norm_weight is not None:
         factor = tl.rsqrt(tl.sum(row * row, 1, keep_dims=True) * (1.0 / K) + eps)
         row *= 1.0 + scale.to(tl.float32)
@@ -48,16 +57,16 @@ def _times_row(x, norm_weight, eps, left, right, ns, exists, K: tl.constexpr, BK
 
 @triton.jit
 def _times_rows(
-    x, left, right, ns, exists, ms, last, K: tl.constexpr, BK: tl.constexpr, STAGES: tl.constexpr,
-    PIECE: tl.constexpr, PIECES: tl.constexpr, OVERLAP: tl.constexpr,
+    x, left, right, ns, exists, ms, own, ahead, K: tl.constexpr, BK: tl.constexpr, STAGES: tl.constexpr,
+    OVERLAP: tl.constexpr,
 ):  # fmt: skip
-    """(left x^T, right x^T) as [BN, BM] tiles. `last` is the block's last row that exists."""
-    if PIECES:
-        starts = tl.minimum(tl.arange(0, PIECES) * PIECE, (last + 1) * K - PIECE)
-        prefetch(left + starts, PIECE * left.dtype.element_ty.primitive_bitwidth // 8)
+    """(left x^T, right x^T) as [BN, BM] tiles. `own` counts the elements of each that go to L2 beforehand."""
+    if OVERLAP:
+        prefetch(left, own)
         if right is not None:
-            prefetch(right + starts, PIECE * left.dtype.element_ty.primitive_bitwidth // 8)
+            prefetch(right, own)
     await_inputs(OVERLAP)
+    _look_ahead(ahead, OVERLAP)
     first = tl.zeros((ns.shape[0], ms.shape[0]), tl.float32)
     second = tl.zeros((ns.shape[0], ms.shape[0]), tl.float32)
     for start in tl.range(0, K, BK, num_stages=STAGES):
@@ -79,12 +88,13 @@ def _shift(window, newest):
     return tl.reshape(tl.join(odd, tl.join(third, newest)), window.shape)
 
 
-@triton.jit(do_not_specialize=["rows"])
+@triton.jit(do_not_specialize=["rows", "fetches", "next_count", "later_count"])
 def _project(
     x, norm_weight, eps, w0, w1, w2, w3, out, taps, history, live, rows,
+    fetches, next_weight, next_count, later_weight, later_count,
     K: tl.constexpr, N0: tl.constexpr, N1: tl.constexpr, N2: tl.constexpr, N3: tl.constexpr, EPILOGUE: tl.constexpr,
     BM: tl.constexpr, BN: tl.constexpr, BK: tl.constexpr, STAGES: tl.constexpr,
-    PIECE: tl.constexpr, PIECES: tl.constexpr, OVERLAP: tl.constexpr,
+    OVERLAP: tl.constexpr,
 ):  # fmt: skip
     let_next_start(OVERLAP)
     END0: tl.constexpr = (N0 + BN - 1) // BN
@@ -113,13 +123,12 @@ def _project(
 
     left = weight + start.to(tl.int64) * K
     right = w1 + start.to(tl.int64) * K if EPILOGUE == "gate" else None
+    ahead = next_weight, next_count, later_weight, later_count
     if BM == 1:
-        result, up = _times_row(x, norm_weight, eps, left, right, ns, exists, K, BK, OVERLAP)
+        result, up = _times_row(x, norm_weight, eps, left, right, ns, exists, ahead, K, BK, OVERLAP)
     else:
-        last = tl.minimum(size - start, BN) - 1
-        result, up = _times_rows(
-            x, left, right, ns, exists, tl.minimum(ms, rows - 1), last, K, BK, STAGES, PIECE, PIECES, OVERLAP
-        )
+        own = tl.where((fetches != 0) & (tl.program_id(0) % row_tiles == 0), tl.minimum(size - start, BN) * K, 0)
+        result, up = _times_rows(x, left, right, ns, exists, tl.minimum(ms, rows - 1), own, ahead, K, BK, STAGES, OVERLAP)
 
     result, up = tl.trans(result), tl.trans(up)
     out += ms[:, None] * (N0 + N1 + N2 + N3) + (column + channels)
@@ -152,11 +161,16 @@ class Convolution(NamedTuple):
     live: Tensor
 
 
+def _fetchable(weight: Tensor) -> bool:
+    return weight.data_ptr() % 16 == 0 and weight.shape[1] % 8 == 0
+
+
 def _launch(
     x: Tensor,
     weights: Sequence[Tensor],
     out: Tensor,
     epilogue: str,
+    ahead: Sequence[Tensor],
     norm: Norm | None = None,
     convolution: Convolution | None = None,
     first: bool = False,
@@ -166,30 +180,33 @@ def _launch(
         normalise(x, norm.weight, norm.eps, norm.scratch, first)
         x, norm, first = norm.scratch, None, False
     sizes = [len(weight) for weight in weights[: 1 if gated else None]]
-    tiles, options = tiles_for(x.device, weights[0].dtype, rows, sum(sizes), width, gated), overlap_options(x, first)
-    piece = math.gcd(width, 512)
-    fetched = rows > 1 and options["OVERLAP"] and piece >= 8 and sum(w.nbytes for w in weights) <= _MOST_PREFETCHED
+    tiles = tiles_for(x.device, weights[0].dtype, rows, sum(sizes), width, gated)
+    fetches = TUNE["fetch"] and all(map(_fetchable, weights)) and sum(weight.nbytes for weight in weights) <= _MOST_PREFETCHED
+    later: list[Any] = []
+    for weight in [*filter(_fetchable, ahead)][:2]:
+        later += weight, min(weight.numel(), TUNE["most"] // weight.itemsize)
     launch(
         _project, cdiv(rows, tiles["BM"]) * sum(cdiv(size, tiles["BN"]) for size in sizes),
         x, *(norm[:2] if norm else (None, 0.0)), *[*weights, *weights[:1] * 3][:4], out,
-        *(convolution or (None, None, None)), rows,
+        *(convolution or (None, None, None)), rows, int(fetches), *[*later, *[weights[0], 0] * 2][:4],
         K=width, **dict(zip(("N0", "N1", "N2", "N3"), [*sizes, 0, 0, 0], strict=False)), EPILOGUE=epilogue,
-        PIECE=piece, PIECES=padded(tiles["BN"] * width // piece) if fetched else 0, **tiles, **options,
+        **tiles, **overlap_options(x, {"add": "narrow", "gate": "gate"}.get(epilogue, "wide"), first),
     )  # fmt: skip
 
 
 def project(
-    residual: Tensor, norm: Norm, weights: Sequence[Tensor], out: Tensor, convolution: Convolution | None, first: bool
-) -> None:
+    residual: Tensor, norm: Norm, weights: Sequence[Tensor], out: Tensor, convolution: Convolution | None, first: bool,
+    ahead: Sequence[Tensor] = (),
+) -> None:  # fmt: skip
     """Fills the fp32 `out` with the products side by side. A convolution and its SiLU follow the first of them."""
-    _launch(residual, weights, out, "convolve" if convolution else "store", norm, convolution, first)
+    _launch(residual, weights, out, "convolve" if convolution else "store", ahead, norm, convolution, first)
 
 
-def project_gated(residual: Tensor, norm: Norm, gate: Tensor, up: Tensor, out: Tensor) -> None:
+def project_gated(residual: Tensor, norm: Norm, gate: Tensor, up: Tensor, out: Tensor, ahead: Sequence[Tensor] = ()) -> None:
     """Fills `out` with silu(x gate^T) x up^T."""
-    _launch(residual, (gate, up), out, "gate", norm)
+    _launch(residual, (gate, up), out, "gate", ahead, norm)
 
 
-def project_onto(x: Tensor, weight: Tensor, residual: Tensor) -> None:
+def project_onto(x: Tensor, weight: Tensor, residual: Tensor, ahead: Sequence[Tensor] = ()) -> None:
     """Adds x weight^T to the fp32 `residual`."""
-    _launch(x, (weight,), residual, "add")
+    _launch(x, (weight,), residual, "add", ahead)

@@ -17,7 +17,7 @@ from qwen_gdn.kernels.triton import runtime
 
 _Function = TypeVar("_Function", bound=Callable[..., list[Tensor]])
 
-_LARGEST = 2**26  # elements of the first argument. A workspace reuses no memory, and long kernels hide the host.
+_LARGEST = 2**26  # elements of any argument. A workspace reuses no memory, and long kernels hide the host.
 _MOST_SIGNATURES = 512
 _ALIGNMENT = 512  # that of torch's allocator
 _ALLOCATORS = (torch.ops.aten.empty, torch.ops.aten.empty_like, torch.ops.aten.new_empty)
@@ -129,9 +129,7 @@ def _describe(args: Any, signature: list[Any], buffers: list[int]) -> None:
 
 
 def _may_plan(first: Tensor) -> bool:
-    if runtime.is_tracing() or not first.is_cuda:
-        return False
-    return first.get_device() == torch._C._cuda_getDevice() and 0 < first.numel() <= _LARGEST
+    return not runtime.is_tracing() and first.is_cuda and first.get_device() == torch._C._cuda_getDevice()
 
 
 def planned(function: _Function) -> _Function:
@@ -147,7 +145,8 @@ def planned(function: _Function) -> _Function:
         _describe(args, parts := [device], buffers)
         if (plan := plans.get(signature := tuple(parts))) is not None:
             return plan.follow(device, buffers)
-        if signature in seen and signature not in plans:
+        short = all(arg.numel() <= _LARGEST for arg in args if isinstance(arg, Tensor))
+        if short and signature in seen and signature not in plans:
             results, plans[signature] = _watch(function, args)
             return results
         if len(seen) >= _MOST_SIGNATURES:
