@@ -123,6 +123,19 @@ def test_model_benchmark(tmp_path, tiny_config):
     assert [row["stack"] for row in rows_of(tmp_path / "model.json") if row["training_ms"] > 0] == ["stock", "ours"]
 
 
+@pytest.mark.full
+def test_training_benchmark(tmp_path, tiny_config):
+    sizes = ["--batch", "2", "70", "--long", "160"]
+    run("bench_training.py", "--config", tiny_config, *sizes, "--peers", "--kernels", "--out", tmp_path)
+    rows = rows_of(tmp_path / "step.json")
+    assert [row["shape"] for row in rows if row["ms"] > 0] == ["full", "packed", "lora", "long"]
+
+
+@pytest.mark.full
+def test_packed_training_parity(tmp_path):
+    assert "Ours, packed" in run("check_packing.py", "--steps", "16", "--samples", "3", "--out", tmp_path)
+
+
 def test_cold_start(tmp_path, tiny_config):
     run("check_cold_start.py", "--config", tiny_config, "--prompt", 70, "--batch", 2, 70, "--out", tmp_path)
     assert [row["job"] for row in rows_of(tmp_path / "cold_start.json")] == ["generate()", "training step"]

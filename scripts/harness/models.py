@@ -1,7 +1,8 @@
 """The 0.8B shape with random weights, and what the model benchmarks ask of it.
 
 Qwen3.5-0.8B.json is the `config.json` of the Qwen team's Qwen3.5-0.8B, as copied in the GitHub repository
-ohdearquant/lattice (crates/inference/tests/fixtures/qwen35_0_8b_config.json, commit 8dd827d82b).
+ohdearquant/lattice (crates/inference/tests/fixtures/qwen35_0_8b_config.json, commit 8dd827d82b). Qwen3.5-4B.json is
+that of Qwen3.5-4B, as quoted in kevinduh/hfmt (features/17_fix_qwen-3.5_loading_float32/request.md, commit 031aa3d7d6).
 """
 
 import argparse

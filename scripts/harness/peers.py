@@ -1,4 +1,4 @@
-"""How the benchmarks call flash-linear-attention (FLA) and FlashQLA. Each is imported on its first call."""
+"""How the benchmarks call flash-linear-attention (FLA), FlashQLA and Liger. Each is imported on its first call."""
 
 import functools
 import importlib
@@ -80,3 +80,9 @@ def equip_transformers() -> None:
 
     modeling: Any = importlib.import_module("transformers.models.qwen3_5.modeling_qwen3_5")
     modeling.causal_conv1d_fn = convolve
+
+
+def apply_liger(fused_loss: bool) -> None:
+    """Gives the stock Qwen3.5 models built from now on Liger's norms, SwiGLU, rotation and one of its two losses."""
+    apply = _find("liger_kernel.transformers", "apply_liger_kernel_to_qwen3_5")
+    apply(cross_entropy=not fused_loss, fused_linear_cross_entropy=fused_loss)

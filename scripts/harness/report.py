@@ -14,7 +14,7 @@ import torch
 
 from harness.measure import ON_GPU
 
-PACKAGES = ("torch", "triton", "tilelang", "transformers", "flash-linear-attention", "flash-qla")
+PACKAGES = ("torch", "triton", "tilelang", "transformers", "flash-linear-attention", "flash-qla", "liger-kernel")
 MISSING = "-"
 
 

@@ -1,0 +1,269 @@
+"""A training step in bf16 with random weights: ours beside the fastest and the smallest stack of the peers.
+
+    python scripts/bench_training.py                    # the 0.8B shape; run warm_peers.py once before
+    python scripts/bench_training.py --config scripts/harness/Qwen3.5-4B.json --jobs full packed lora
+    python scripts/bench_training.py --peers --kernels  # ours alone, with the time of each kernel
+
+Both peer stacks are stock Transformers with FLA, FlashQLA and Liger: "liger" without Liger's fused loss, "liger-fused"
+with it. A step is forward and backward, without an optimizer; peak memory includes the weights. LoRA has PEFT's fp32
+adapters under autocast, as in Trainer.
+
+Each job is first run on four layers, and its gradients are compared with those of the fp32 stock model, which takes
+each sequence alone; ours may be 1.5 times as far from them as stock in bf16 is. Stock cannot hold the long sequence,
+so that is compared with our own pass in pieces. Needs an 80 GB card. Writes step.json and step.md.
+"""
+
+import argparse
+import contextlib
+import functools
+import gc
+import multiprocessing
+import random
+import tempfile
+import traceback
+from concurrent.futures import ProcessPoolExecutor
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from harness import models, peers
+from harness.backend import forbid_fallback
+from harness.contest import OURS, PEER_LIMIT
+from harness.measure import DEVICE, ON_GPU, eager_ms, kernel_times, relative_error, seconds
+from harness.report import Report, cell, make_parser, ratio, summarize, table
+
+PEERS = ("liger", "liger-fused")
+JOBS = ("full", "packed", "lora", "long")
+LIMIT, PEERS_LIMIT = 1.5, 4.0  # times stock's own error; the peers' only tells a wrong call
+SAMPLE_LENGTHS = (30, 2000)
+RANK = 16
+PIECES = 16
+
+
+def lengths_of(job: str, args: argparse.Namespace) -> list[int]:
+    rows, width = args.batch
+    if job != "packed":
+        return [args.long] if job == "long" else [width] * rows
+    draw, lengths = random.Random(0), list[int]()
+    while (left := rows * width - sum(lengths)) > 0:
+        lengths.append(min(draw.randint(*SAMPLE_LENGTHS), width // 2, left))
+    return lengths
+
+
+def make_batch(model: Any, job: str, args: argparse.Namespace) -> dict[str, Any]:
+    """A pack comes with every mark of its boundaries, since the peers need them."""
+    from transformers import DataCollatorWithFlattening
+
+    lengths = lengths_of(job, args)
+    tokens = models.random_tokens(model, 1, sum(lengths))
+    if job != "packed":
+        return dict.fromkeys(("input_ids", "labels"), tokens.view(len(lengths), -1))
+    collator = DataCollatorWithFlattening(return_flash_attn_kwargs=True, return_seq_idx=True)
+    batch = collator([{"input_ids": sample.tolist()} for sample in tokens[0].split(lengths)])
+    return {name: value.to(DEVICE) if isinstance(value, Tensor) else value for name, value in batch.items()}
+
+
+def build(stack: str, job: str, args: argparse.Namespace, **changes: Any) -> Any:
+    model = models.random_model(models.read_config(args.config)["text_config"] | changes, ours=stack == OURS).train()
+    if job == "long":
+        model.gradient_checkpointing_enable({"use_reentrant": False})
+    if job == "lora":
+        from peft import LoraConfig, get_peft_model
+
+        # In a dense text model these are the `lora_targets`, and the peers' processes need not import our package.
+        model = get_peft_model(model, LoraConfig(r=RANK, lora_alpha=2 * RANK, target_modules="all-linear"))
+        generator = torch.Generator(DEVICE).manual_seed(1)
+        for name, parameter in sorted(model.named_parameters()):
+            if parameter.requires_grad:
+                parameter.data.copy_(models.draw(name, tuple(parameter.shape), generator))
+    return model
+
+
+def first_layers(args: argparse.Namespace) -> dict[str, Any]:
+    layers = models.read_config(args.config)["text_config"]["layer_types"][:4]
+    return {"num_hidden_layers": len(layers), "layer_types": layers}
+
+
+def loss_of(model: Any, job: str, batch: dict[str, Any]) -> Tensor:
+    with torch.autocast(DEVICE.type, torch.bfloat16, enabled=job == "lora" and model.dtype == torch.bfloat16):
+        return model(**batch, use_cache=False).loss
+
+
+def step(model: Any, job: str, batch: dict[str, Any], trained: list[Tensor]) -> Tensor:
+    loss = loss_of(model, job, batch)
+    loss.backward()
+    for parameter in trained:
+        parameter.grad = None
+    return loss.detach()
+
+
+def gradients(model: Any) -> dict[str, Tensor]:
+    """Those of the first layer, which have passed through all the others, and a slice of the head's."""
+    grads = {name: parameter.grad for name, parameter in model.named_parameters() if parameter.requires_grad}
+    found = {"first layer": torch.cat([grads[name].flatten() for name in sorted(grads) if "layers.0." in name])}
+    if model.lm_head.weight.requires_grad:
+        found["head"] = model.lm_head.weight.grad[::16]
+    return {name: grad.float() for name, grad in found.items()}
+
+
+def release() -> None:
+    gc.collect()
+    if ON_GPU:
+        torch.cuda.empty_cache()
+
+
+# Each of the next three functions runs in the process of its stack.
+
+
+def start(stack: str, args: argparse.Namespace) -> None:
+    """Imports the stack and compiles most of its kernels, while the others do the same."""
+    peers.pin_caches()
+    forbid_fallback()
+    if stack in PEERS:
+        peers.equip_transformers()
+        peers.apply_liger(fused_loss=stack == "liger-fused")
+    else:
+        models.hide_peers()
+    vocabulary = min(models.read_config(args.config)["text_config"]["vocab_size"], 2**15)
+    for job in (job for job in ("full", "lora") if job in args.jobs):
+        model = build(stack, job, args, **first_layers(args), vocab_size=vocabulary, eos_token_id=None)
+        loss_of(model, job, make_batch(model, job, args)).backward()
+        del model
+    release()
+
+
+def write_truth(job: str, args: argparse.Namespace, truth: Path) -> None:
+    """The right gradients, and the errors that ours and the peers may have."""
+
+    def by_sequence(model: Any) -> dict[str, Tensor]:
+        lengths = lengths_of(job, args)
+        for sample in models.random_tokens(model, 1, sum(lengths)).split(lengths, 1):
+            batch = {"input_ids": sample, "labels": sample, "num_items_in_batch": sum(lengths) - len(lengths)}
+            loss_of(model, job, batch).backward()
+        return gradients(model)
+
+    def in_pieces(model: Any) -> dict[str, Tensor]:
+        from transformers import DynamicCache
+
+        tokens, cache = models.random_tokens(model, 1, args.long), DynamicCache()
+        targets = torch.nn.functional.pad(tokens[:, 1:], (0, 1), value=-100)
+        options = {"past_key_values": cache, "num_items_in_batch": args.long - 1}
+        pieces = zip(tokens.chunk(PIECES, 1), targets.chunk(PIECES, 1), strict=True)
+        losses = [model(ids, labels=ids, shift_labels=shifted, **options).loss for ids, shifted in pieces]
+        torch.stack(losses).sum().backward()
+        return gradients(model)
+
+    if job == "long":
+        want = in_pieces(build(OURS, job, args, **first_layers(args)))
+        limits = dict.fromkeys(want, (PEER_LIMIT, PEER_LIMIT))
+    else:
+        want = by_sequence(build("stock", job, args, **first_layers(args)).float())
+        stock = by_sequence(build("stock", job, args, **first_layers(args)))
+        errors = {name: relative_error(stock[name], want[name]) for name in want}
+        limits = {name: (LIMIT * error, PEERS_LIMIT * error) for name, error in errors.items()}
+    torch.save((want, limits), truth)
+
+
+def measure(stack: str, job: str, args: argparse.Namespace, truth: Path) -> dict[str, Any]:
+    model = build(stack, job, args, **first_layers(args))
+    batch, (want, limits) = make_batch(model, job, args), torch.load(truth, map_location=DEVICE)
+    loss_of(model, job, batch).backward()
+    errors = {name: relative_error(got, want[name]) for name, got in gradients(model).items()}
+    allowed = {name: limit[stack != OURS] for name, limit in limits.items()}
+    if any(errors[name] > allowed[name] for name in errors):
+        return {"errors": errors, "failure": f"errors of {errors}, where {allowed} are allowed"}
+    del model, want
+    release()
+
+    model = build(stack, job, args)
+    trained = [parameter for parameter in model.parameters() if parameter.requires_grad]
+    call = functools.partial(step, model, job, batch, trained)
+    if ON_GPU:
+        torch.cuda.reset_peak_memory_stats()
+    row: dict[str, Any] = {"errors": errors, "allowed": allowed, "loss": call().item()}
+    row["ms"] = seconds(call) * 1e3 if job == "long" else eager_ms(call, calls=2, rounds=3)
+    row["peak_gib"] = torch.cuda.max_memory_allocated() / 2**30 if ON_GPU else None
+    if args.kernels and stack == OURS and job != "long":
+        row["kernels"] = kernel_times(call, calls=1)
+    return row
+
+
+def run(function: Any, *args: Any) -> Any:
+    """Leaves the GPU empty for the next stack. An exception would keep its frames' tensors, so it becomes a row."""
+    try:
+        result = function(*args)
+    except torch.OutOfMemoryError:
+        result = {"failure": "out of memory"}
+    except Exception as error:
+        traceback.print_exc()
+        result = {"failure": summarize(error)}
+    release()
+    return result
+
+
+def step_table(report: Report, args: argparse.Namespace) -> str:
+    (rows, width), packed = args.batch, lengths_of("packed", args)
+    labels = {
+        "full": f"{rows} x {width:,} tokens",
+        "packed": f"{rows * width:,} tokens, packed from {len(packed)} samples",
+        "lora": f"{rows} x {width:,} tokens, LoRA of rank {RANK}",
+        "long": f"{args.long:,} tokens, gradient checkpointing",
+    }
+    stacks, lines = (OURS, *args.peers), []
+    for job in args.jobs:
+        times, peaks = ([report.get(key, stack=stack, shape=job) for stack in stacks] for key in ("ms", "peak_gib"))
+        gain = ratio(min((time for time in times[1:] if time is not None), default=None), times[0])
+        errors = (report.get("errors", stack=OURS, shape=job) or {"": None}).values()
+        figures = [cell(pair, "{:,.1f}") for pair in zip(times, peaks, strict=True)]
+        lines.append([labels[job], *figures, cell([gain], "{:.2f}x"), cell(errors, "{:.1e}")])
+    header = ["", *stacks, "Speed-up over the faster peer", "Our gradients' error: first layer / head"]
+    return table(f"Forward and backward of the shape of {args.config.stem}, ms / peak GiB:", header, lines)
+
+
+def kernel_table(report: Report, job: str) -> str:
+    kernels = report.get("kernels", stack=OURS, shape=job)
+    if not kernels:
+        return ""
+    rows = [[f"`{name[:110]}`", f"{x['launches']:.0f}", f"{x['ms']:.2f}"] for name, x in kernels.items()]
+    rows.sort(key=lambda row: -float(row[2]))
+    total = ["All", *(f"{sum(x[key] for x in kernels.values()):.0f}" for key in ("launches", "ms"))]
+    return table(f"Our kernels in the job {job!r}:", ["Kernel", "Launches", "ms"], [total, *rows])
+
+
+def main() -> None:
+    parser = make_parser(__doc__)
+    models.add_config_option(parser)
+    parser.add_argument("--jobs", nargs="+", choices=JOBS, default=JOBS)
+    parser.add_argument("--peers", nargs="*", choices=PEERS, default=PEERS, help="name none to run ours alone")
+    parser.add_argument("--peer-jobs", nargs="+", choices=JOBS, default=JOBS, help="those that the peers run too")
+    parser.add_argument("--batch", nargs=2, type=int, default=models.TRAINING_BATCH, metavar=("ROWS", "TOKENS"))
+    parser.add_argument("--long", type=int, default=131072, help="the tokens of the long sequence")
+    parser.add_argument("--kernels", action="store_true", help="also print the time of each of our kernels")
+    args = parser.parse_args()
+
+    report, spawn = Report("step", args.out), multiprocessing.get_context("spawn")
+    with contextlib.ExitStack() as scope:
+        truth = Path(scope.enter_context(tempfile.TemporaryDirectory())) / "truth.pt"
+        # Our process also serves the stock model, which the peers change.
+        pools = {stack: scope.enter_context(ProcessPoolExecutor(1, spawn)) for stack in (OURS, *args.peers)}
+        for stack, started in [(stack, pool.submit(run, start, stack, args)) for stack, pool in pools.items()]:
+            if failed := started.result():
+                report.add(stack=stack, **failed)
+                del pools[stack]
+        for job in args.jobs if OURS in pools else ():
+            if failed := pools[OURS].submit(run, write_truth, job, args, truth).result():
+                report.add(stack=OURS, shape=job, **failed)
+                continue
+            for stack in pools if job in args.peer_jobs else [OURS]:
+                row = pools[stack].submit(run, measure, stack, job, args, truth).result()
+                report.add(stack=stack, shape=job, **row)
+                print(stack, job, {key: value for key, value in row.items() if key != "kernels"}, flush=True)
+    report.finish(*(kernel_table(report, job) for job in args.jobs), step_table(report, args))
+    if failure := report.get("failure", stack=OURS):
+        raise SystemExit(f"Our stack failed: {failure}")
+
+
+if __name__ == "__main__":
+    main()
