@@ -14,6 +14,7 @@ from qwen_gdn import kernels
 from qwen_gdn.modeling.cache import States, adopt
 from qwen_gdn.modeling.hooks import is_bare
 from qwen_gdn.modeling.layout import Layout, Spans, find_spans
+from qwen_gdn.modeling.sharding import Shardable
 from qwen_gdn.modeling.swap import Mixin
 
 Projections = tuple[Tensor, Tensor, Tensor, Tensor]  # x, z, a and b, as `gated_delta_mixer` takes them
@@ -31,7 +32,7 @@ def is_fusable_norm(norm: Any) -> bool:
     return type(norm).forward is RMSNorm.forward and is_bare(norm)
 
 
-class GatedDeltaNet(Mixin):
+class GatedDeltaNet(Shardable):
     """Projections, one fused mixer, output projection.
 
     Each projection is called as a module, so adapters, quantised layers and hooks take effect. Padding is taken out

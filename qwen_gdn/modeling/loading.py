@@ -8,11 +8,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from qwen_gdn.modeling.carried import Carried, collect, is_spare
+from qwen_gdn.modeling.carried import GATES, Carried, collect, is_spare
 from qwen_gdn.modeling.folder import Stored, missing_tensors, read_headers
+from qwen_gdn.modeling.sharding import Shardable
 from qwen_gdn.modeling.swap import Mixin
 
-_SMALL_PARAMETERS = ("linear_attn.A_log", "linear_attn.dt_bias", "linear_attn.norm.weight")
 _TEXT_PREFIX = re.compile(r"^model\.(?!language_model\.|visual\.)")
 _ONE_EXPERT = re.compile(r"(.*\.experts)\.(\d+)\.(gate|up|down)_proj\.weight")
 
@@ -31,7 +31,7 @@ class Loading(Mixin):
         stored = read_headers(Path(file) for file in checkpoint_files or () if str(file).endswith(".safetensors"))
         _check_experts(model, stored)
         if load_config.dtype in (torch.bfloat16, torch.float16):
-            for suffix in _SMALL_PARAMETERS:
+            for suffix in GATES:
                 if any(name.endswith(suffix) and entry.dtype == "F32" for name, entry in stored.items()):
                     load_config.dtype_plan[suffix] = torch.float32
         result = super()._load_pretrained_model(model, state_dict, checkpoint_files, load_config, *args, **kwargs)
@@ -52,6 +52,9 @@ class Loading(Mixin):
     def _finalize_model_loading(cls, model: Any, *args: Any, **kwargs: Any) -> Any:
         report = super()._finalize_model_loading(model, *args, **kwargs)
         model._missing = frozenset(_TEXT_PREFIX.sub(model._stored_prefix, name) for name in report.missing_keys)
+        for module in model.modules():
+            if isinstance(module, Shardable):  # with a distributed_config, the shards were there before their values
+                module.match_sharded_gates()
         return report
 
     def _load_from_state_dict(self, state_dict: dict[str, Tensor], prefix: str, *args: Any, **kwargs: Any) -> None:

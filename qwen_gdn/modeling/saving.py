@@ -55,6 +55,20 @@ class Saving(Mixin):
             options = {name: kwargs[name] for name in (*_HUB_OPTIONS, "token", "max_shard_size") if name in kwargs}
             self.push_to_hub(kwargs.get("repo_id", destination.name), **options)
 
+    def gather_sharded_state_dict_for_save(self, *args: Any, **kwargs: Any) -> dict[str, Tensor]:
+        """The step of upstream's save that every state dict passes through, sharded or not."""
+        whole = super().gather_sharded_state_dict_for_save(*args, **kwargs)
+        whole = {name: self._carried.unrounded(name, tensor) for name, tensor in whole.items()}
+        # Gathering makes a copy for each name of a tied weight, and upstream drops only one that shares its memory.
+        head, embedding = whole.get(HEAD), whole.get(self.all_tied_weights_keys.get(HEAD))
+        if head is not None and embedding is not None and _are_copies(head, embedding):
+            del whole[HEAD]
+        return whole
+
+
+def _are_copies(one: Tensor, other: Tensor) -> bool:
+    return one.device == other.device and not one.is_meta and one.equal(other)
+
 
 def _add_shard(scratch: Path, shards: list[Path], tensors: dict[str, Tensor], variant: str) -> None:
     """Write `tensors` as a last shard. Through upstream's `state_dict=` they would be renamed."""
