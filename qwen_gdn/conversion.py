@@ -28,7 +28,7 @@ def convert(source: str | os.PathLike, destination: str | os.PathLike) -> Path:
     target = Path(destination).expanduser()
     if target.exists() and not (target.is_dir() and _is_empty(target)):
         raise FileExistsError(f"{target} exists and is not an empty folder. Choose a new destination, or empty it.")
-    origin = _fetch(source)
+    origin = fetch(source)
     if target.resolve().is_relative_to(origin.resolve()):
         raise ValueError(f"{target} is inside the source, {origin}, which must not change. Choose another destination.")
     config = _read_config(origin / folder.CONFIG, source)
@@ -39,15 +39,12 @@ def convert(source: str | os.PathLike, destination: str | os.PathLike) -> Path:
         )
     _check_tensors(origin, folder.read_headers(shards), source)
 
-    files = [path for path in origin.iterdir() if path.is_file() and not path.name.endswith(_NOT_COPIED)]
-    if shards != [origin / folder.WEIGHTS]:
-        files.append(origin / folder.INDEX)
+    index = [] if shards == [origin / folder.WEIGHTS] else [origin / folder.INDEX]
     with folder.staged(target) as scratch:
         # Copies, not links: a later save that writes into one of these files must not reach the source.
-        for path in (*shards, *files):
+        for path in (*shards, *index):
             shutil.copyfile(path, scratch / path.name)
-        if (origin / _TEMPLATES).is_dir():
-            shutil.copytree(origin / _TEMPLATES, scratch / _TEMPLATES, copy_function=shutil.copyfile)
+        copy_companions(origin, scratch)
         folder.write_entry_points(scratch, config)
     return target
 
@@ -56,11 +53,21 @@ def _is_empty(path: Path) -> bool:
     return all(entry.name.startswith(folder.STAGING_PREFIX) for entry in path.iterdir())
 
 
-def _fetch(source: str | os.PathLike) -> Path:
-    """The folder that holds `source`, downloaded if it is a Hub name."""
+def copy_companions(origin: Path, target: Path) -> None:
+    """Copy all but the weights: the config, the tokenizer and processor files, the licence."""
+    for path in origin.iterdir():
+        if path.is_file() and not path.name.endswith(_NOT_COPIED):
+            shutil.copyfile(path, target / path.name)
+    if (origin / _TEMPLATES).is_dir():
+        shutil.copytree(origin / _TEMPLATES, target / _TEMPLATES, copy_function=shutil.copyfile)
+
+
+def check_source(source: str | os.PathLike) -> None:
+    """Refuse a folder or Hub name that is not a checkpoint of a model that we run. Only its config is fetched."""
     path = Path(source).expanduser()
     if path.is_dir():
-        return path
+        _read_config(path / folder.CONFIG, source)
+        return
     if path.exists() or not isinstance(source, str) or not re.fullmatch(r"\w[\w.-]*(/\w[\w.-]*)?", source):
         raise FileNotFoundError(f"{source} is not a folder. Give the folder of a checkpoint, or its Hub name.")
     try:
@@ -70,8 +77,15 @@ def _fetch(source: str | os.PathLike) -> Path:
             f"{source} is not a folder, and the Hub gave no {folder.CONFIG} for it. Check the name, your login and "
             f"the connection."
         ) from error
-    _read_config(Path(config_file), source)  # before gigabytes of the wrong model arrive
-    return Path(snapshot_download(source, ignore_patterns=["*.bin", "*.pt", "*.pth", "*.gguf", "*.onnx"]))
+    _read_config(Path(config_file), source)
+
+
+def fetch(source: str | os.PathLike) -> Path:
+    """The folder that holds `source`, downloaded if it is a Hub name."""
+    check_source(source)  # before gigabytes of the wrong model arrive
+    if (path := Path(source).expanduser()).is_dir():
+        return path
+    return Path(snapshot_download(str(source), ignore_patterns=["*.bin", "*.pt", "*.pth", "*.gguf", "*.onnx"]))
 
 
 def _read_config(path: Path, source: object) -> dict[str, Any]:

@@ -1,0 +1,29 @@
+"""The `qwen-gdn` command. Nothing heavy is imported until the arguments are known to be good."""
+
+import importlib
+import os
+import sys
+from collections.abc import Sequence
+
+from qwen_gdn.cli.arguments import make_parser
+
+INTERRUPTED, PIPE_CLOSED = 130, 141  # as a shell reports SIGINT and SIGPIPE
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    """Run one command and return its exit status. Results go to stdout, all else to stderr."""
+    args = make_parser().parse_args(argv)
+    try:
+        importlib.import_module(f"qwen_gdn.cli.{args.command}").run(args)
+        sys.stdout.flush()
+    except KeyboardInterrupt as interrupt:
+        print(f"\nInterrupted. {interrupt}".rstrip(), file=sys.stderr)
+        return INTERRUPTED
+    except BrokenPipeError:  # the reader, such as `head`, has had enough
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        return PIPE_CLOSED
+    except (OSError, ValueError, ImportError, MemoryError) as error:
+        cause = " ".join(str(error).splitlines()) or type(error).__name__
+        print(f"qwen-gdn {args.command}: error: {cause}", file=sys.stderr)
+        return 1
+    return 0

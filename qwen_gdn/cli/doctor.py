@@ -1,0 +1,62 @@
+"""`qwen-gdn doctor`."""
+
+import argparse
+import time
+
+import torch
+
+from qwen_gdn.cli.models import load_model, short_of_memory
+from qwen_gdn.cli.selfcheck import checks_for
+from qwen_gdn.conversion import check_source
+from qwen_gdn.finetuning.source import half_precision
+from qwen_gdn.report import describe
+
+DEVICE = torch.device("cuda", 0) if torch.cuda.is_available() else torch.device("cpu")
+
+
+def run(args: argparse.Namespace) -> None:
+    if args.warm is not None:
+        check_source(args.warm)
+    print(describe())
+    dtype = half_precision() or torch.float32
+    print(
+        f"\nRelative error of results and gradients in {str(dtype).removeprefix('torch.')}, against fp64:", flush=True
+    )
+    failed: dict[str, None] = {}
+    for backend, name, limit, measure in checks_for(DEVICE, dtype):
+        try:
+            error = measure()
+            verdict = f"{error:.1e}  {'ok' if error < limit else f'FAILED: the limit is {limit:.1e}'}"
+        except Exception as crash:  # a compiler or a driver may raise anything, and the other checks still tell a lot
+            verdict = f"FAILED: {type(crash).__name__}: {' '.join(str(crash).split())[:500]}"
+        print(f"  {backend:<11}{name:<28}{verdict}", flush=True)
+        if "FAILED" in verdict:
+            failed[backend] = None
+    if failed:
+        remedy = "Reinstall torch." if "reference" in failed else "Until then, set QWEN_GDN_BACKEND=reference."
+        raise ValueError(f"The self-check failed for {' and '.join(failed)}. Please report the output above. {remedy}")
+    if args.warm is not None:
+        with short_of_memory("Warm the cache with a smaller model that has the same heads."):
+            _warm(args.warm)
+
+
+def _warm(name: str) -> None:
+    """Generate, and take a plain and a packed training step. Kernels are compiled for head sizes, never for lengths."""
+    model = load_model(name)
+    print(f"\n{describe(model)}", flush=True)
+    start = time.perf_counter()
+    ids = torch.randint(model.config.vocab_size, (1, 160), device=DEVICE)
+    model.generate(ids, attention_mask=torch.ones_like(ids), min_new_tokens=8, max_new_tokens=8, pad_token_id=0)
+    print(f"Warmed generation in {time.perf_counter() - start:.1f} s.", flush=True)
+    if any(parameter.is_meta for parameter in model.parameters()) or getattr(model, "is_quantized", False):
+        print("Training is not warmed, as the model is quantised or partly offloaded.")
+        return
+
+    start = time.perf_counter()
+    model.train().requires_grad_(False)
+    kinds = model.config.layer_types
+    for module in (model.model.norm, *(model.model.layers[kinds.index(kind)] for kind in set(kinds))):
+        module.requires_grad_(True)  # the others run the same kernels, and their gradients might not fit
+    for positions in (None, torch.arange(160, device=DEVICE)[None] % 100):
+        model(input_ids=ids, labels=ids, position_ids=positions).loss.backward()
+    print(f"Warmed training in {time.perf_counter() - start:.1f} s.")

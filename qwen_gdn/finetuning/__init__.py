@@ -1,0 +1,1 @@
+"""What `qwen-gdn finetune` does: `records` to `samples` to `batches`, which `job` trains on."""

@@ -1,0 +1,110 @@
+"""The output folder: one checkpoint while the run lasts, and the model once it is over.
+
+A checkpoint is written under a hidden name, flushed and renamed, and only then is the one before it deleted. It is in
+torch.distributed.checkpoint's format, which any number of processes can read, sharded or not.
+"""
+
+import contextlib
+import os
+import re
+import shutil
+import warnings
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import torch.distributed.checkpoint as dcp
+from accelerate import Accelerator
+
+from qwen_gdn.modeling import folder
+
+LOG = "training.json"
+_UNFINISHED = f"{folder.STAGING_PREFIX}checkpoint"
+
+
+def find_checkpoint(out: Path) -> Path | None:
+    return max(_checkpoints(out), key=lambda path: int(path.name.removeprefix("checkpoint-")), default=None)
+
+
+def _checkpoints(out: Path) -> list[Path]:
+    named = (path for path in out.glob("checkpoint-*") if re.fullmatch(r"checkpoint-\d+", path.name))
+    return [path for path in named if (path / LOG).is_file()]
+
+
+def read_log(out: Path, resume: bool) -> dict[str, Any] | None:
+    """The log of the run in `out`, finished or not; None if there is none. Refuses a folder that must not be used."""
+    if out.exists() and not out.is_dir():
+        raise NotADirectoryError(f"{out} is a file. Give a new or empty folder.")
+    checkpoint = find_checkpoint(out)
+    log = (checkpoint or out) / LOG
+    if resume and log.is_file():
+        return folder.read_json(log)
+    if checkpoint is not None:
+        raise FileExistsError(f"{out} holds an unfinished run. Add --resume to go on with it, or give another folder.")
+    if out.exists() and any(not path.name.startswith(folder.STAGING_PREFIX) for path in out.iterdir()):
+        raise FileExistsError(f"{out} is not empty. Give a new or empty folder.")
+    return None
+
+
+def save_checkpoint(out: Path, tensors: dict[str, Any], log: dict[str, Any], accelerator: Accelerator) -> None:
+    """Every process must call this."""
+    scratch = out / _UNFINISHED
+    if accelerator.is_main_process:
+        _clear(out, keep=find_checkpoint(out))
+    accelerator.wait_for_everyone()
+    with _plain_errors(f"Cannot write a checkpoint in {out}", "Make room there, and add --resume."):
+        dcp.save(tensors, checkpoint_id=scratch)
+    if accelerator.is_main_process:
+        folder.write_json(scratch / LOG, log)
+        _flush(scratch / LOG)
+        _clear(out, keep=scratch.rename(out / f"checkpoint-{log['step']}"))
+    accelerator.wait_for_everyone()
+
+
+def load_checkpoint(out: Path, tensors: dict[str, Any], alone: bool = False) -> None:
+    """Fill `tensors` from the checkpoint, in their own dtypes. Every process calls this, or one `alone`."""
+    checkpoint = find_checkpoint(out)
+    with _plain_errors(f"Cannot read {checkpoint}", "Restore it from a copy, or start again in another folder."):
+        dcp.load(tensors, checkpoint_id=checkpoint, no_dist=alone)
+
+
+@contextlib.contextmanager
+def finishing(out: Path, log: dict[str, Any]) -> Iterator[Path]:
+    """A scratch folder for the model. The checkpoint is deleted once that is safely in `out`."""
+    with folder.staged(out) as scratch:
+        yield scratch
+        folder.write_json(scratch / LOG, log)
+        for path in scratch.rglob("*"):
+            if path.is_file():
+                _flush(path)
+        for path in scratch.iterdir():
+            if path.is_dir():  # an earlier try may have got as far as moving it
+                shutil.rmtree(out / path.name, ignore_errors=True)
+    _clear(out, keep=None)
+
+
+def _clear(out: Path, keep: Path | None) -> None:
+    """Delete the other checkpoints, and whatever a killed run left half written or half deleted."""
+    for path in _checkpoints(out):
+        if path != keep:
+            path.rename(out / f"{folder.STAGING_PREFIX}{path.name}")
+    for path in list(out.glob(f"{folder.STAGING_PREFIX}*")):
+        shutil.rmtree(path)
+
+
+def _flush(path: Path) -> None:
+    with path.open("r+b") as file:
+        os.fsync(file.fileno())
+
+
+@contextlib.contextmanager
+def _plain_errors(what: str, remedy: str) -> Iterator[None]:
+    try:
+        with warnings.catch_warnings():
+            warnings.filterwarnings("ignore", "torch.distributed is (disabled|unavailable)")
+            yield
+    except dcp.CheckpointException as error:
+        cause = next(iter(error.failures.values()))[0]
+        if isinstance(cause, KeyboardInterrupt):
+            raise cause from None
+        raise OSError(f"{what}: {cause}. {remedy}") from None
