@@ -1,0 +1,64 @@
+"""The model tests' fixtures, and checkpoints that come with a tokenizer."""
+
+import os
+import shutil
+
+import pytest
+import torch
+
+from tests.modeling.conftest import checkpoints, exact_and_private  # noqa: F401
+
+
+@pytest.fixture(autouse=True)
+def fresh_accelerate(monkeypatch):
+    """Accelerate keeps its first settings for the whole process, and Trainer leaves some in the environment."""
+    from accelerate.state import AcceleratorState, GradientState
+
+    def reset():
+        AcceleratorState._reset_state(reset_partial_state=True)
+        GradientState._reset_state()
+
+    before = {name: value for name, value in os.environ.items() if name.startswith("ACCELERATE_")}
+    reset()
+    yield
+    monkeypatch.undo()
+    reset()
+    for name in [name for name in os.environ if name.startswith("ACCELERATE_")]:
+        del os.environ[name]
+    os.environ.update(before)
+
+
+@pytest.fixture(scope="session")
+def models(checkpoints, tmp_path_factory):  # noqa: F811
+    """`models(kind, tied, dtype, chat)` is a checkpoint with a tokenizer, shared and not to be changed."""
+    from tests.finetuning.helpers import make_tokenizer
+
+    made = {}
+
+    def model(kind="multimodal", tied=True, dtype=torch.float32, chat=True):
+        key = kind, tied, dtype, chat
+        if key not in made:
+            made[key] = shutil.copytree(checkpoints(kind, tied, dtype), tmp_path_factory.mktemp("model") / kind)
+            (made[key] / "chat_template.jinja").unlink()
+            make_tokenizer(chat).save_pretrained(made[key])
+        return made[key]
+
+    return model
+
+
+@pytest.fixture
+def cli(capsys):
+    """Runs `qwen-gdn` in this process, checks its exit status, and returns what it printed."""
+    from qwen_gdn.cli import main
+
+    def run(*arguments, status=0):
+        capsys.readouterr()
+        try:
+            got = main([str(argument) for argument in arguments])
+        except SystemExit as leaving:
+            got = leaving.code
+        printed = capsys.readouterr()
+        assert got == status, printed.err
+        return printed
+
+    return run

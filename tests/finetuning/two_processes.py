@@ -1,0 +1,134 @@
+"""What `test_distributed` runs under `accelerate launch`: each way to train on two processes, and on one.
+
+    two_processes.py FOLDER
+
+FOLDER holds the inputs, and each job writes a folder of its own name there. They share one launch, which takes longer
+than any of them.
+"""
+
+import os
+import signal
+import sys
+from pathlib import Path
+from unittest import mock
+
+import torch
+import torch.distributed as dist
+from accelerate import Accelerator, DistributedType
+from accelerate.state import AcceleratorState, GradientState, PartialState
+from torch.distributed.checkpoint.state_dict import StateDictOptions, get_model_state_dict
+from torch.distributed.fsdp import FSDPModule, fully_shard
+from transformers import DataCollatorWithFlattening, Trainer, TrainingArguments
+
+from qwen_gdn import QwenGDNForCausalLM
+from qwen_gdn.cli import main
+from qwen_gdn.finetuning.learner import Learner
+from tests.finetuning.helpers import STEP, token_samples
+
+FOLDER, RANK, LAUNCHED = Path(sys.argv[1]), int(os.environ["RANK"]), dict(os.environ)
+FLAGS = ["--batch-tokens", "100", "--max-length", "48", "--learning-rate", "1e-3", "--steps", "4", "--held-out", "0.3"]
+
+
+def allow_fsdp_on_the_cpu():
+    """Accelerate takes up FSDP only where it finds GPUs. All that it does after that choice works over gloo."""
+    stock = AcceleratorState.__init__
+
+    def init(self, *args, fsdp_plugin=None, **kwargs):
+        stock(self, *args, fsdp_plugin=fsdp_plugin, **kwargs)
+        if fsdp_plugin is not None and self.distributed_type == DistributedType.MULTI_CPU:
+            self.distributed_type, self.fsdp_plugin = DistributedType.FSDP, fsdp_plugin
+            PartialState._shared_state["distributed_type"] = DistributedType.FSDP
+            if self._mixed_precision != "no":
+                fsdp_plugin.set_mixed_precision(self._mixed_precision)
+
+    AcceleratorState.__init__ = init
+
+
+def become(mode, precision="no"):
+    """Makes this process look as if it had been launched alone, for DDP or, as it was, with our FSDP2 config."""
+    dropped = {"fsdp": (), "ddp": ("FSDP", "ACCELERATE_USE_FSDP")}.get(
+        mode, ("FSDP", "ACCELERATE_USE_FSDP", "RANK", "LOCAL_", "WORLD_SIZE")
+    )
+    os.environ.clear()
+    os.environ.update({name: value for name, value in LAUNCHED.items() if not name.startswith(dropped)})
+    os.environ["ACCELERATE_MIXED_PRECISION"] = precision
+    AcceleratorState._reset_state(reset_partial_state=True)
+    GradientState._reset_state()
+
+
+def command(mode, name, *flags, source="fp32", precision="no", status=0):
+    become(mode, precision)
+    arguments = ["finetune", str(FOLDER / source), str(FOLDER / "data.jsonl"), str(FOLDER / name), *FLAGS, *flags]
+    assert main(arguments) == status
+    assert AcceleratorState().is_fsdp2 == (mode == "fsdp")
+
+
+def interrupted_and_resumed():
+    """One process gets the signal, and the run goes on unsharded."""
+    step = Learner.step
+
+    def signalled(self, *args):
+        if RANK == 1:
+            signal.raise_signal(signal.SIGTERM)
+        return step(self, *args)
+
+    with mock.patch.object(Learner, "step", signalled):
+        command("fsdp", "command-fsdp", status=130)
+    with mock.patch.object(Learner, "step", signalled):
+        command("ddp", "command-fsdp", "--resume", status=130)
+    command("fsdp", "command-fsdp", "--resume")
+
+
+def trainer(mode, name, source="fp32", precision="no", resume=None, **changes):
+    become(mode, precision)
+    sizes = {"per_device_train_batch_size": 4 if mode == "alone" else 2, "gradient_accumulation_steps": 2}
+    settings = STEP | sizes | {"use_cpu": True, "max_steps": 2, "max_grad_norm": 1, "bf16": precision == "bf16"}
+    arguments = TrainingArguments(FOLDER / name, **settings | changes)
+    model = QwenGDNForCausalLM.from_pretrained(FOLDER / source)
+    run = Trainer(model, arguments, DataCollatorWithFlattening(), token_samples())
+    run.train(resume)
+    assert isinstance(run.model, FSDPModule) == (mode == "fsdp")
+    run.save_model()
+
+
+def by_hand(name, sharded):
+    """A plain loop in bf16 with fp32 gates. Saves before and after its step."""
+    become("ddp" if sharded else "alone")
+    model = QwenGDNForCausalLM.from_pretrained(FOLDER / "bf16").train()
+    if sharded:
+        for module in (*model.model.layers, model):
+            fully_shard(module)
+    optimizer, samples = torch.optim.SGD(model.parameters(), 1.0), token_samples()
+
+    def save(folder):
+        whole = get_model_state_dict(model, options=StateDictOptions(full_state_dict=True))
+        model.save_pretrained(FOLDER / folder, is_main_process=RANK == 0, state_dict=whole)
+
+    save(f"{name}-untrained")
+    batch = DataCollatorWithFlattening()(samples[RANK::2] if sharded else samples)
+    model(**batch, num_items_in_batch=32 if sharded else 64).loss.backward()
+    optimizer.step()
+    save(name)
+
+
+if __name__ == "__main__":
+    allow_fsdp_on_the_cpu()
+    Accelerator.end_training = lambda self: None  # the process group has to last for the next job
+    if RANK == 0:
+        by_hand("hand-alone", sharded=False)
+        command("alone", "lora-alone", "--lora", "4", source="bf16", precision="bf16")
+    else:
+        command("alone", "command-alone")
+        trainer("alone", "trainer-alone")
+    command("ddp", "command-ddp", "--gradient-checkpointing")
+    interrupted_and_resumed()
+    command("fsdp", "lora-fsdp", "--lora", "4", "--gradient-checkpointing", source="bf16", precision="bf16")
+    by_hand("hand-fsdp", sharded=True)
+    trainer("ddp", "trainer-ddp")
+    trainer("fsdp", "trainer-fsdp")
+    for precision in ("no", "bf16"):
+        name, adam = f"halves-{precision}", {"optim": "adamw_torch", "learning_rate": 0.02}
+        trainer("fsdp", name, "bf16", precision, save_strategy="steps", save_steps=1, **adam)
+        dist.barrier()
+        trainer("fsdp", f"{name}-resumed", "bf16", precision, resume=str(FOLDER / name / "checkpoint-1"), **adam)
+    dist.destroy_process_group()
