@@ -4,6 +4,7 @@ import contextlib
 import functools
 import inspect
 import operator
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -116,6 +117,22 @@ def _has_flash(device: torch.device, dtype: torch.dtype, head_dim: int) -> bool:
     return fits and device.type == "cuda" and _card_has_flash(device)
 
 
+@functools.cache
+def _card_predates_bfloat16(device: torch.device) -> bool:
+    return torch.cuda.get_device_capability(device)[0] < 8
+
+
+@torch.compiler.assume_constant_result
+def _must_widen(device: torch.device, dtype: torch.dtype) -> bool:
+    """Before SM80 no fused kernel takes bf16, and the fallback is T x T."""
+    return dtype == torch.bfloat16 and device.type == "cuda" and _card_predates_bfloat16(device)
+
+
+def _in_fp32(attend: Callable[..., Tensor], query: Tensor, key: Tensor, value: Tensor, *options: float) -> Tensor:
+    with torch.autocast(query.device.type, enabled=False):
+        return attend(query.float(), key.float(), value.float(), *options).to(query.dtype)
+
+
 @torch.compiler.assume_constant_result
 def _may_use_cudnn(device: torch.device) -> bool:
     """False also where the caller has narrowed SDPA's choice, which then stands."""
@@ -132,6 +149,8 @@ def _sdpa_choice(device: torch.device, cudnn: bool) -> contextlib.AbstractContex
 
 def _attend(query: Tensor, key: Tensor, value: Tensor, scale: float, dropout: float) -> Tensor:
     """Causal attention of whole sequences, or of one new token, on [B, heads, T, D]."""
+    if _must_widen(query.device, query.dtype):
+        return _in_fp32(_attend, query, key, value, scale, dropout)
     width, flash = query.shape[2], _has_flash(query.device, query.dtype, operator.index(query.shape[3]))
     grouped = flash or not query.is_cuda  # CUDA's other fused kernel takes no grouped heads, and its fallback is T x T
     if not grouped:
@@ -151,6 +170,8 @@ def _attend_after(query: Tensor, key: Tensor, value: Tensor, scale: float, dropo
 
     SDPA's `is_causal` means the first T. The fused kernels behind it can take the last, and need no T x S mask.
     """
+    if _must_widen(query.device, query.dtype):
+        return _in_fp32(_attend_after, query, key, value, scale, dropout)
     fused, width, length = _may_use_cudnn(query.device), query.shape[2], key.shape[2]
     if fused and _has_flash(query.device, query.dtype, operator.index(query.shape[3])):
         return torch.ops.aten._scaled_dot_product_flash_attention(query, key, value, dropout, True, scale=scale)[0]

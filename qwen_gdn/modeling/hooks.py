@@ -22,8 +22,10 @@ def is_bare(module: nn.Module) -> bool:
 
 
 def is_watched(module: nn.Module, depth: int = 0, known: tuple[str, ...] = _INDIFFERENT) -> bool:
-    """Whether `module`, or one up to `depth` levels inside it, has a hook from outside the `known` packages."""
+    """Whether `module`, or one up to `depth` levels inside it, has a wrapper, or a hook from outside `known`."""
     if module._backward_hooks or module._backward_pre_hooks:
+        return True
+    if "forward" in module.__dict__ and "_hf_hook" not in module.__dict__:  # Accelerate's wrapper only moves tensors
         return True
     for hooks in (module._forward_pre_hooks, module._forward_hooks):
         if hooks and not all((getattr(hook, "__module__", None) or "").startswith(known) for hook in hooks.values()):

@@ -22,7 +22,7 @@ class LazyLogits(Tensor):
     _computed: Tensor
 
     @staticmethod
-    def __new__(cls, compute: Callable[[], Tensor], shape: Any, dtype: torch.dtype, device: torch.device) -> Any:
+    def __new__(cls, compute: Callable[[], Tensor] | None, shape: Any, dtype: torch.dtype, device: torch.device) -> Any:
         lazy = Tensor._make_wrapper_subclass(cls, shape, dtype=dtype, device=device)
         lazy._compute = compute
         return lazy
@@ -50,6 +50,22 @@ class LazyLogits(Tensor):
         args, options = tree_map_only(cls, cls._read, (args, options))
         result = func(*args, **options)
         return first if result is args[0] and func._schema.is_mutable else result
+
+    # torch.compile takes the values as its input.
+
+    @property
+    def _input(self) -> Tensor:
+        return self._read()
+
+    def __tensor_flatten__(self) -> tuple[list[str], None]:
+        return ["_input"], None
+
+    @staticmethod
+    def __tensor_unflatten__(inner: dict[str, Tensor], *_: Any) -> Tensor:
+        values = inner["_input"]
+        lazy = LazyLogits(None, values.shape, values.dtype, values.device)
+        lazy._computed = values
+        return lazy
 
     # These reach the storage without an op.
 
@@ -107,6 +123,7 @@ class _Head(torch.autograd.Function):
         return dhidden, dweight, None, None
 
 
+@torch.compiler.disable
 def lazy_logits(hidden: Tensor, weight: Tensor, dtype: torch.dtype, changes: bool) -> Tensor:
     """hidden weight^T in `dtype`. A weight that `changes` is copied: logits may be read after the optimizer's step."""
     return _Head.apply(hidden, weight, dtype, changes)

@@ -112,6 +112,14 @@ def test_a_loss_of_the_callers_own_gets_its_gradients(extra):
     assert_close_gradients(*results)
 
 
+@pytest.mark.full
+def test_lazy_logits_enter_a_compiled_loss():
+    ours, ids = tiny.make_ours().train(), tokens(2, 9)
+    loss = torch.compile(lambda logits: logits.float().logsumexp(-1).mean(), fullgraph=True, backend="aot_eager")
+    want = gradients(ours, ours(ids).logits.logsumexp(-1).mean())
+    assert_close_gradients(gradients(ours, loss(ours(ids, labels=ids).logits)), want)
+
+
 def test_lazy_logits_leave_torch_as_any_tensor_does():
     ours, ids = tiny.make_ours().train(), tokens(1, 3)
     with torch.no_grad():

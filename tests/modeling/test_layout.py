@@ -245,6 +245,19 @@ def test_cudnn_is_offered_only_lengths_that_come_again(length, cudnn, monkeypatc
     assert_close(got, stock(ids).logits)
 
 
+def test_cards_without_bfloat16_attend_in_fp32(monkeypatch):
+    seen, attend = [], torch.nn.functional.scaled_dot_product_attention
+    monkeypatch.setattr(attention, "_must_widen", lambda device, dtype: dtype == torch.bfloat16)
+    monkeypatch.setattr(
+        torch.nn.functional,
+        "scaled_dot_product_attention",
+        lambda *args, **kwargs: seen.append(attend(*args, **kwargs)) or seen[-1],
+    )
+    with torch.autocast(DEVICE, torch.bfloat16):
+        assert tiny.make_ours()(tokens(1, 5)).logits.dtype == torch.bfloat16
+    assert [output.dtype for output in seen] == [torch.float32]
+
+
 @pytest.mark.gpu
 @pytest.mark.parametrize("autocast", [False, True], ids=["bf16", "autocast"])
 @pytest.mark.parametrize("case", ["packed", "padded", "round length", "other length"])

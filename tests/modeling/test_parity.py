@@ -183,6 +183,8 @@ def test_a_compiled_model_packs_and_decodes(compiling):
     ours, ids = tiny.make_ours(), tokens(2, 9)
     batch = {"input_ids": ids, "position_ids": torch.arange(9, device=DEVICE)[None] % 5}
     assert_close(torch.compile(ours, backend="eager")(**batch).logits, ours(**batch).logits)
+    batch = {"input_ids": ids, "attention_mask": (torch.arange(18, device=DEVICE) % 7 > 0).view(2, 9)}
+    assert_close(torch.compile(ours, backend="eager")(**batch).logits, ours(**batch).logits)
     step = CompileConfig(fullgraph=True, backend="eager", mode=None)
     step._compile_all_devices = True
     got = tiny.greedy(ours, ids, 4, cache_implementation="static", compile_config=step)
