@@ -85,12 +85,14 @@ def _delimited(path: Path) -> Rows:
     text = _decode(path)
     csv.field_size_limit(2**31 - 1)
     errors = []
-    for delimiter in _DELIMITERS:
-        rows = _split(path, text, delimiter)
+    for delimiter, spaced in itertools.product(_DELIMITERS, (False, True)):
+        rows = _split(path, text, delimiter, spaced)
         try:
             top = (cells for _, cells in itertools.islice(rows, _TITLE_ROWS + 1))
             header = next(cells for cells in top if CONTENT_COLUMNS.intersection(map(column_name, cells)))
         except (StopIteration, ValueError):
+            continue
+        if header[1:] and all(name.startswith(" ") for name in header[1:]):  # so a space follows each delimiter
             continue
         try:
             return iter([(place, _by_column(place, header, cells, delimiter)) for place, cells in rows])
@@ -101,8 +103,8 @@ def _delimited(path: Path) -> Rows:
     raise errors[0] if errors else ValueError(f"{path}, line 1: {first!r} is not a known header. {remedy}")
 
 
-def _split(path: Path, text: str, delimiter: str) -> Iterator[tuple[str, list[str]]]:
-    reader, line = csv.reader(io.StringIO(text), delimiter=delimiter, strict=True), 1
+def _split(path: Path, text: str, delimiter: str, spaced: bool) -> Iterator[tuple[str, list[str]]]:
+    reader, line = csv.reader(io.StringIO(text), delimiter=delimiter, skipinitialspace=spaced, strict=True), 1
     try:
         for cells in reader:
             if any(cell.strip() for cell in cells):

@@ -38,6 +38,7 @@ FILES = {
     "tabs.tsv": table(delimiter="\t"),
     "quoted.CSV": table(quoting=csv.QUOTE_ALL),
     "headers.csv": table(header=(" Prompt", "COMPLETION ")),
+    "spaced.csv": table(delimiter="~", quoting=csv.QUOTE_ALL).replace("~", ", "),
     "titled.csv": "sep=;\nMy data\n\n" + table(delimiter=";"),
     "blank-rows.csv": table([PAIRS[0], (), ("", ""), *PAIRS[1:], ()]),
     "more-columns.csv": table([(n, b, a, "") for n, (a, b) in enumerate(PAIRS)], ("", "completion", "prompt", "")),
