@@ -14,8 +14,8 @@ from qwen_gdn.modeling.graphed.engine import engine_of
 from qwen_gdn.modeling.layers import GatedDeltaNet
 
 _PACKAGES = ("qwen-gdn", "torch", "transformers", "triton", "tilelang")
-_MODEL_OPS: tuple[Op, ...] = ("gated_delta_mixer", "norm")
-_HEADLESS_OPS = ("chunk_local_cumsum", "group_reduce_vector", "norm")
+_MODEL_OPS: tuple[Op, ...] = ("gated_delta_mixer", "norm", "fused_linear_cross_entropy")
+_HEADLESS_OPS = ("chunk_local_cumsum", "group_reduce_vector", "norm", "fused_linear_cross_entropy")
 
 
 def describe(model: nn.Module | None = None) -> str:

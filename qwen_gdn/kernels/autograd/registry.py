@@ -10,7 +10,7 @@ from qwen_gdn.kernels import dispatch
 # The plain Library API: torch.library.custom_op costs several times as much a call, and imports Dynamo.
 _library = torch.library.Library("qwen_gdn", "DEF")
 
-_PLAIN = frozenset([torch.Tensor, torch.nn.Parameter, type(None), bool, int, float, str, list])
+_PLAIN = frozenset([torch.Tensor, torch.nn.Parameter, type(None), bool, int, float, str, list, torch.dtype])
 
 
 def _watched(args: tuple[Any, ...]) -> bool:

@@ -1,0 +1,136 @@
+"""Checks that graphed decoding is accurate, takes very long prompts, and neither leaks nor compiles as calls vary.
+
+    python scripts/check_generate.py
+    python scripts/check_generate.py --checks accuracy
+
+accuracy: a small model is trained on English text, then fed held-out text a token at a time. Our bf16 logits may be 1.2
+times as far from the fp32 stock model's as stock's own are; a control that loses its state at every step must miss that.
+long: the 0.8B shape continues a very long prompt.
+calls: four layers of that shape serve calls of varied lengths and batch sizes, after one call for each batch size.
+The last two need a GPU. Writes decoding.json and decoding.md.
+"""
+
+import argparse
+import copy
+import random
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from check_training import LENGTH, build_runs, train
+from harness import models, small
+from harness.backend import forbid_fallback
+from harness.measure import DEVICE, ON_GPU, relative_error, seconds
+from harness.report import Report, make_parser
+
+LIMIT = 1.2
+GROWTH = 1.05
+PROMPT = 64
+BATCHES = (1, 2, 3, 5, 8, 13, 24, 32)
+FUSED = "a CUDA graph of the fused step"
+
+
+@torch.no_grad()
+def forced_logits(model: Any, tokens: Tensor, forgets: bool = False) -> Tensor:
+    cache, logits = model.eval()(tokens[:, :PROMPT], use_cache=True).past_key_values, []
+    for token in tokens[:, PROMPT:].split(1, 1):
+        for layer in cache.layers if forgets else ():
+            if hasattr(layer, "recurrent_states"):
+                layer.recurrent_states[0].zero_()
+        logits.append(model(token, past_key_values=cache).logits)
+    return torch.cat(logits, 1)
+
+
+def require_fused_step(model: Any) -> None:
+    from qwen_gdn import describe
+
+    if ON_GPU and FUSED not in (description := describe(model.eval())):
+        raise SystemExit(f"The fused step does not run here:\n{description}")
+
+
+def check_accuracy(args: argparse.Namespace) -> tuple[str, bool]:
+    runs = build_runs(0)
+    ours, stock = runs["ours"], runs["stock"]
+    seen, unseen = (torch.tensor(list(text.encode())) for text in small.split_text())
+    train(ours, small.windows(seen, args.training_steps * 8, LENGTH).view(-1, 8, LENGTH).to(DEVICE), False, torch.bfloat16 if ON_GPU else torch.float32)
+    for parameter in ours.parameters():
+        parameter.data = parameter.data.bfloat16()
+    stock.load_state_dict(ours.state_dict())
+    narrow = copy.deepcopy(stock)
+    for parameter in narrow.parameters():
+        parameter.data = parameter.data.bfloat16()
+    require_fused_step(ours)
+
+    tokens = small.windows(unseen, 4, PROMPT + args.steps).to(DEVICE)
+    with torch.no_grad():
+        want = stock.eval()(tokens, use_cache=False).logits[:, PROMPT:]
+    own = forced_logits(narrow, tokens)
+    one, four, control = (
+        relative_error(forced_logits(ours, tokens[:rows], forgets), want[:rows]) / relative_error(own[:rows], want[:rows])
+        for rows, forgets in [(1, False), (4, False), (1, True)]
+    )
+    text = f"Over {args.steps:,} steps our error is {one:.2f} of stock's for one row and {four:.2f} for four; "
+    return text + f"the control's is {control:.1f}.", max(one, four) <= LIMIT < control
+
+
+def check_long(args: argparse.Namespace) -> tuple[str, bool]:
+    model = models.random_model(models.read_config(args.config)["text_config"], ours=True)
+    prompt, outputs = models.random_tokens(model, 1, args.tokens), []
+    torch.cuda.reset_peak_memory_stats()
+    time = seconds(lambda: outputs.append(models.generate(model, prompt, 8, return_dict_in_generate=True)))
+    peak, (output,) = torch.cuda.max_memory_allocated() / 2**30, outputs
+    with torch.no_grad():
+        finite = bool(model(output.sequences[:, -1:], past_key_values=output.past_key_values).logits.isfinite().all())
+    text = f"8 tokens after {args.tokens:,} take {time:.1f} s, compiling included, and {peak:.1f} GiB at the peak."
+    return text, finite and output.sequences.shape[1] == args.tokens + 8
+
+
+def check_calls(args: argparse.Namespace) -> tuple[str, bool]:
+    import triton
+
+    config = models.read_config(args.config)["text_config"]
+    model = models.random_model(config | {"num_hidden_layers": 4, "layer_types": config["layer_types"][:4]}, ours=True)
+    require_fused_step(model)
+    for rows in BATCHES:
+        models.generate(model, models.random_tokens(model, rows, PROMPT), 3)
+    compiled, draw, peaks = [], random.Random(0), []
+    triton.knobs.runtime.jit_post_compile_hook = lambda **details: compiled.append(details["fn"].name)
+    for _ in range(2):
+        torch.cuda.reset_peak_memory_stats()
+        for _ in range(args.calls // 2):
+            length = round(2 ** draw.uniform(0, 10))
+            models.generate(model, models.random_tokens(model, draw.choice(BATCHES), length), draw.randint(1, 12))
+        peaks.append(torch.cuda.max_memory_reserved() / 2**30)
+    text = f"In {args.calls:,} calls, reserved memory peaks at {peaks[0]:.2f} GiB in the first half and {peaks[1]:.2f} "
+    return text + f"in the second; compiled: {', '.join(compiled) or 'nothing'}.", peaks[1] <= GROWTH * peaks[0] and not compiled
+
+
+CHECKS = {"accuracy": check_accuracy, "calls": check_calls, "long": check_long}
+
+
+def main() -> None:
+    parser = make_parser(__doc__)
+    models.add_config_option(parser)
+    parser.add_argument("--checks", nargs="+", choices=CHECKS, default=list(CHECKS))
+    parser.add_argument("--training-steps", type=int, default=200)
+    parser.add_argument("--steps", type=int, default=1000, help="tokens fed one at a time")
+    parser.add_argument("--tokens", type=int, default=262144, help="of the long prompt")
+    parser.add_argument("--calls", type=int, default=1000)
+    args = parser.parse_args()
+    if not ON_GPU and args.checks != ["accuracy"]:
+        parser.error("without a CUDA device, only --checks accuracy runs")
+    models.hide_peers()
+    forbid_fallback()
+
+    report = Report("decoding", args.out)
+    for name in args.checks:
+        result, passed = CHECKS[name](args)
+        report.add(check=name, result=result, passed=passed)
+    report.finish("\n".join(f"- {row['result']}{'' if row['passed'] else ' MISSED.'}" for row in report.rows))
+    if missed := [row["check"] for row in report.rows if not row["passed"]]:
+        raise SystemExit(f"Missed: {', '.join(missed)}")
+
+
+if __name__ == "__main__":
+    main()
