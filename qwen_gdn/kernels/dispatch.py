@@ -14,7 +14,8 @@ from qwen_gdn.kernels.spec import Op, Request
 
 ENVIRONMENT = "QWEN_GDN_BACKEND"
 BACKENDS = ("tilelang", "triton", "sm70", "reference")
-_SHIPPED = ("triton", "reference")  # fastest first
+_SHIPPED = ("triton", "sm70", "reference")  # fastest first
+_OLD_CARDS = ("sm70", "reference")  # all that Volta and Turing can run, and all that a preference for "sm70" takes
 
 _warned: set[str] = set()
 
@@ -44,13 +45,26 @@ def decline(backend: str, request: Request) -> str | None:
     return load(backend).decline(request)
 
 
+def _is_old(device: torch.device) -> bool:
+    return device.type == "cuda" and load("sm70").is_home(device)
+
+
+def _warn_once(cause: str, message: str) -> None:
+    if cause not in _warned:
+        _warned.add(cause)
+        warnings.warn(message, stacklevel=4)
+
+
 def explain(request: Request) -> Choice:
     """What a call that names no back end takes."""
     preferred = os.environ.get(ENVIRONMENT)
     if preferred and preferred not in BACKENDS:
         raise ValueError(f"{ENVIRONMENT} is {preferred!r}, but must be unset or one of {', '.join(BACKENDS)}.")
     declined: dict[str, str] = {}
-    for backend in (preferred, *_SHIPPED) if preferred else _SHIPPED:
+    order = _OLD_CARDS if preferred == "sm70" or _is_old(request.device) else _SHIPPED
+    for backend in (preferred, *order) if preferred else order:
+        if backend == "sm70" and request.op not in load(backend).OPS:
+            continue  # PyTorch is the expected way for these, so there is nothing to explain
         reason = decline(backend, request)
         if reason is None and backend != "reference" and backend != preferred and request.device.type == "cpu":
             reason = "on the CPU it is only interpreted, which is slower than the reference"
@@ -65,6 +79,9 @@ def choose(
 ) -> str:
     """The name of the back end to run. A named one runs or raises; a slower one than expected warns once."""
     request = Request(op, device, dtype, key_dim, value_dim)
+    old = _is_old(device)
+    if old and (reason := load("sm70").wrong_torch(device)):
+        raise RuntimeError(f"qwen_gdn cannot run on {device}: {reason}")
     if backend is not None:
         if backend not in BACKENDS:
             raise ValueError(f"backend is {backend!r}, but must be None or one of {', '.join(BACKENDS)}.")
@@ -78,9 +95,13 @@ def choose(
     choice = explain(request)
     if choice.declined and (device.type == "cuda" or os.environ.get(ENVIRONMENT)):
         reasons = "; ".join(f"{name!r} declined: {reason}" for name, reason in choice.declined.items())
-        if reasons not in _warned:
-            _warned.add(reasons)
-            warnings.warn(f"qwen_gdn runs {op} on its {choice.backend!r} back end; {reasons}.", stacklevel=3)
+        _warn_once(reasons, f"qwen_gdn runs {op} on its {choice.backend!r} back end; {reasons}.")
+    if old and dtype == torch.bfloat16 and choice.backend == "sm70":
+        _warn_once(
+            "bfloat16",
+            f"{device} has no bfloat16 arithmetic, so qwen_gdn computes in float32 there, without tensor cores. "
+            "Load the model with dtype=torch.float16 for full speed.",
+        )
     return choice.backend
 
 

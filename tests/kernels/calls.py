@@ -90,6 +90,7 @@ CALLS = {
         Call("norm_add", kernels.norm_add, _norm_add, packs=False),
     ]
 }
+ON_SM70 = ("rule", "recurrent", "mixer", "step", "pool", "tree")
 
 
 def launches_of(call, inputs, **options):

@@ -1,10 +1,21 @@
 import dataclasses
+import functools
 import importlib.util
+import shutil
 
 import pytest
 import torch
 
 from qwen_gdn.kernels import dispatch
+from qwen_gdn.kernels.sm70 import runtime, support
+from tests.kernels import emulation
+from tests.kernels.calls import ON_SM70
+from tests.kernels.cases import Shape
+
+WITH_SM70 = {
+    "test_decode_pool", "test_decode_tree", "test_hard_numerics", "test_mixer", "test_rule", "test_sequences",
+    "test_torch_compile",
+}  # fmt: skip
 
 
 @pytest.fixture
@@ -22,9 +33,44 @@ def triton_backend(monkeypatch):
     return "triton"
 
 
-@pytest.fixture(params=["reference", "triton"])
+@pytest.fixture
+def sm70_backend(request, monkeypatch):
+    """Without a GPU the kernels are emulated: Turing's, or with a parameter of 70 Volta's."""
+    if not torch.cuda.is_available():
+        if not shutil.which("g++"):
+            pytest.skip("emulating the CUDA sources needs g++")
+        monkeypatch.setattr(support, "unusable", lambda device: None)
+        monkeypatch.setattr(runtime, "run", functools.partial(emulation.run, getattr(request, "param", 75)))
+    dispatch.decline.cache_clear()
+    yield "sm70"
+    dispatch.decline.cache_clear()
+
+
+@pytest.fixture
 def backend(request):
-    return request.getfixturevalue("triton_backend") if request.param == "triton" else request.param
+    return request.param if request.param == "reference" else request.getfixturevalue(f"{request.param}_backend")
+
+
+def pytest_generate_tests(metafunc):
+    """`backend` is each back end that has the test's op. test_sm70.py holds the emulated cases that CI can afford."""
+    if "backend" in metafunc.fixturenames:
+        names = ["reference", "triton"]
+        if metafunc.module.__name__.rpartition(".")[2] in WITH_SM70:
+            names.append(pytest.param("sm70", marks=pytest.mark.full))
+        metafunc.parametrize("backend", names, indirect=True)
+
+
+def pytest_collection_modifyitems(config, items):
+    """Leaves out the cases of sm70 with other head sizes or other ops."""
+
+    def applies(item):
+        values = getattr(item, "callspec", None) and item.callspec.params
+        if not values or values.get("backend") != "sm70":
+            return True
+        shapes = [value for value in values.values() if isinstance(value, Shape)]
+        return all(shape.K == shape.V == 128 for shape in shapes) and str(values.get("call", "rule")) in ON_SM70
+
+    items[:] = filter(applies, items)
 
 
 @pytest.fixture(autouse=True)

@@ -4,7 +4,7 @@
 
 #define INLINE __device__ __forceinline__
 #define OUTLINE __device__ __noinline__
-#define KERNEL(THREADS) extern "C" __global__ void __launch_bounds__(THREADS)
+#define KERNEL(...) extern "C" __global__ void __launch_bounds__(__VA_ARGS__)
 
 extern __shared__ __align__(16) unsigned char shared_bytes[];
 

@@ -1,0 +1,39 @@
+"""The CUDA C back end, for V100 (SM70) and T4 (SM75). It also runs on every later NVIDIA card.
+
+Besides the contract in `spec`, it exports the direct entry points that V100 serving code calls. Importing it compiles
+nothing: NVRTC builds each file in `cuda/` on first use.
+"""
+
+from qwen_gdn.kernels.sm70.direct import (
+    chunk_gated_delta_rule_fwd_sm70,
+    chunk_gated_delta_rule_fwd_sm70_vlk_varlen,
+    gdn_decode_mixed_qkv_ddtree_state_sm70,
+    gdn_decode_mixed_qkv_global_state_sm70,
+    resolve_column_groups_per_block_sm70,
+)
+from qwen_gdn.kernels.sm70.mixer import mixer_backward, mixer_forward, mixer_step
+from qwen_gdn.kernels.sm70.recurrent import decode_pool, decode_tree, recurrent_rule
+from qwen_gdn.kernels.sm70.rule import rule_backward, rule_forward
+from qwen_gdn.kernels.sm70.runtime import tracing
+from qwen_gdn.kernels.sm70.support import OPS, decline, is_home, wrong_torch
+
+__all__ = [
+    "OPS",
+    "chunk_gated_delta_rule_fwd_sm70",
+    "chunk_gated_delta_rule_fwd_sm70_vlk_varlen",
+    "decline",
+    "decode_pool",
+    "decode_tree",
+    "gdn_decode_mixed_qkv_ddtree_state_sm70",
+    "gdn_decode_mixed_qkv_global_state_sm70",
+    "is_home",
+    "mixer_backward",
+    "mixer_forward",
+    "mixer_step",
+    "recurrent_rule",
+    "resolve_column_groups_per_block_sm70",
+    "rule_backward",
+    "rule_forward",
+    "tracing",
+    "wrong_torch",
+]

@@ -1,0 +1,116 @@
+"""The files in `cuda/`, and the disk cache of their compiled images.
+
+An image is named after all that it is built from, written whole by a rename, and checked when read. So processes may
+share a cache, and one that is killed leaves nothing that another would load.
+"""
+
+import contextlib
+import functools
+import hashlib
+import os
+import re
+import uuid
+import warnings
+from pathlib import Path
+from typing import NamedTuple
+
+import torch
+
+from qwen_gdn.kernels.sm70 import nvrtc
+
+CACHE_VARIABLE = "QWEN_GDN_CACHE_DIR"
+TARGET_VARIABLE = "QWEN_GDN_SM70_TARGET"
+FOLDER = Path(__file__).with_name("cuda")
+ELEMENTS = {torch.float16: "half", torch.bfloat16: "bfloat", torch.float32: "float"}
+
+_DIGEST_BYTES = 32
+
+
+class File(NamedTuple):
+    """The kernels in a file, and the shared memory of their blocks, which the file asserts to be enough."""
+
+    kernels: tuple[str, ...]
+    half_shared_kib: int = 0
+    float_shared_kib: int = 0  # bf16 is multiplied in fp32 too
+
+
+FILES = {
+    "conv.cu": File(("conv", "conv_backward")),
+    "norms.cu": File(("gated_norm", "gated_norm_backward", "l2norm", "l2norm_backward")),
+    "recurrent.cu": File(("recurrent",), 21, 21),
+    "tree.cu": File(("tree",), 21, 21),
+    "prepare.cu": File(("prepare",), 26, 42),
+    "peaks.cu": File(("find_peaks",)),
+    "scan.cu": File(("scan",), 29, 53),
+    "scan_backward.cu": File(("scan_backward",), 29, 53),
+    "chunk_grads.cu": File(("chunk_grads",), 35, 62),
+}
+FILE_OF = {kernel: name for name, file in FILES.items() for kernel in file.kernels}
+
+
+def shared_bytes(name: str, dtype: torch.dtype) -> int:
+    """The shared memory of a block of any kernel in the file."""
+    return 1024 * (FILES[name].half_shared_kib if dtype == torch.float16 else FILES[name].float_shared_kib)
+
+
+def options(name: str, dtype: torch.dtype) -> list[str]:
+    """The compiler's options for a file."""
+    return ["-std=c++17", f"-DELEMENT={ELEMENTS[dtype]}", f"-DSHARED_BYTES={shared_bytes(name, dtype)}"]
+
+
+@functools.cache
+def sources(name: str) -> dict[str, str]:
+    """A file and every header, by name."""
+    return {path.name: path.read_text(encoding="utf-8") for path in [FOLDER / name, *sorted(FOLDER.glob("*.cuh"))]}
+
+
+def target_for(capability: int) -> str:
+    """The card's own architecture, unless the environment names an older one whose PTX the driver is to translate."""
+    target = os.environ.get(TARGET_VARIABLE)
+    if not target:
+        return f"sm_{capability}"
+    if not (match := re.fullmatch(r"compute_(\d+)", target)) or not 70 <= int(match[1]) <= capability:
+        raise ValueError(
+            f"{TARGET_VARIABLE} is {target!r}, but must be unset, or from compute_70 to this card's "
+            f"compute_{capability}."
+        )
+    return target
+
+
+def cache_path(name: str, dtype: torch.dtype, target: str) -> Path:
+    """Where an image is kept. Any compiler's will do, so a cache can be filled on another machine."""
+    home = Path(os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache"))
+    key = hashlib.sha256(repr((sources(name), options(name, dtype))).encode()).hexdigest()[:24]
+    folder = Path(os.environ.get(CACHE_VARIABLE) or home / "qwen_gdn")
+    return folder / f"{Path(name).stem}-{ELEMENTS[dtype]}-{target}-{key}.bin"
+
+
+def cached(name: str, dtype: torch.dtype, target: str) -> bytes | None:
+    """The image in the cache, or None if it is missing or damaged."""
+    try:
+        content = cache_path(name, dtype, target).read_bytes()
+    except OSError:
+        return None
+    digest, image = content[:_DIGEST_BYTES], content[_DIGEST_BYTES:]
+    return image if hashlib.sha256(image).digest() == digest else None
+
+
+def build(name: str, dtype: torch.dtype, target: str) -> bytes:
+    """Compiles an image and puts it in the cache."""
+    image = nvrtc.compile_source(name, sources(name), target, options(name, dtype)).image
+    path = cache_path(name, dtype, target)
+    partial = path.with_suffix(f".{uuid.uuid4().hex}.partial")
+    try:
+        path.parent.mkdir(parents=True, exist_ok=True)
+        partial.write_bytes(hashlib.sha256(image).digest() + image)
+        partial.replace(path)
+    except OSError as error:
+        warnings.warn(
+            f"qwen_gdn cannot write to {path.parent} ({error.strerror}), so each process compiles its kernels anew. "
+            f"Set {CACHE_VARIABLE} to a writable folder.",
+            stacklevel=1,
+        )
+    finally:
+        with contextlib.suppress(OSError):
+            partial.unlink()
+    return image

@@ -1,0 +1,72 @@
+"""Loads images and launches kernels through the CUDA driver, in the context that torch uses."""
+
+import contextlib
+import ctypes
+import functools
+import os
+from collections.abc import Iterator
+from ctypes import byref, c_char_p, c_int, c_size_t, c_uint, c_void_p
+from typing import Any
+
+_MAX_DYNAMIC_SHARED_BYTES = 8  # a CUfunction_attribute
+_BUFFER_POINTER, _BUFFER_SIZE, _END = 1, 2, 0  # the keys of cuLaunchKernel's `extra`
+_Extra = c_void_p * 5
+
+
+class DriverError(RuntimeError):
+    """A call of the CUDA driver failed."""
+
+
+@functools.cache
+def _library() -> ctypes.CDLL:
+    library = ctypes.CDLL("nvcuda.dll" if os.name == "nt" else "libcuda.so.1")
+    library.cuLaunchKernel.argtypes = [c_void_p, *[c_uint] * 7, c_void_p, c_void_p, c_void_p]
+    return library
+
+
+def _call(name: str, *args: Any) -> None:
+    if status := getattr(_library(), name)(*args):
+        text = c_char_p()
+        _library().cuGetErrorString(status, byref(text))
+        raise DriverError(f"{name} failed with CUDA error {status}: {(text.value or b'unknown').decode()}.")
+
+
+@functools.cache
+def _primary_context(index: int) -> c_void_p:
+    device, context = c_int(), c_void_p()
+    _call("cuInit", 0)
+    _call("cuDeviceGet", byref(device), index)
+    _call("cuDevicePrimaryCtxRetain", byref(context), device)
+    return context
+
+
+@contextlib.contextmanager
+def _on(index: int) -> Iterator[None]:
+    """The calling thread may be on another device, or have no context yet."""
+    _call("cuCtxPushCurrent_v2", _primary_context(index))
+    try:
+        yield
+    finally:
+        _call("cuCtxPopCurrent_v2", byref(c_void_p()))
+
+
+def load(index: int, image: bytes, kernels: tuple[str, ...], shared_bytes: int) -> dict[str, c_void_p]:
+    """The kernels of an image, on device `index`. They stay loaded, as a captured graph may hold them."""
+    module, functions = c_void_p(), {kernel: c_void_p() for kernel in kernels}
+    with _on(index):
+        _call("cuModuleLoadData", byref(module), image)
+        for kernel, function in functions.items():
+            _call("cuModuleGetFunction", byref(function), module, kernel.encode())
+            _call("cuFuncSetAttribute", function, _MAX_DYNAMIC_SHARED_BYTES, shared_bytes)
+    return functions
+
+
+def launch(
+    index: int, function: c_void_p, blocks: int, threads: int, shared_bytes: int, stream: int, parameters: bytes
+) -> None:
+    """Enqueues a kernel. `parameters` are laid out as a C struct, and are copied before this returns."""
+    size, current = c_size_t(len(parameters)), c_void_p()
+    extra = _Extra(_BUFFER_POINTER, ctypes.cast(c_char_p(parameters), c_void_p), _BUFFER_SIZE, ctypes.addressof(size), _END)
+    _call("cuCtxGetCurrent", byref(current))
+    with contextlib.nullcontext() if current.value == _primary_context(index).value else _on(index):
+        _call("cuLaunchKernel", function, blocks, 1, 1, threads, 1, 1, shared_bytes, stream, None, extra)

@@ -1,0 +1,99 @@
+"""Launches the token-by-token kernels: the recurrent rule, the mixer's one-token step, and the pool's two ops."""
+
+import os
+
+from torch import Tensor
+
+from qwen_gdn.kernels.sm70.operands import (
+    Fields,
+    Operands,
+    dense,
+    floats,
+    gates_of,
+    integers,
+    is_aligned,
+    mixed_operands,
+    operands_of,
+    sequences_of,
+)
+from qwen_gdn.kernels.sm70.runtime import launch
+from qwen_gdn.kernels.sm70.support import HEAD_SIZE
+from qwen_gdn.kernels.spec import absent
+
+GROUPS_VARIABLE = "QWEN_GDN_SM70_COLUMN_GROUPS"
+_GROUPS_PER_HEAD = HEAD_SIZE // 8
+
+
+def column_groups(tokens: int, value_heads: int) -> int:
+    """The warps in a block, each of which takes eight value columns. The results do not depend on it."""
+    if chosen := os.environ.get(GROUPS_VARIABLE):
+        if chosen not in ("1", "2", "4", "8"):
+            raise ValueError(f"{GROUPS_VARIABLE} is {chosen!r}, but must be unset, 1, 2, 4 or 8.")
+        return int(chosen)
+    return 4
+
+
+def _states(states: Tensor | None, v_first: bool) -> Fields:
+    """`States`, from a tensor whose slots are dense."""
+    if states is None:
+        return *floats(None), 0, v_first, False
+    return *floats(states, states.stride(0)), states.shape[0], v_first, is_aligned(states, states.stride(0))
+
+
+def _launch(kernel: str, ops: Operands, l2norm: bool, o: Tensor, *rest: object) -> None:
+    groups = column_groups(ops.sequences.tokens, ops.value_heads)
+    launch(
+        kernel, ops.like, ops.sequences.total * ops.value_heads * (_GROUPS_PER_HEAD // groups), 32 * groups,
+        *ops.layout, *ops.q, *ops.k, *ops.v, *ops.gates, ops.scale, l2norm, *ops.values(o), *rest,
+    )  # fmt: skip
+
+
+def recur(
+    ops: Operands, o: Tensor, initial: Tensor | None, final: bool, l2norm: bool = False, v_first: bool = False
+) -> Tensor | None:
+    """Fills the dense `o`, and returns the final state if it is wanted. With `v_first` states are [N, Hv, V, K]."""
+    state = ops.new_state() if final else None
+    initial = None if initial is None else initial.contiguous()
+    _launch("recurrent", ops, l2norm, o, *_states(initial, v_first), *_states(state, v_first), *integers(None))
+    return state
+
+
+def recurrent_rule(
+    q: Tensor, k: Tensor, v: Tensor, g: Tensor, beta: Tensor, initial_state: Tensor | None,
+    cu_seqlens: Tensor | None, scale: float, l2norm: bool, final: bool,
+) -> list[Tensor]:  # fmt: skip
+    """See `spec`. A state that is a transposed view keeps its layout, so neither end needs a copy."""
+    o, v_first = v.new_empty(v.shape), False
+    if initial_state is not None and initial_state.mT.is_contiguous():
+        initial_state, v_first = initial_state.mT, True
+    state = recur(operands_of(q, k, v, gates_of(g, beta), cu_seqlens, scale), o, initial_state, final, l2norm, v_first)
+    return [o, absent(v) if state is None else state.mT if v_first else state]
+
+
+def _decode(kernel: str, ops: Operands, l2norm: bool, output: Tensor, *rest: object) -> None:
+    o = dense(output)
+    _launch(kernel, ops, l2norm, o, *rest)
+    if o is not output:
+        output.copy_(o)
+
+
+def decode_pool(
+    mixed_qkv: Tensor, a: Tensor, b: Tensor, A_log: Tensor, dt_bias: Tensor,
+    state: Tensor, state_indices: Tensor, output: Tensor, scale: float, l2norm: bool,
+) -> None:  # fmt: skip
+    """See `spec`."""
+    sequences, pool = sequences_of(mixed_qkv.shape[0], 1, None), _states(state, True)
+    ops = mixed_operands(mixed_qkv, state.shape[1], gates_of(a, b, A_log, dt_bias), sequences, scale)
+    _decode("recurrent", ops, l2norm, output, *pool, *pool, *integers(state_indices))
+
+
+def decode_tree(
+    mixed_qkv: Tensor, a: Tensor, b: Tensor, A_log: Tensor, dt_bias: Tensor,
+    state: Tensor, state_indices: Tensor, output: Tensor,
+    parent_ids: Tensor, num_accepted_tokens: Tensor, cu_seqlens: Tensor, scale: float, l2norm: bool,
+) -> None:  # fmt: skip
+    """See `spec`."""
+    sequences = sequences_of(1, mixed_qkv.shape[0], cu_seqlens)
+    ops = mixed_operands(mixed_qkv, state.shape[1], gates_of(a, b, A_log, dt_bias), sequences, scale)
+    tree = (*integers(state_indices), *integers(parent_ids), *integers(num_accepted_tokens), parent_ids.shape[1])
+    _decode("tree", ops, l2norm, output, *_states(state, True), *tree)

@@ -1,0 +1,63 @@
+"""Which devices and requests this back end serves."""
+
+import functools
+import re
+
+import torch
+
+from qwen_gdn.kernels.launch import card
+from qwen_gdn.kernels.spec import KERNEL_DTYPES, Request
+
+HEAD_SIZE = 128
+OPS = (
+    "chunk_gated_delta_rule",
+    "fused_recurrent_gated_delta_rule",
+    "gated_delta_mixer",
+    "gdn_decode_pool",
+    "gdn_decode_tree",
+)
+
+
+def _is_nvidia(device: torch.device) -> bool:
+    return device.type == "cuda" and not torch.version.hip
+
+
+@functools.cache
+def is_home(device: torch.device) -> bool:
+    """Whether `device` is a Volta or Turing card, where no other back end has kernels."""
+    return _is_nvidia(device) and 70 <= card(device).capability < 80
+
+
+@functools.cache
+def wrong_torch(device: torch.device) -> str | None:
+    """What to install if this build of torch has no code for the Volta or Turing card `device`."""
+    capability = card(device).capability
+    builds = re.findall(r"(sm|compute)_(\d+)", " ".join(torch.cuda.get_arch_list()))
+    if not builds or any((70 if kind == "sm" else 0) <= int(number) <= capability for kind, number in builds):
+        return None
+    return (
+        f"torch {torch.__version__} has no code for this SM{capability} card; install its CUDA 12.6 build: "
+        "pip install --force-reinstall torch --index-url https://download.pytorch.org/whl/cu126"
+    )
+
+
+def unusable(device: torch.device) -> str | None:
+    """Why no kernel of this back end runs on `device`, or None."""
+    if not _is_nvidia(device):
+        return "it needs an NVIDIA GPU"
+    if (capability := card(device).capability) < 70:
+        return f"it needs SM70 or later, and this card is SM{capability}"
+    return wrong_torch(device) if is_home(device) else None
+
+
+def decline(request: Request) -> str | None:
+    """Why this back end cannot serve `request`, or None if it can."""
+    if reason := unusable(request.device):
+        return reason
+    if request.op not in OPS:
+        return "it has kernels only for the rule, the mixer and the decode ops"
+    if request.dtype not in KERNEL_DTYPES:
+        return f"it takes bfloat16, float16 and float32, not {request.dtype}"
+    if (request.key_dim, request.value_dim) != (HEAD_SIZE, HEAD_SIZE):
+        return f"it takes heads of {HEAD_SIZE}, not {request.key_dim} and {request.value_dim}"
+    return None

@@ -1,0 +1,64 @@
+"""Runs the SM70 back end's CUDA sources on CPU tensors, compiled by g++ under `cuda_on_cpu.h`.
+
+Every access is checked against the storages of the kernel's own arguments, and for its alignment.
+"""
+
+import ctypes
+import functools
+import hashlib
+import os
+import subprocess
+import tempfile
+from pathlib import Path
+
+import torch
+from filelock import FileLock
+
+from qwen_gdn.kernels.sm70 import build, runtime
+
+HEADER = Path(__file__).with_name("cuda_on_cpu.h")
+FLAGS = ["-O1", "-march=native", "-shared", "-fPIC", "-fno-gnu-unique", "-fno-strict-aliasing", "-U_FORTIFY_SOURCE", "-w"]
+FAULTS = [None, "stray access", "misaligned access", "divergent barrier", "wrong parameters", "shared overrun"]
+WITH_PRODUCTS = {"prepare.cu", "scan.cu", "scan_backward.cu", "chunk_grads.cu"}
+ENTRY = ctypes.CFUNCTYPE(ctypes.c_int, *[ctypes.c_int] * 3, ctypes.c_char_p, ctypes.c_int, ctypes.c_void_p, ctypes.c_int)
+
+
+class Fault(Exception):
+    pass
+
+
+def compile_for_cpu(files, name, options):
+    """The library is kept between runs and workers, under the hash of all that it is made from."""
+    exports = "".join(f"EXPORT({kernel})\n" for kernel in build.FILES[name].kernels)
+    files = files | {"main.cpp": f'{HEADER.read_text()}\n#include "{name}"\n{exports}'}
+    folder = Path(tempfile.gettempdir(), f"qwen-gdn-emulation-{os.getuid()}")
+    folder.mkdir(0o700, exist_ok=True)
+    path = folder / f"{hashlib.sha256(repr((files, FLAGS, options)).encode()).hexdigest()[:24]}.so"
+    with FileLock(path.with_suffix(".lock")):
+        if not path.exists():
+            with tempfile.TemporaryDirectory(dir=folder) as work:
+                for file, text in files.items():
+                    Path(work, file).write_text(text)
+                subprocess.run(["g++", *FLAGS, *options, "main.cpp", "-o", "built.so"], cwd=work, check=True)
+                Path(work, "built.so").replace(path)
+    return ctypes.CDLL(str(path))
+
+
+@functools.cache
+def library(name, dtype, architecture):
+    options = [*build.options(name, dtype), f"-D__CUDA_ARCH__={10 * architecture}"]
+    return compile_for_cpu(build.sources(name), name, options)
+
+
+def run(architecture, kernel, like, blocks, threads, args):
+    """Takes the place of `runtime.run`, given an architecture of 70 or 75."""
+    name = build.FILE_OF[kernel]
+    if like.dtype != torch.float16 or name not in WITH_PRODUCTS:
+        architecture = 75  # the code is the same
+    entry = ENTRY(ctypes.c_void_p.in_dll(library(name, like.dtype, architecture), f"entry_{kernel}").value)
+    storages = [arg.untyped_storage() for arg in args if torch.is_tensor(arg)]
+    edges = [edge for storage in storages for edge in (storage.data_ptr(), storage.data_ptr() + storage.nbytes())]
+    spans, parameters = (ctypes.c_size_t * len(edges))(*edges), runtime.packed(args)
+    shared_bytes = build.shared_bytes(name, like.dtype)
+    if status := entry(blocks, threads, shared_bytes, parameters, len(parameters), spans, len(storages)):
+        raise Fault(f"{FAULTS[status]} in {kernel}")
