@@ -1,10 +1,12 @@
 """Training parity: a small byte-level model learns English as well on our kernels as on stock Transformers.
 
     python scripts/check_training.py
+    python scripts/check_training.py --fp16   # for a V100 or T4
 
 Three runs share their initial weights and samples: stock, ours, and a control, which is ours with the gradients of the
 Gated DeltaNet layers' parameters zeroed. Fails unless our held-out loss is within 2% of stock's and the control's is
-not. On a GPU it trains under bf16 autocast. Writes training.json and training.md.
+not. On a GPU all three train under bf16 autocast. With --fp16, ours and the control train under fp16 autocast with
+loss scaling, and stock in fp32. Writes training.json and training.md.
 """
 
 import copy
@@ -25,36 +27,39 @@ LEARNING_RATE = 3e-3
 LENGTH = 160  # two and a half chunks, so that gradients cross chunk edges and the last chunk is partial
 
 
-def loss_of(model: Any, tokens: Tensor) -> Tensor:
-    with torch.autocast(DEVICE.type, torch.bfloat16, enabled=ON_GPU):
+def loss_of(model: Any, tokens: Tensor, dtype: torch.dtype) -> Tensor:
+    with torch.autocast(DEVICE.type, dtype, enabled=dtype != torch.float32):
         return model(input_ids=tokens, labels=tokens, use_cache=False).loss
 
 
-def train(model: Any, batches: Tensor, control: bool) -> list[float]:
+def train(model: Any, batches: Tensor, control: bool, dtype: torch.dtype) -> list[float]:
     """Returns each step's loss. The rate falls to zero, so that the final loss is not at the mercy of one step."""
     steps = len(batches)
     optimizer = torch.optim.AdamW(model.parameters(), LEARNING_RATE, betas=(0.9, 0.95), weight_decay=0)
     schedule = torch.optim.lr_scheduler.LambdaLR(optimizer, lambda step: min(10 * (step + 1) / steps, 1 - step / steps))
     zeroed = [parameter for name, parameter in model.named_parameters() if control and ".linear_attn." in name]
+    scaler = torch.amp.GradScaler(DEVICE.type, enabled=dtype == torch.float16)
     losses = []
     model.train()
     for tokens in batches:
         optimizer.zero_grad()
-        loss = loss_of(model, tokens)
-        loss.backward()
+        loss = loss_of(model, tokens, dtype)
+        scaler.scale(loss).backward()
+        scaler.unscale_(optimizer)
         for parameter in zeroed:
             parameter.grad.zero_()
         torch.nn.utils.clip_grad_norm_(model.parameters(), 1.0)
-        optimizer.step()
+        scaler.step(optimizer)
+        scaler.update()
         schedule.step()
         losses.append(loss.detach())
     return torch.stack(losses).tolist()
 
 
 @torch.no_grad()
-def held_out_loss(model: Any, tokens: Tensor, rows: int) -> float:
+def held_out_loss(model: Any, tokens: Tensor, rows: int, dtype: torch.dtype) -> float:
     batches = tokens[: len(tokens) // (rows * LENGTH) * rows * LENGTH].view(-1, rows, LENGTH)
-    return torch.stack([loss_of(model.eval(), batch) for batch in batches]).mean().item()
+    return torch.stack([loss_of(model.eval(), batch, dtype) for batch in batches]).mean().item()
 
 
 def build_runs(seed: int) -> dict[str, Any]:
@@ -86,18 +91,21 @@ def main() -> None:
     parser.add_argument("--steps", type=int, default=200)
     parser.add_argument("--rows", type=int, default=8, help=f"samples of {LENGTH} bytes in a step")
     parser.add_argument("--seed", type=int, default=0, help="for the initial weights")
+    parser.add_argument("--fp16", action="store_true", help="ours in fp16 with loss scaling, against stock in fp32")
     args = parser.parse_args()
+    dtype = torch.float16 if args.fp16 else torch.bfloat16 if ON_GPU else torch.float32
     models.hide_peers()
     forbid_fallback()
 
     report, runs = Report("training", args.out), build_runs(args.seed)
     seen, unseen = (torch.tensor(list(text.encode())) for text in small.split_text())
     batches = small.windows(seen, args.steps * args.rows, LENGTH).view(args.steps, args.rows, LENGTH).to(DEVICE)
-    backend = observe_backend(lambda: loss_of(runs["ours"].train(), batches[0]).backward())
+    backend = observe_backend(lambda: loss_of(runs["ours"].train(), batches[0], dtype).backward())
     for name, model in runs.items():
         start = time.perf_counter()
-        losses = train(model, batches, control=name == "control")
-        held_out = held_out_loss(model, unseen.to(DEVICE), args.rows)
+        own_dtype = torch.float32 if args.fp16 and name == "stock" else dtype
+        losses = train(model, batches, name == "control", own_dtype)
+        held_out = held_out_loss(model, unseen.to(DEVICE), args.rows, own_dtype)
         gap = held_out / (report.get("held_out", run="stock") or held_out) - 1
         report.add(run=name, held_out=held_out, gap=gap, seconds=time.perf_counter() - start, losses=losses)
         print(f"{name}: held-out loss {held_out:.4f}", flush=True)
@@ -105,7 +113,8 @@ def main() -> None:
     forms = ("{run}", "{losses[0]:.3f}", "{held_out:.4f}", "{gap:+.2%}")
     rows = [[form.format(**row) for form in forms] for row in report.rows]
     report.add(backend=backend)
-    title = f"{args.steps} steps of {args.rows} x {LENGTH} bytes, {'bf16 autocast' if ON_GPU else 'fp32'}:"
+    precision = "fp16 autocast with loss scaling against fp32" if args.fp16 else "bf16 autocast" if ON_GPU else "fp32"
+    title = f"{args.steps} steps of {args.rows} x {LENGTH} bytes, {precision}:"
     report.finish(table(title, ["", "First loss", "Held-out loss", "Against stock"], rows), f"Back end: {backend}.")
     if misses := find_misses({name: report.get("gap", run=name) for name in runs}):
         raise SystemExit("\n".join(misses))

@@ -1,13 +1,10 @@
 import dataclasses
-import functools
 import importlib.util
-import shutil
 
 import pytest
 import torch
 
 from qwen_gdn.kernels import dispatch
-from qwen_gdn.kernels.sm70 import runtime, support
 from tests.kernels import emulation
 from tests.kernels.calls import ON_SM70
 from tests.kernels.cases import Shape
@@ -34,16 +31,10 @@ def triton_backend(monkeypatch):
 
 
 @pytest.fixture
-def sm70_backend(request, monkeypatch):
+def sm70_backend(request):
     """Without a GPU the kernels are emulated: Turing's, or with a parameter of 70 Volta's."""
-    if not torch.cuda.is_available():
-        if not shutil.which("g++"):
-            pytest.skip("emulating the CUDA sources needs g++")
-        monkeypatch.setattr(support, "unusable", lambda device: None)
-        monkeypatch.setattr(runtime, "run", functools.partial(emulation.run, getattr(request, "param", 75)))
-    dispatch.decline.cache_clear()
-    yield "sm70"
-    dispatch.decline.cache_clear()
+    with emulation.where_needed(getattr(request, "param", 75)):
+        yield "sm70"
 
 
 @pytest.fixture

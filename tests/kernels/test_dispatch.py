@@ -2,13 +2,15 @@ import subprocess
 import sys
 import warnings
 from pathlib import Path
+from typing import get_args
 
 import pytest
 import torch
 
-from qwen_gdn.kernels import chunk_gated_delta_rule, dispatch
+from qwen_gdn.kernels import chunk_gated_delta_rule, dispatch, sm70
 from qwen_gdn.kernels.launch import Card
-from qwen_gdn.kernels.spec import Request
+from qwen_gdn.kernels.spec import Op, Request
+from tests.kernels import old_cards
 from tests.kernels.calls import CALLS, launches_of
 from tests.kernels.cases import DEVICE, Shape, as_slices, dense, rule_inputs
 
@@ -108,3 +110,49 @@ print(torch.cuda.is_initialized())
 """
     printed = subprocess.check_output([sys.executable, "-c", program], cwd=Path(__file__).parents[2], text=True)
     assert printed.split() == ["[]", "False"]
+
+
+def choose_on_the_card(op, dtype=torch.float16, size=128, backend=None):
+    return dispatch.choose(backend, op, torch.device("cuda", 0), dtype, *[size if op in sm70.OPS else 0] * 2)
+
+
+@pytest.mark.parametrize("capability", [70, 75])
+@pytest.mark.parametrize("dtype", [torch.float16, torch.float32], ids=str)
+@pytest.mark.filterwarnings("error")
+def test_an_old_card_takes_sm70_or_pytorch_without_a_warning(capability, dtype):
+    with old_cards.reported(capability):
+        chosen = {op: choose_on_the_card(op, dtype) for op in get_args(Op)}
+        with pytest.raises(ValueError, match=f"needs SM80 or later, and this card is SM{capability}.*'sm70'"):
+            choose_on_the_card("gated_delta_mixer", backend="triton")
+    assert chosen == dict.fromkeys(chosen, "reference") | dict.fromkeys(sm70.OPS, "sm70")
+
+
+def test_an_old_card_warns_once_of_bf16_and_once_of_other_heads():
+    with old_cards.reported(75), pytest.warns(UserWarning) as caught:
+        assert {choose_on_the_card(op, torch.bfloat16) for op in sm70.OPS * 2} == {"sm70"}
+        assert {choose_on_the_card(op, size=64) for op in sm70.OPS} == {"reference"}
+    advice, fallback = (str(warning.message) for warning in caught)
+    assert "dtype=torch.float16" in advice
+    assert "heads of 128, not 64" in fallback
+
+
+@pytest.mark.parametrize("op", ["gated_delta_mixer", "norm"])
+def test_a_torch_without_code_for_the_card_names_the_build_to_install(op):
+    with old_cards.reported(70, "cu130"), pytest.raises(RuntimeError, match=r"no code for this SM70.*CUDA 12\.6"):
+        choose_on_the_card(op)
+    with old_cards.reported(75, "cu130"):
+        assert choose_on_the_card("gated_delta_mixer") == "sm70"
+
+
+def test_a_card_before_volta_takes_pytorch():
+    with old_cards.reported(61), pytest.warns(UserWarning, match="needs SM70 or later"):
+        assert choose_on_the_card("gated_delta_mixer") == "reference"
+
+
+@pytest.mark.filterwarnings("error")
+def test_a_preference_for_sm70_leaves_triton_out(monkeypatch):
+    monkeypatch.setenv(dispatch.ENVIRONMENT, "sm70")
+    with old_cards.reported(90):
+        assert [choose_on_the_card(op, torch.bfloat16) for op in ("gated_delta_mixer", "norm")] == ["sm70", "reference"]
+        with pytest.raises(ValueError, match="backend='sm70' cannot run norm"):
+            choose_on_the_card("norm", backend="sm70")

@@ -11,6 +11,8 @@ import os
 import re
 import uuid
 import warnings
+from collections.abc import Sequence
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import NamedTuple
 
@@ -45,6 +47,12 @@ FILES = {
     "scan_backward.cu": File(("scan_backward",), 29, 53),
     "chunk_grads.cu": File(("chunk_grads",), 35, 62),
 }
+# A call needs most files of its pass, so the first one that is missing has them all compiled side by side.
+PASSES = (
+    ("scan.cu", "prepare.cu", "conv.cu", "recurrent.cu", "norms.cu", "peaks.cu"),
+    ("scan_backward.cu", "chunk_grads.cu"),
+    ("tree.cu",),
+)
 FILE_OF = {kernel: name for name, file in FILES.items() for kernel in file.kernels}
 
 
@@ -114,3 +122,10 @@ def build(name: str, dtype: torch.dtype, target: str) -> bytes:
         with contextlib.suppress(OSError):
             partial.unlink()
     return image
+
+
+def build_pass(names: Sequence[str], dtype: torch.dtype, target: str) -> dict[str, bytes]:
+    """The files' images, from the cache or else compiled."""
+    with ThreadPoolExecutor(min(len(names), os.cpu_count() or 1)) as pool:
+        images = pool.map(lambda name: cached(name, dtype, target) or build(name, dtype, target), names)
+        return dict(zip(names, images, strict=True))

@@ -73,7 +73,9 @@ def _check_decode(
     Hv = check("state", state, ("slots", "Hv", HEAD_SIZE, HEAD_SIZE), spaced_rows=True)[1]
     Hq, rest = divmod(width - Hv * HEAD_SIZE, 2 * HEAD_SIZE)
     if Hq < 1 or rest:
-        raise ValueError(f"mixed_qkv has {width} columns, but must have 256 Hq + 128 Hv, where the state has Hv = {Hv}.")
+        raise ValueError(
+            f"mixed_qkv has {width} columns, but must have 256 Hq + 128 Hv, where the state has Hv = {Hv}."
+        )
     _check_heads(Hq, Hv)
     check("a", a, (T, Hv), (mixed_qkv.dtype,))
     check("b", b, (T, Hv), (mixed_qkv.dtype,))

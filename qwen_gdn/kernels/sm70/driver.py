@@ -66,7 +66,9 @@ def launch(
 ) -> None:
     """Enqueues a kernel. `parameters` are laid out as a C struct, and are copied before this returns."""
     size, current = c_size_t(len(parameters)), c_void_p()
-    extra = _Extra(_BUFFER_POINTER, ctypes.cast(c_char_p(parameters), c_void_p), _BUFFER_SIZE, ctypes.addressof(size), _END)
+    extra = _Extra(
+        _BUFFER_POINTER, ctypes.cast(c_char_p(parameters), c_void_p), _BUFFER_SIZE, ctypes.addressof(size), _END
+    )
     _call("cuCtxGetCurrent", byref(current))
     with contextlib.nullcontext() if current.value == _primary_context(index).value else _on(index):
         _call("cuLaunchKernel", function, blocks, 1, 1, threads, 1, 1, shared_bytes, stream, None, extra)

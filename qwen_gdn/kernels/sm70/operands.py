@@ -120,9 +120,7 @@ class Operands(NamedTuple):
         return floats(tensor, self.value_heads * HEAD_SIZE)
 
 
-def operands_of(
-    q: Tensor, k: Tensor, v: Tensor, gates: Fields, cu_seqlens: Tensor | None, scale: float
-) -> Operands:
+def operands_of(q: Tensor, k: Tensor, v: Tensor, gates: Fields, cu_seqlens: Tensor | None, scale: float) -> Operands:
     """Operands from [B, T, heads, 128] tensors."""
     sequences = sequences_of(v.shape[0], v.shape[1], cu_seqlens)
     return Operands(sequences, k.shape[2], v.shape[2], aligned_rows(q), aligned_rows(k), aligned_rows(v), gates, scale)
@@ -138,4 +136,6 @@ def mixed_operands(mixed: Tensor, value_heads: int, gates: Fields, sequences: Se
     """Operands from [..., 2 Hk K + Hv V]. They are as aligned as it is."""
     mixed, stride = rows(mixed, mixed.ndim - 1)
     q, k, v = split_heads(mixed, value_heads)
-    return Operands(sequences, k.shape[-1] // HEAD_SIZE, value_heads, (q, stride), (k, stride), (v, stride), gates, scale)
+    return Operands(
+        sequences, k.shape[-1] // HEAD_SIZE, value_heads, (q, stride), (k, stride), (v, stride), gates, scale
+    )

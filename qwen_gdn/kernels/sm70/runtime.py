@@ -50,7 +50,9 @@ def launch(kernel: str, like: Tensor, blocks: int, threads: int, *args: Any) -> 
 def packed(args: tuple[Any, ...]) -> bytes:
     """The parameters as C lays them out."""
     layout = "".join(["f" if type(arg) is float else "q" for arg in args])
-    return struct.pack(layout, *[arg.data_ptr() if isinstance(arg, Tensor) else 0 if arg is None else arg for arg in args])
+    return struct.pack(
+        layout, *[arg.data_ptr() if isinstance(arg, Tensor) else 0 if arg is None else arg for arg in args]
+    )
 
 
 def run(kernel: str, like: Tensor, blocks: int, threads: int, args: tuple[Any, ...]) -> None:
@@ -61,14 +63,18 @@ def run(kernel: str, like: Tensor, blocks: int, threads: int, args: tuple[Any, .
     driver.launch(index, functions[kernel], blocks, threads, shared_bytes, stream, packed(args))
 
 
+_images = functools.cache(build.build_pass)
+
+
 @functools.cache
 def _loaded(name: str, dtype: torch.dtype, index: int) -> tuple[dict[str, c_void_p], int]:
     target = build.target_for(card(torch.device("cuda", index)).capability)
     kernels, shared_bytes = build.FILES[name].kernels, build.shared_bytes(name, dtype)
-    if image := build.cached(name, dtype, target):
-        with contextlib.suppress(driver.DriverError):  # it may come from a compiler newer than this driver
-            return driver.load(index, image, kernels, shared_bytes), shared_bytes
-    return driver.load(index, build.build(name, dtype, target), kernels, shared_bytes), shared_bytes
+    image = _images(next(names for names in build.PASSES if name in names), dtype, target)[name]
+    try:
+        return driver.load(index, image, kernels, shared_bytes), shared_bytes
+    except driver.DriverError:  # a shared cache may hold the work of a compiler newer than this driver
+        return driver.load(index, build.build(name, dtype, target), kernels, shared_bytes), shared_bytes
 
 
 def cdiv(count: int, size: int) -> int:

@@ -3,24 +3,40 @@
 Every access is checked against the storages of the kernel's own arguments, and for its alignment.
 """
 
+import contextlib
 import ctypes
 import functools
 import hashlib
 import os
+import shutil
 import subprocess
 import tempfile
 from pathlib import Path
+from unittest import mock
 
+import pytest
 import torch
 from filelock import FileLock
 
-from qwen_gdn.kernels.sm70 import build, runtime
+from qwen_gdn.kernels import dispatch
+from qwen_gdn.kernels.sm70 import build, runtime, support
 
 HEADER = Path(__file__).with_name("cuda_on_cpu.h")
-FLAGS = ["-O1", "-march=native", "-shared", "-fPIC", "-fno-gnu-unique", "-fno-strict-aliasing", "-U_FORTIFY_SOURCE", "-w"]
+FLAGS = [
+    "-O1",
+    "-march=native",
+    "-shared",
+    "-fPIC",
+    "-fno-gnu-unique",
+    "-fno-strict-aliasing",
+    "-U_FORTIFY_SOURCE",
+    "-w",
+]
 FAULTS = [None, "stray access", "misaligned access", "divergent barrier", "wrong parameters", "shared overrun"]
 WITH_PRODUCTS = {"prepare.cu", "scan.cu", "scan_backward.cu", "chunk_grads.cu"}
-ENTRY = ctypes.CFUNCTYPE(ctypes.c_int, *[ctypes.c_int] * 3, ctypes.c_char_p, ctypes.c_int, ctypes.c_void_p, ctypes.c_int)
+ENTRY = ctypes.CFUNCTYPE(
+    ctypes.c_int, *[ctypes.c_int] * 3, ctypes.c_char_p, ctypes.c_int, ctypes.c_void_p, ctypes.c_int
+)
 
 
 class Fault(Exception):
@@ -62,3 +78,17 @@ def run(architecture, kernel, like, blocks, threads, args):
     shared_bytes = build.shared_bytes(name, like.dtype)
     if status := entry(blocks, threads, shared_bytes, parameters, len(parameters), spans, len(storages)):
         raise Fault(f"{FAULTS[status]} in {kernel}")
+
+
+@contextlib.contextmanager
+def where_needed(architecture=75):
+    """Lets the back end run here: on the GPU if there is one, and otherwise emulated."""
+    with contextlib.ExitStack() as stack:
+        if not torch.cuda.is_available():
+            if not shutil.which("g++"):
+                pytest.skip("emulating the CUDA sources needs g++")
+            stack.enter_context(mock.patch.object(support, "unusable", lambda device: None))
+            stack.enter_context(mock.patch.object(runtime, "run", functools.partial(run, architecture)))
+        dispatch.decline.cache_clear()
+        stack.callback(dispatch.decline.cache_clear)
+        yield

@@ -80,7 +80,9 @@ static Posts& next_posts() { return posts[threadIdx.x / 32][fibers[threadIdx.x].
     alignas(16) static char nowhere[16];
     const uintptr_t address = (uintptr_t)pointer;
     bool inside = address - (uintptr_t)shared_bytes + size <= (uintptr_t)shared_size && pointer >= shared_bytes;
-    for (int i = 0; i < span_count && !inside; ++i) inside = spans[2 * i] <= address && address + size <= spans[2 * i + 1];
+    for (int i = 0; i < span_count && !inside; ++i) {
+        inside = spans[2 * i] <= address && address + size <= spans[2 * i + 1];
+    }
     if (inside && address % alignment == 0) return (void*)pointer;
     status = inside ? MISALIGNED : STRAY_ACCESS;
     return nowhere;
@@ -123,15 +125,17 @@ template <class... A, void (*FUNCTION)(A...)> struct Entry<FUNCTION> {
         Call{take<A>(offset)...};
     }
 
-    static int run(int blocks, int threads, int shared, const char* given, int size, const uintptr_t* tensors, int count) {
+    static int run(int blocks, int threads, int shared, const char* given, int size, const uintptr_t* ends, int count) {
         int needed = 0;
         ((needed = (needed + alignof(A) - 1) / alignof(A) * alignof(A) + sizeof(A)), ...);
         if (needed != size || threads > MOST_THREADS || shared > MOST_SHARED) return WRONG_PARAMETERS;
         for (int thread = 0; thread < MOST_THREADS && (fresh || status == DIVERGED); ++thread) create(thread);
         fresh = false;
-        body = call, parameters = given, spans = tensors, span_count = count, shared_size = shared, status = FINE;
+        body = call, parameters = given, spans = ends, span_count = count, shared_size = shared, status = FINE;
         gridDim.x = blocks, blockDim.x = threads;
-        for (blockIdx.x = 0; blockIdx.x < gridDim.x && status == FINE; ++blockIdx.x) run_block(threads / 32, blockIdx.x % 2);
+        for (blockIdx.x = 0; blockIdx.x < gridDim.x && status == FINE; ++blockIdx.x) {
+            run_block(threads / 32, blockIdx.x % 2);
+        }
         return status;
     }
 };
@@ -146,7 +150,7 @@ inline float __uint_as_float(unsigned bits) { return __builtin_bit_cast(float, b
 inline unsigned __float_as_uint(float value) { return __builtin_bit_cast(unsigned, value); }
 inline float widen_half(unsigned short bits) { return __builtin_bit_cast(_Float16, bits); }
 inline unsigned short round_to_half(float value) { return __builtin_bit_cast(unsigned short, _Float16(value)); }
-inline unsigned round_to_halves(float low, float high) { return round_to_half(low) | unsigned(round_to_half(high)) << 16; }
+inline unsigned round_to_halves(float low, float high) { return round_to_half(low) | round_to_half(high) * 0x10000u; }
 inline float rsqrtf(float x) { return 1.0f / sqrtf(x); }
 inline float __fdividef(float x, float y) { return x / y; }
 inline int __clz(int x) { return __builtin_clz(x); }
@@ -162,7 +166,9 @@ inline void __syncwarp() { cpu::pause(cpu::WARP_INSTRUCTION); }
     return posts.value[source][0];
 }
 
-inline float __shfl_xor_sync(unsigned mask, float value, int bits) { return __shfl_sync(mask, value, threadIdx.x % 32 ^ bits); }
+inline float __shfl_xor_sync(unsigned mask, float value, int bits) {
+    return __shfl_sync(mask, value, threadIdx.x % 32 ^ bits);
+}
 
 inline void post_halves(float* values, const unsigned* words, int count) {
     for (int i = 0; i < count; ++i) values[i] = widen_half(words[i / 2] >> i % 2 * 16);
@@ -180,7 +186,9 @@ template <bool A_ALONG, bool B_ALONG> [[gnu::noinline]] void mma_884(float* c, c
     };
     _Pragma("GCC unroll 8") for (int i = 0; i < 8; ++i) {
         const int row = lane / 16 * 4 + (lane & 1) + (i & 2), column = (i & 5) + (lane & 2);
-        _Pragma("GCC unroll 4") for (int k = 0; k < 4; ++k) c[i] += entry(A_ALONG, 0, row, k) * entry(B_ALONG, 1, column, k);
+        _Pragma("GCC unroll 4") for (int k = 0; k < 4; ++k) {
+            c[i] += entry(A_ALONG, 0, row, k) * entry(B_ALONG, 1, column, k);
+        }
     }
 }
 

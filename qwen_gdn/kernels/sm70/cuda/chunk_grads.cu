@@ -38,7 +38,9 @@ struct GateGrads {
 };
 
 // Run by one warp, with a lane for each token. `unit` undoes the gains.
-INLINE void finish_gates(const Gates& gates, const GateGrads& grads, Chunk chunk, int slot, int head, int heads, float unit) {
+INLINE void finish_gates(
+    const Gates& gates, const GateGrads& grads, Chunk chunk, int slot, int head, int heads, float unit
+) {
     const GradsShared& memory = shared<GradsShared>();
     const Terms& terms = memory.terms;
     const int t = lane();
@@ -106,7 +108,8 @@ KERNEL(THREADS) chunk_grads(
         const int head = key_head * heads.group() + member, count = chunk.before + chunk.left;
         const i64 index = chunk.n * heads.values + head;
         const float unit = 1.0f / (gain_of(peaks, index, count) * gain_of(dpeaks, index, count));
-        const float factor = at<float>(factors + (slot * heads.values + head) * (FACTORS * C) + threadIdx.x % (FACTORS * C));
+        const float* own_factors = factors + (slot * heads.values + head) * (FACTORS * C);
+        const float factor = at<float>(own_factors + threadIdx.x % (FACTORS * C));
         Tile reads[4] = {}, writes[2] = {}, square = {};  // dO S^T and dV S^T; R dS'^T; dO R^T or dV R^T
         float overlap = 0.0f;
 #pragma unroll 1
@@ -118,7 +121,8 @@ KERNEL(THREADS) chunk_grads(
             if (slab + 1 < SLABS || member + 1 < heads.group()) next.fetch(records, SLAB);
             multiply<4, SLAB>(reads, along(memory.slab + DOUT), along(memory.slab + STATE + own));
             multiply<2, SLAB>(writes, along(memory.slab + RESIDUALS), along(memory.slab + DSTATE + own));
-            multiply<1, SLAB>(&square, along(memory.slab + DOUT + is_y * C + top), along(memory.slab + RESIDUALS + side));
+            const auto gradients = along(memory.slab + DOUT + is_y * C + top);
+            multiply<1, SLAB>(&square, gradients, along(memory.slab + RESIDUALS + side));
 #pragma unroll
             for (int piece = 0; piece < 8; piece += PIECE) {
                 const int row = threadIdx.x % HEAD, column = threadIdx.x / HEAD * 8 + piece;
@@ -141,7 +145,8 @@ KERNEL(THREADS) chunk_grads(
         each<1>([&](int, int i, int row, int column) {
             row += top;
             column += side;
-            const float x = column > row - is_y ? 0.0f : (is_y ? -1.0f : 1.0f) * terms.decays[row][column] * square.x[i];
+            const float sign = is_y ? -1.0f : 1.0f;
+            const float x = column > row - is_y ? 0.0f : sign * terms.decays[row][column] * square.x[i];
             square_sum.x[i] += unit * beta[column] * x;
             terms.paths[is_y][row][column] = is_y && row == column ? square.x[i] : x * gram.x[i];
         });

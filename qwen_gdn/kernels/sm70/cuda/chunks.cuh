@@ -14,7 +14,14 @@ enum Factor {
 
 // A warp of a scan owns a slab: 16 value columns. For the backward pass it records [slots, Hv, SLABS, RECORD, SLAB].
 constexpr int SLAB = 16, SLABS = HEAD / SLAB;
-enum Record { STATE = 0, DSTATE = HEAD, DOUT = 2 * HEAD, DVALUES = DOUT + C, RESIDUALS = DVALUES + C, RECORD = RESIDUALS + C };
+enum Record {
+    STATE = 0,      // S, as it enters the chunk
+    DSTATE = HEAD,  // dS', the gradient of the state that leaves it
+    DOUT = 2 * HEAD,
+    DVALUES = DOUT + C,
+    RESIDUALS = DVALUES + C,
+    RECORD = RESIDUALS + C
+};
 
 // The power of two that brings `peak` to just under 2^EXPONENT. Only fp16 operands need one.
 INLINE float gain_for(float peak, int exponent) {

@@ -63,7 +63,8 @@ struct Window {
     }
 
     INLINE float sum(int c) const {
-        return weights[c][0] * seen[c][0] + weights[c][1] * seen[c][1] + weights[c][2] * seen[c][2] + weights[c][3] * seen[c][3];
+        const float *w = weights[c], *x = seen[c];
+        return w[0] * x[0] + w[1] * x[1] + w[2] * x[2] + w[3] * x[3];
     }
 };
 
@@ -93,7 +94,9 @@ KERNEL(128) conv(Convolution in, T* out, T* new_history) {
 }
 
 // `dout` is contiguous. `dweights` [slots, channels, 4] takes each chunk's share of dw.
-KERNEL(128) conv_backward(Convolution in, const float* dout, const float* dnew_history, T* dx, float* dweights, float* dhistory) {
+KERNEL(128) conv_backward(
+    Convolution in, const float* dout, const float* dnew_history, T* dx, float* dweights, float* dhistory
+) {
     Window window(in);
     if (window.slot >= in.slots) return;
     float dw[4][4] = {}, pending[4][4] = {};  // the second holds dx of the window's four tokens, so far
@@ -128,7 +131,8 @@ KERNEL(128) conv_backward(Convolution in, const float* dout, const float* dnew_h
 #pragma unroll
             for (int c = 0; c < 4; ++c) {
                 done[c] = pending[c][0];
-                if (dnew_history && kept_as >= 0) done[c] += at<float>(dnew_history + window.state_index() + 4 * c + kept_as);
+                const i64 kept = window.state_index() + 4 * c + kept_as;
+                if (dnew_history && kept_as >= 0) done[c] += at<float>(dnew_history + kept);
 #pragma unroll
                 for (int j = 0; j < 4; ++j) pending[c][j] = j < 3 ? pending[c][(j + 1) % 4] : 0.0f;
             }
@@ -140,6 +144,7 @@ KERNEL(128) conv_backward(Convolution in, const float* dout, const float* dnew_h
             }
         }
     }
+    dweights += 4 * (i64(window.slot) * window.channels + window.channel);
 #pragma unroll
-    for (int c = 0; c < 4; ++c) store<4>(dweights + 4 * (i64(window.slot) * window.channels + window.channel + c), dw[c]);
+    for (int c = 0; c < 4; ++c) store<4>(dweights + 4 * c, dw[c]);
 }

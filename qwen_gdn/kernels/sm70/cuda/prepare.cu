@@ -14,7 +14,9 @@ struct PrepareShared {
 
 // A block owns one (chunk, key head), a warp one value head of its group, and a lane one column of P and A.
 // `squares` is [slots, Hv, 2 C, C]: P, then A.
-KERNEL(128, 3) prepare(Sequences sequences, Heads heads, Rows q, Rows k, Gates gates, float* factors, Operand* squares) {
+KERNEL(128, 3) prepare(
+    Sequences sequences, Heads heads, Rows q, Rows k, Gates gates, float* factors, Operand* squares
+) {
     auto& [rows, grams] = shared<PrepareShared>();
     const int slot = blockIdx.x / int(heads.keys), key_head = blockIdx.x % int(heads.keys), j = lane();
     const Chunk chunk = sequences.chunk(slot);

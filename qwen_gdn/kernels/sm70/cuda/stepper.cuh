@@ -107,13 +107,14 @@ struct Stepper {
         }
         for (int t = warp(); t < count; t += warps) {
             const i64 token = sequence.start + from + t;
+            const T* values = in.v.head(token, head) + first_column;
             float query[4], key[4], value[2] = {};
 #pragma unroll
             for (int i = 0; i < 4; ++i) {
                 const int place = 32 * i + lane();
                 query[i] = widen(at<T>(in.q.head(token, key_head) + place));
                 key[i] = widen(at<T>(in.k.head(token, key_head) + place));
-                if (i < 2 && place < warps * GROUP) value[i] = widen(at<T>(in.v.head(token, head) + first_column + place));
+                if (i < 2 && place < warps * GROUP) value[i] = widen(at<T>(values + place));
             }
             if (in.l2norm) {
                 normalise(query);

@@ -48,7 +48,9 @@ template <bool IS_ALONG, int PITCH> struct View {
     static constexpr bool ALONG = IS_ALONG;
     const Operand* data;
 
-    INLINE const Operand* entry(int index, int k) const { return data + (ALONG ? index * PITCH + k : k * PITCH + index); }
+    INLINE const Operand* entry(int index, int k) const {
+        return data + (ALONG ? index * PITCH + k : k * PITCH + index);
+    }
 };
 
 // The matrix from [row][column] on, summed along its rows or across them.

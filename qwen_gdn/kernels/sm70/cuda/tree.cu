@@ -9,8 +9,8 @@ KERNEL(32 * MOST_GROUPS) tree(Tokens in, States pool, Integers slots, Integers p
     for (int node = 0; node < nodes; ++node) {
         const int t = node % SPAN;
         if (t == 0) stepper.stage(node, int(clamp(nodes - node, 0, SPAN)));
-        const i64 source = node == 0 ? clamp(accepted[stepper.n], 1, width) - 1 : clamp(parents[row + node], 0, width - 1);
-        pool.move<false>(stepper.state, slots[row + source], stepper.head, stepper.column);
+        const i64 parent = node == 0 ? clamp(accepted[stepper.n], 1, width) - 1 : parents[row + node];
+        pool.move<false>(stepper.state, slots[row + clamp(parent, 0, width - 1)], stepper.head, stepper.column);
         stepper.step(node - t, t, true);
         pool.move<true>(stepper.state, slots[row + node], stepper.head, stepper.column);
     }

@@ -115,7 +115,8 @@ template <class E, bool READS_QUERIES> struct Walk {
 #pragma unroll
         for (int i = 0; i < PER_ROW; ++i) {
             const int piece = 32 * i + lane();
-            at<Pack<Operand, PIECE>>(target + piece * PIECE) = load<PIECE>(buffer[piece / PER_ROW] + piece % PER_ROW * PIECE);
+            const Operand* source = buffer[piece / PER_ROW] + piece % PER_ROW * PIECE;
+            at<Pack<Operand, PIECE>>(target + piece * PIECE) = load<PIECE>(source);
         }
     }
 

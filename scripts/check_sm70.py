@@ -1,0 +1,170 @@
+"""For the owner of a V100 or T4: checks the sm70 back end's answers on this card, then times it.
+
+    python scripts/check_sm70.py
+    python scripts/check_sm70.py --tokens 1x2048   # less memory
+
+Answers are compared with the reference in fp64. The times are for fp16, beside the PyTorch code of stock Transformers.
+A wrong answer ends the run. Writes sm70.json and sm70.md.
+"""
+
+import functools
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+from harness import models
+from harness.cases import HEAD_SIZE, Case, Shape, add_shape_options, grid, mixer_case, rule_case
+from harness.contest import WAYS
+from harness.measure import DEVICE, ON_GPU, copy_bandwidth, eager_ms, kernel_times, relative_error
+from harness.report import Report, cell, make_parser, ratio, summarize, table
+from qwen_gdn import kernels
+
+LIMITS = {torch.float16: 2e-3, torch.bfloat16: 6e-3, torch.float32: 1e-4}  # the mixer gets twice as much
+CHECKED = Shape("16/32", "3x150")
+POOL_ROWS = 64
+
+
+def mixer(backend: str, **inputs: Any) -> tuple[Tensor, ...]:
+    return kernels.gated_delta_mixer(**inputs, backend=backend)[:1]
+
+
+def chunked(backend: str, **inputs: Any) -> tuple[Any, ...]:
+    return kernels.chunk_gated_delta_rule(**inputs, output_final_state=True, backend=backend)
+
+
+def recurrent(backend: str, **inputs: Any) -> tuple[Any, ...]:
+    return kernels.fused_recurrent_gated_delta_rule(**inputs, output_final_state=True, backend=backend)
+
+
+def stock_mixer(
+    x: Tensor, z: Tensor, a: Tensor, b: Tensor, conv_weight: Tensor, A_log: Tensor, dt_bias: Tensor,
+    norm_weight: Tensor, cu_seqlens: Tensor,
+) -> tuple[Tensor, ...]:  # fmt: skip
+    """The stock layer between its projections. It takes no packs, so the equal sequences become rows."""
+    from transformers.models.qwen3_5 import modeling_qwen3_5 as stock
+
+    rows, heads = len(cu_seqlens) - 1, z.shape[2]
+    x, z, a, b = (tensor.reshape(rows, -1, *tensor.shape[2:]) for tensor in (x, z, a, b))
+    key_width = (x.shape[2] - heads * HEAD_SIZE) // 2
+    mixed = stock.causal_conv1d_fn(x.mT, conv_weight, activation="silu").mT
+    q, k, v = (part.unflatten(2, (-1, HEAD_SIZE)) for part in mixed.split([key_width, key_width, heads * HEAD_SIZE], 2))
+    q, k = (part.repeat_interleave(heads // part.shape[2], 2) for part in (q, k))
+    g = -A_log.exp() * functional.softplus(a.float() + dt_bias)
+    o, _ = stock.torch_chunk_gated_delta_rule(q, k, v, g, b.sigmoid(), use_qk_l2norm_in_kernel=True)
+    y = torch.func.functional_call(stock.Qwen3_5RMSNormGated(HEAD_SIZE), {"weight": norm_weight}, (o, z))
+    return (y.flatten(0, 1)[None],)
+
+
+def recast(case: Case, dtype: torch.dtype) -> Case:
+    """The case with its 16-bit tensors in `dtype`, or with all of them in fp64."""
+
+    def cast(tensor: Tensor) -> Tensor:
+        return tensor.to(dtype) if tensor.element_size() == 2 or dtype == torch.float64 else tensor
+
+    inputs, grads = ({name: cast(x) for name, x in group.items()} for group in (case.inputs, case.output_grads))
+    return Case(case.shape, inputs, grads)
+
+
+def pool_inputs(shape: Shape, rows: int, dtype: torch.dtype) -> dict[str, Tensor]:
+    inputs = recast(mixer_case(Shape(shape.heads, f"1x{rows}")), dtype).inputs
+    pool = {"mixed_qkv": inputs["x"][0], "a": inputs["a"][0], "b": inputs["b"][0]}
+    pool |= {"A_log": inputs["A_log"], "dt_bias": inputs["dt_bias"]}
+    pool["state"] = torch.randn(rows, shape.head_counts[1], HEAD_SIZE, HEAD_SIZE, device=DEVICE)
+    return {name: x.detach() for name, x in pool.items()} | {"state_indices": torch.randperm(rows, device=DEVICE)}
+
+
+def decode(op: Callable[..., Tensor], inputs: dict[str, Tensor], backend: str) -> dict[str, Tensor]:
+    wide = backend == "reference"
+    copies = {name: x.double() if wide and x.is_floating_point() else x.clone() for name, x in inputs.items()}
+    return {"output": op(**copies, backend=backend), "pool": copies["state"]}
+
+
+def answers(shape: Shape, dtype: torch.dtype) -> Iterator[tuple[str, dict[str, Tensor], dict[str, Tensor]]]:
+    """Each op's name, our results and the reference's."""
+    for op, maker, way in (
+        (mixer, mixer_case, WAYS[1]),
+        (chunked, rule_case, WAYS[1]),
+        (recurrent, rule_case, WAYS[0]),
+    ):
+        case = recast(maker(shape), dtype)
+        got = getattr(case, way)(functools.partial(op, "sm70"))
+        yield op.__name__, got, getattr(recast(case, torch.float64), way)(functools.partial(op, "reference"))
+    pool = pool_inputs(shape, 6, dtype)
+    tree = pool | {"state_indices": pool["state_indices"].view(2, 3)}
+    columns = {"parent_ids": [[-1, 0, 0], [-1, 0, 1]], "num_accepted_tokens": [3, 1], "cu_seqlens": [0, 3, 6]}
+    tree |= {name: torch.tensor(values, device=DEVICE) for name, values in columns.items()}
+    yield "pool", decode(kernels.gdn_decode_pool, pool, "sm70"), decode(kernels.gdn_decode_pool, pool, "reference")
+    yield "tree", decode(kernels.gdn_decode_tree, tree, "sm70"), decode(kernels.gdn_decode_tree, tree, "reference")
+
+
+def check(report: Report, shape: Shape) -> str:
+    rows = []
+    for dtype, limit in LIMITS.items():
+        label, worst = str(dtype).removeprefix("torch."), {}
+        for op, got, want in answers(shape, dtype):
+            errors = {name: relative_error(got[name], want[name]) for name in want}
+            report.add(op=op, dtype=label, errors=errors)
+            worst[op] = max(errors.values())
+            if worst[op] > (2 * limit if op == "mixer" else limit):
+                raise SystemExit(f"The {op} op is wrong in {label} on this card; {report.path} has every error.")
+        rows.append([label, *(f"{error:.1e}" for error in worst.values())])
+    return table("Worst relative L2 error of any result or gradient; all are within their limits:", ["", *worst], rows)
+
+
+def time_stock(report: Report, case: Case, way: str) -> float | None:
+    """None where it does not fit in memory, or cannot run a ragged pack."""
+    if len(set(case.shape.lengths)) > 1:
+        return None
+    try:
+        return eager_ms(functools.partial(getattr(case, way), stock_mixer), calls=1, rounds=3)
+    except torch.OutOfMemoryError as error:
+        report.add(stack="stock", shape=str(case.shape), failure=summarize(error))
+        return None
+
+
+def time_shape(report: Report, shape: Shape) -> list[str]:
+    case = recast(mixer_case(shape), torch.float16)
+    ours = [eager_ms(functools.partial(getattr(case, way), functools.partial(mixer, "sm70"))) for way in WAYS]
+    stock = [time_stock(report, case, way) for way in WAYS]
+    case = recast(rule_case(shape), torch.float16)
+    rules = [eager_ms(functools.partial(case.forward, functools.partial(op, "sm70"))) for op in (chunked, recurrent)]
+    report.add(shape=str(shape), mixer_ms=ours, stock_ms=stock, chunked_ms=rules[0], recurrent_ms=rules[1])
+    gains = cell(map(ratio, stock, ours), "{:.1f}x")
+    return [*shape, cell(ours), cell(stock, "{:.1f}"), gains, cell(rules), f"{rules[1] / rules[0]:.1f}x"]
+
+
+def time_pool(report: Report, shape: Shape) -> str:
+    inputs = pool_inputs(shape, POOL_ROWS, torch.float16)
+    times = kernel_times(lambda: kernels.gdn_decode_pool(**inputs, backend="sm70"))  # type: ignore[arg-type]
+    ms = sum(kernel["ms"] for kernel in times.values())
+    share = 2 * inputs["state"].nbytes / ms / copy_bandwidth()
+    report.add(heads=shape.heads, pool_ms=ms, share_of_copy=share)
+    return f"Pool decode of {POOL_ROWS} rows, heads {shape.heads}: {ms:.3f} ms, {share:.0%} of copy bandwidth."
+
+
+def main() -> None:
+    parser = make_parser(__doc__)
+    add_shape_options(parser, ["1x8192", "8x4096"])
+    parser.set_defaults(heads=[CHECKED.heads])
+    args = parser.parse_args()
+    if not ON_GPU:
+        raise SystemExit("This needs an NVIDIA GPU, and torch sees none.")
+    models.hide_peers()
+
+    report, shapes = Report("sm70", args.out), grid(args.heads, args.tokens)
+    print("Compiling the kernels and checking their answers.", flush=True)
+    sections = [check(report, CHECKED)]
+    try:
+        header = ["Heads", "Tokens", "Mixer", "Stock", "Speed-up", "Rule, chunked / recurrent", "Speed-up"]
+        title = "Wall time in ms in fp16. The mixer's are forward / forward + backward; the rule's are forward:"
+        sections.append(table(title, header, [time_shape(report, shape) for shape in shapes]))
+        sections += [time_pool(report, shape) for shape in grid(args.heads, args.tokens[:1])]
+    finally:
+        report.finish(*sections)
+
+
+if __name__ == "__main__":
+    main()

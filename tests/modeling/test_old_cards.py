@@ -1,0 +1,79 @@
+"""The whole model on the SM70 back end, with nothing that needs a newer card."""
+
+import contextlib
+
+import pytest
+import torch
+from torch.nn.attention import SDPBackend, sdpa_kernel
+from torch.utils._python_dispatch import TorchDispatchMode
+
+from qwen_gdn.kernels import dispatch
+from tests.kernels import emulation, old_cards
+from tests.kernels.harness import relative_error
+from tests.modeling import tiny
+
+HEADS = {"linear_key_head_dim": 128, "linear_value_head_dim": 128}
+
+
+class Watch(TorchDispatchMode):
+    def __init__(self):
+        super().__init__()
+        self.ours, self.attention = set(), set()
+
+    def __torch_dispatch__(self, function, types, args=(), kwargs=None):
+        name = function.overloadpacket.__name__
+        if function.namespace == "qwen_gdn":
+            self.ours.add((args[0], name))
+        elif "attention" in name or "attn" in name:
+            self.attention.add((name, args[0].dtype))
+        return function(*args, **kwargs or {})
+
+
+@pytest.fixture
+def preferred(monkeypatch):
+    monkeypatch.setenv(dispatch.ENVIRONMENT, "sm70")
+    with emulation.where_needed():
+        yield
+
+
+def tokens(rows, length):
+    return torch.randint(100, (rows, length), generator=torch.Generator().manual_seed(0)).to(tiny.DEVICE)
+
+
+def test_generation_equals_stock(preferred):
+    (ours, stock), prompt = tiny.make_pair(**HEADS), tokens(1, 35)
+    options = {"attention_mask": torch.ones_like(prompt), "max_new_tokens": 6, "do_sample": False}
+    with Watch() as watch:
+        ours(prompt[:, 1:2], past_key_values=ours(prompt[:, :1]).past_key_values)
+    assert {backend for backend, _ in watch.ours} == {"sm70"}
+    assert torch.equal(ours.generate(prompt, **options), stock.generate(prompt, **options))
+
+
+def test_fp16_gradients_with_loss_scaling_track_fp32(preferred):
+    (ours, stock), batch = tiny.make_pair(**HEADS), tokens(1, 40)
+    stock.train()(batch, labels=batch, use_cache=False).loss.backward()
+    with torch.autocast(tiny.DEVICE, torch.float16):
+        loss = ours.train()(batch, labels=batch, use_cache=False).loss
+    (4096 * loss).backward()
+    got, want = (torch.cat([x.grad.flatten() for x in model.parameters()]) for model in (ours, stock))
+    assert relative_error(got / 4096, want) < 1e-2
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("capability", [70, 75])
+@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16], ids=str)
+def test_nothing_needs_a_newer_card(monkeypatch, capability, dtype):
+    """SDPA is held to the one fused kernel that those cards have, so a call that would need another raises."""
+    monkeypatch.delenv(dispatch.ENVIRONMENT, raising=False)
+    model, batch = tiny.make_ours(**HEADS).to(dtype), tokens(2, 40)
+    padded = (torch.arange(40, device="cuda") >= torch.tensor([[0], [9]], device="cuda")).long()
+    packed = torch.cat([torch.arange(15), torch.arange(25)]).expand(2, -1).cuda()
+    advice = pytest.warns(match="dtype=torch.float16") if dtype == torch.bfloat16 else contextlib.nullcontext()
+    with old_cards.reported(capability), sdpa_kernel(SDPBackend.EFFICIENT_ATTENTION), advice, Watch() as watch:
+        for layout in ({}, {"attention_mask": padded}, {"position_ids": packed}):
+            model.train()(batch, labels=batch, use_cache=False, **layout).loss.backward()
+        with torch.no_grad():
+            model.eval()(batch[:, :1], past_key_values=model(batch, use_cache=True).past_key_values)
+    assert watch.ours == {("sm70", name) for name in ("mixer_forward", "mixer_backward", "mixer_step")}
+    assert watch.attention
+    assert all("efficient" in name and kind != torch.bfloat16 for name, kind in watch.attention), watch.attention
