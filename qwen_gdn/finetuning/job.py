@@ -84,6 +84,8 @@ def _make_accelerator() -> Accelerator:
     if asked not in _DTYPES:
         raise ValueError(f"Mixed precision {asked} is not supported. Launch with bf16 or fp16.")
     best = {torch.bfloat16: "bf16", torch.float16: "fp16", None: "no"}[half_precision()]
+    if asked == "fp16" and best == "no":  # Accelerate would go on in fp32 without a word
+        raise ValueError("Mixed precision fp16 needs a GPU. Launch with bf16, or with none.")
     accelerator = Accelerator(
         mixed_precision=best if asked == "no" else asked, gradient_accumulation_steps=1, cpu=best == "no"
     )

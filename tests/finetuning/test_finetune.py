@@ -196,7 +196,7 @@ def test_a_full_disk_or_a_diverged_loss_keeps_the_last_checkpoint(cli, models, d
     assert output.find_checkpoint(out).name == "checkpoint-1"
 
 
-@pytest.mark.parametrize("precision", ["bf16", "fp16"])
+@pytest.mark.parametrize("precision", ["bf16", pytest.param("fp16", marks=pytest.mark.gpu)])
 def test_the_launchers_mixed_precision_is_used(precision, cli, models, data, tmp_path, monkeypatch):
     monkeypatch.setenv("ACCELERATE_MIXED_PRECISION", precision)
     held = write_jsonl(tmp_path / "held.jsonl", pairs(2))
