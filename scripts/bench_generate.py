@@ -60,15 +60,14 @@ class Clock:
 def decoding_rate(model: Any, rows: int, length: int, count: int, **options: Any) -> float:
     prompt, clock = models.random_tokens(model, rows, length), Clock()
     options = {"do_sample": False, "eos_token_id": None, "pad_token_id": 0} | options
-    model.eval().generate(
-        prompt, attention_mask=torch.ones_like(prompt), max_new_tokens=count, streamer=clock, **options
-    )
+    model.generate(prompt, attention_mask=torch.ones_like(prompt), max_new_tokens=count, streamer=clock, **options)
     return rows * (len(clock.times) - 2) / (clock.times[-1] - clock.times[1])
 
 
 def first_token_ms(model: Any, length: int) -> float:
     prompt = models.random_tokens(model, 1, length)
-    return seconds(lambda: models.generate(model, prompt, 1)) * 1e3
+    options = {"attention_mask": torch.ones_like(prompt), "do_sample": False, "eos_token_id": None}
+    return seconds(lambda: model.generate(prompt, max_new_tokens=1, **options)) * 1e3
 
 
 @torch.no_grad()
@@ -117,7 +116,7 @@ def run_stack(stack: str, args: argparse.Namespace, ready: Any, turn: Any) -> di
         else:
             models.hide_peers()
         config = models.read_config(args.config)["text_config"]
-        model = models.random_model(config, ours=stack == "ours")
+        model = models.random_model(config, ours=stack == "ours").eval()
         if stack == "ours":
             row["errors"] = errors_of(model, config, [1, args.rows], args.prompts[0])
         elif stack == "peers":  # their kernels take no fp32, so stock's error comes from a process without them
@@ -139,7 +138,7 @@ def run_large(args: argparse.Namespace) -> dict[str, Any]:
     models.hide_peers()
     forbid_fallback()
     config = models.read_config(args.config)["text_config"] | NINE_B
-    model = models.random_model(config, ours=True)
+    model = models.random_model(config, ours=True).eval()
     errors = errors_of(model, config, [1], args.prompts[0])
     read = sum(weight.nbytes for name, weight in model.named_parameters() if "embed_tokens" not in name)
     rates = [decoding_rate(model, 1, args.prompts[0], args.decode // 4) for _ in range(REPEATS + 1)]

@@ -4,7 +4,7 @@
     python scripts/check_generate.py --checks accuracy
 
 accuracy: a small model is trained on English text, then fed held-out text a token at a time. Our bf16 logits may be 1.2
-times as far from the fp32 stock model's as stock's own are; a control that loses its state at every step must miss that.
+times as far from the fp32 stock model's as stock's own are; a control that loses its state at each step must miss.
 long: the 0.8B shape continues a very long prompt.
 calls: four layers of that shape serve calls of varied lengths and batch sizes, after one call for each batch size.
 The last two need a GPU. Writes decoding.json and decoding.md.
@@ -53,7 +53,12 @@ def check_accuracy(args: argparse.Namespace) -> tuple[str, bool]:
     runs = build_runs(0)
     ours, stock = runs["ours"], runs["stock"]
     seen, unseen = (torch.tensor(list(text.encode())) for text in small.split_text())
-    train(ours, small.windows(seen, args.training_steps * 8, LENGTH).view(-1, 8, LENGTH).to(DEVICE), False, torch.bfloat16 if ON_GPU else torch.float32)
+    train(
+        ours,
+        small.windows(seen, args.training_steps * 8, LENGTH).view(-1, 8, LENGTH).to(DEVICE),
+        False,
+        torch.bfloat16 if ON_GPU else torch.float32,
+    )
     for parameter in ours.parameters():
         parameter.data = parameter.data.bfloat16()
     stock.load_state_dict(ours.state_dict())
@@ -67,7 +72,8 @@ def check_accuracy(args: argparse.Namespace) -> tuple[str, bool]:
         want = stock.eval()(tokens, use_cache=False).logits[:, PROMPT:]
     own = forced_logits(narrow, tokens)
     one, four, control = (
-        relative_error(forced_logits(ours, tokens[:rows], forgets), want[:rows]) / relative_error(own[:rows], want[:rows])
+        relative_error(forced_logits(ours, tokens[:rows], forgets), want[:rows])
+        / relative_error(own[:rows], want[:rows])
         for rows, forgets in [(1, False), (4, False), (1, True)]
     )
     text = f"Over {args.steps:,} steps our error is {one:.2f} of stock's for one row and {four:.2f} for four; "
@@ -103,7 +109,9 @@ def check_calls(args: argparse.Namespace) -> tuple[str, bool]:
             models.generate(model, models.random_tokens(model, draw.choice(BATCHES), length), draw.randint(1, 12))
         peaks.append(torch.cuda.max_memory_reserved() / 2**30)
     text = f"In {args.calls:,} calls, reserved memory peaks at {peaks[0]:.2f} GiB in the first half and {peaks[1]:.2f} "
-    return text + f"in the second; compiled: {', '.join(compiled) or 'nothing'}.", peaks[1] <= GROWTH * peaks[0] and not compiled
+    return text + f"in the second; compiled: {', '.join(compiled) or 'nothing'}.", peaks[1] <= GROWTH * peaks[
+        0
+    ] and not compiled
 
 
 CHECKS = {"accuracy": check_accuracy, "calls": check_calls, "long": check_long}

@@ -91,7 +91,7 @@ class Backbone(Upstream):
             cache = DynamicCache(config=config)
             open_cache(cache, config)
 
-        padding = attention_mask if padded else None
+        padding: Any = attention_mask if padded else None
         if position_ids is None:
             position_ids = _default_positions(hidden, past, spans, padding)
         positions = self._rotary_positions(position_ids, width, attention_mask)

@@ -54,7 +54,7 @@ class Generating(Mixin):
             first = scores.softmax(-1).multinomial(1) if config.do_sample else scores.argmax(-1, keepdim=True)
         positions = model_kwargs["position_ids"][..., -1] + 1
         positions = positions[-3:] if positions.ndim == 2 else positions  # of four axes, the first counts tokens
-        sequences = torch.cat([input_ids, first], 1)
+        sequences: Any = torch.cat([input_ids, first], 1)
         sequences = loop.run(sequences, scores.shape[1], cache, positions, model_kwargs.get("attention_mask"))
         if streamer is not None:
             streamer.end()

@@ -12,13 +12,12 @@ import triton.language as tl
 from torch import Tensor
 
 from qwen_gdn.kernels.launch import card
-from qwen_gdn.kernels.step.overlap import await_inputs, let_next_start, overlap_options
+from qwen_gdn.kernels.step.overlap import await_inputs, enter, overlap_options
 from qwen_gdn.kernels.triton.maths import LOG2_E, dot, sigmoid, within
 from qwen_gdn.kernels.triton.runtime import cdiv, launch, padded
 
-_MOST_STRETCHES = 128
+_FEW_STRETCHES, _MOST_STRETCHES = 16, 128
 _MERGED = 4096  # elements that one program merges
-TUNE = {'fill': 2, 'tile': 32, 'stages': 3, 'warps': 4}
 LOWEST = tl.constexpr(-1e30)  # the score of padding; finite, so that a stretch of nothing else gives no NaN
 
 
@@ -40,9 +39,9 @@ def _attend(
     projected, q_weight, k_weight, eps, scale, frequencies, stretch_factor, keys, values, real, counters, live,
     partial, rows, capacity, stretches,
     HQ: tl.constexpr, HK: tl.constexpr, D: tl.constexpr, HALF: tl.constexpr, HEIGHT: tl.constexpr, WIDTH: tl.constexpr,
-    BG: tl.constexpr, BD: tl.constexpr, BT: tl.constexpr, STAGES: tl.constexpr, OVERLAP: tl.constexpr,
+    BG: tl.constexpr, BD: tl.constexpr, BT: tl.constexpr, STAGES: tl.constexpr, RELEASE: tl.constexpr,
 ):  # fmt: skip
-    let_next_start(OVERLAP)
+    enter(RELEASE)
     GROUP: tl.constexpr = HQ // HK
     DTYPE: tl.constexpr = keys.dtype.element_ty
     pair, stretch = tl.program_id(0) // stretches, tl.program_id(0) % stretches
@@ -52,7 +51,7 @@ def _attend(
     begin = stretch * span
     end = tl.minimum(begin + span, past + 1)
     if (tl.load(live + row) == 0) | (begin >= end):
-        await_inputs(OVERLAP)
+        await_inputs(RELEASE)
         return
 
     ds = tl.arange(0, BD)
@@ -69,7 +68,7 @@ def _attend(
     q_other = sin * (1.0 + tl.load(q_weight + partners, mask=inside, other=0.0).to(tl.float32))
     k_own = cos * (1.0 + tl.load(k_weight + ds, mask=inside, other=0.0).to(tl.float32))
     k_other = sin * (1.0 + tl.load(k_weight + partners, mask=inside, other=0.0).to(tl.float32))
-    await_inputs(OVERLAP)
+    await_inputs(RELEASE)
 
     projected += row * (2 * (HQ + HK) * D)  # each query beside its gate, then the keys, then the values
     keys += pair.to(tl.int64) * capacity * D
@@ -106,16 +105,16 @@ def _attend(
 def _merge(
     projected, partial, counters, live, out, stretches,
     HQ: tl.constexpr, HK: tl.constexpr, D: tl.constexpr, BD: tl.constexpr, BT: tl.constexpr,
-    BS: tl.constexpr, COLUMNS: tl.constexpr, OVERLAP: tl.constexpr,
+    BS: tl.constexpr, COLUMNS: tl.constexpr, RELEASE: tl.constexpr,
 ):  # fmt: skip
-    let_next_start(OVERLAP)
+    enter(RELEASE)
     query = tl.program_id(0) // (BD // COLUMNS)
     ds = (tl.program_id(0) % (BD // COLUMNS) * COLUMNS + tl.arange(0, COLUMNS))[None, :]
     past, alive = tl.load(counters).to(tl.int32), tl.load(live + query // HQ) != 0
     ss = tl.arange(0, BS)[:, None]
     used = ss < tl.cdiv(past + 1, _stretch(past, stretches, BT))
     partial += (query * stretches + ss) * (BD + 16)
-    await_inputs(OVERLAP)
+    await_inputs(RELEASE)
     if alive:
         largest, totals = (
             tl.load(partial + BD, mask=used, other=LOWEST),
@@ -137,10 +136,14 @@ class Rotary(NamedTuple):
     width: int
 
 
+def _stretches_to_fill(keys: Tensor) -> int:
+    return cdiv(2 * card(keys.device).processors, keys.shape[0] * keys.shape[1])
+
+
 def attention_scratch(keys: Tensor, heads: int) -> Tensor:
     """The stretches' outputs, largest scores and sums, for `keys` [rows, key heads, capacity, D]."""
-    rows, key_heads, capacity, size = keys.shape
-    stretches = min(cdiv(TUNE['fill'] * card(keys.device).processors, rows * key_heads), cdiv(capacity, 32), _MOST_STRETCHES)
+    rows, _, capacity, size = keys.shape
+    stretches = min(_stretches_to_fill(keys), cdiv(capacity, 32), _MOST_STRETCHES)
     return keys.new_empty((rows, heads, stretches, padded(size) + 16), dtype=torch.float32)
 
 
@@ -153,18 +156,19 @@ def attend(
     `real` [rows, capacity] is false for padding. `counters` holds the cache's length, then positions [3, rows].
     """
     (rows, key_heads, capacity, size), (heads, stretches) = keys.shape, scratch.shape[1:3]
-    tile = TUNE['tile'] if keys.itemsize == 2 else 16
+    tile = 32 if keys.itemsize == 2 else 16
     shared = {"HQ": heads, "HK": key_heads, "D": size, "BD": padded(size), "BT": tile}
     launch(
         _attend, rows * key_heads * stretches,
         projected, q_weight, k_weight, eps, scale, rotary.frequencies, rotary.factor, keys, values, real, counters,
         live, scratch, rows, capacity, stretches,
         HALF=len(rotary.frequencies), HEIGHT=rotary.height, WIDTH=rotary.width, BG=max(padded(heads // key_heads), 16),
-        STAGES=TUNE['stages'] if keys.itemsize == 2 else 2, num_warps=TUNE['warps'], **shared, **overlap_options(out, "attend"),
+        STAGES=3 if keys.itemsize == 2 else 2, num_warps=4, **shared,
+        **overlap_options(out, "start" if rows == 1 else "inputs"),
     )  # fmt: skip
-    most = 16 if rows * key_heads * 16 >= TUNE['fill'] * card(keys.device).processors else _MOST_STRETCHES
+    most = _FEW_STRETCHES if _stretches_to_fill(keys) <= _FEW_STRETCHES else _MOST_STRETCHES
     columns = min(_MERGED // most, padded(size))
     launch(
         _merge, rows * heads * (padded(size) // columns), projected, scratch, counters, live, out, stretches,
-        BS=most, COLUMNS=columns, num_warps=4, **shared, **overlap_options(out, "merge"),
+        BS=most, COLUMNS=columns, num_warps=4, **shared, **overlap_options(out, "start" if rows == 1 else "end"),
     )  # fmt: skip

@@ -7,32 +7,25 @@ owner, so its history shifts in place.
 """
 
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import triton
 import triton.language as tl
 from torch import Tensor
 
 from qwen_gdn.kernels.step.normalise import normalise
-from qwen_gdn.kernels.step.overlap import await_inputs, let_next_start, overlap_options, prefetch, prefetch_share
-from qwen_gdn.kernels.step.tiles import TUNE, tiles_for
+from qwen_gdn.kernels.step.overlap import Release, await_inputs, enter, overlap_options
+from qwen_gdn.kernels.step.tiles import tiles_for
 from qwen_gdn.kernels.triton.maths import dot, sigmoid, within
 from qwen_gdn.kernels.triton.runtime import cdiv, launch
 
-_MOST_PREFETCHED = 20 * 2**20  # bytes; more would push each other out of L2
+# By epilogue, as measured on an H100.
+_RELEASE_OF_ONE_ROW: dict[str, Release] = {"convolve": "inputs", "store": "inputs", "gate": "start", "add": "start"}
+_RELEASE_OF_ROWS: dict[str, Release] = {"convolve": "end", "store": "end", "gate": "end", "add": "inputs"}
 
 
 @triton.jit
-def _look_ahead(ahead, OVERLAP: tl.constexpr):
-    if OVERLAP:
-        prefetch_share(ahead[0], ahead[1])
-        prefetch_share(ahead[2], ahead[3])
-
-
-@triton.jit
-def _times_row(
-    x, norm_weight, eps, left, right, ns, exists, ahead, K: tl.constexpr, BK: tl.constexpr, OVERLAP: tl.constexpr
-):
+def _times_row(x, norm_weight, eps, left, right, ns, exists, K: tl.constexpr, BK: tl.constexpr, RELEASE: tl.constexpr):
     """(left x, right x) as [BN, 1] tiles. `right` may be None."""
     ks = tl.arange(0, BK)
     inside = within(ks, K)
@@ -42,9 +35,8 @@ def _times_row(
         right_tile = tl.load(right + places, mask=mask, other=0.0, eviction_policy="evict_first")
     if norm_weight is not None:
         scale = tl.load(norm_weight + ks[None, :], mask=inside[None, :], other=0.0)
-    await_inputs(OVERLAP)
+    await_inputs(RELEASE)
     row, factor = tl.load(x + ks[None, :], mask=inside[None, :], other=0.0).to(tl.float32), 1.0
-    _look_ahead(ahead, OVERLAP)
     if norm_weight is not None:
         factor = tl.rsqrt(tl.sum(row * row, 1, keep_dims=True) * (1.0 / K) + eps)
         row *= 1.0 + scale.to(tl.float32)
@@ -57,16 +49,10 @@ def _times_row(
 
 @triton.jit
 def _times_rows(
-    x, left, right, ns, exists, ms, own, ahead, K: tl.constexpr, BK: tl.constexpr, STAGES: tl.constexpr,
-    OVERLAP: tl.constexpr,
-):  # fmt: skip
-    """(left x^T, right x^T) as [BN, BM] tiles. `own` counts the elements of each that go to L2 beforehand."""
-    if OVERLAP:
-        prefetch(left, own)
-        if right is not None:
-            prefetch(right, own)
-    await_inputs(OVERLAP)
-    _look_ahead(ahead, OVERLAP)
+    x, left, right, ns, exists, ms, K: tl.constexpr, BK: tl.constexpr, STAGES: tl.constexpr, RELEASE: tl.constexpr
+):
+    """(left x^T, right x^T) as [BN, BM] tiles."""
+    await_inputs(RELEASE)
     first = tl.zeros((ns.shape[0], ms.shape[0]), tl.float32)
     second = tl.zeros((ns.shape[0], ms.shape[0]), tl.float32)
     for start in tl.range(0, K, BK, num_stages=STAGES):
@@ -88,15 +74,13 @@ def _shift(window, newest):
     return tl.reshape(tl.join(odd, tl.join(third, newest)), window.shape)
 
 
-@triton.jit(do_not_specialize=["rows", "fetches", "next_count", "later_count"])
+@triton.jit(do_not_specialize=["rows"])
 def _project(
     x, norm_weight, eps, w0, w1, w2, w3, out, taps, history, live, rows,
-    fetches, next_weight, next_count, later_weight, later_count,
     K: tl.constexpr, N0: tl.constexpr, N1: tl.constexpr, N2: tl.constexpr, N3: tl.constexpr, EPILOGUE: tl.constexpr,
-    BM: tl.constexpr, BN: tl.constexpr, BK: tl.constexpr, STAGES: tl.constexpr,
-    OVERLAP: tl.constexpr,
+    BM: tl.constexpr, BN: tl.constexpr, BK: tl.constexpr, STAGES: tl.constexpr, RELEASE: tl.constexpr,
 ):  # fmt: skip
-    let_next_start(OVERLAP)
+    enter(RELEASE)
     END0: tl.constexpr = (N0 + BN - 1) // BN
     END1: tl.constexpr = END0 + (N1 + BN - 1) // BN
     END2: tl.constexpr = END1 + (N2 + BN - 1) // BN
@@ -114,28 +98,25 @@ def _project(
     channels, mask = (start + ns)[None, :], (ms < rows)[:, None] & exists[None, :]
 
     if EPILOGUE == "convolve":
-        shifts = (mask & (block < END0) & (tl.load(live + tl.minimum(ms, rows - 1)) != 0)[:, None])[:, :, None]
+        convolved = column + channels < N0
+        shifts = (mask & convolved & (tl.load(live + tl.minimum(ms, rows - 1)) != 0)[:, None])[:, :, None]
         history += ((ms.to(tl.int64)[:, None] * N0 + channels) * 4)[:, :, None] + tl.arange(0, 4)
         window = tl.load(history, mask=shifts, other=0.0)
-        weights = tl.load(
-            taps + (channels * 4)[:, :, None] + tl.arange(0, 4), mask=(channels < N0)[:, :, None], other=0.0
-        )
+        weights = tl.load(taps + (channels * 4)[:, :, None] + tl.arange(0, 4), mask=convolved[:, :, None], other=0.0)
 
     left = weight + start.to(tl.int64) * K
     right = w1 + start.to(tl.int64) * K if EPILOGUE == "gate" else None
-    ahead = next_weight, next_count, later_weight, later_count
     if BM == 1:
-        result, up = _times_row(x, norm_weight, eps, left, right, ns, exists, ahead, K, BK, OVERLAP)
+        result, up = _times_row(x, norm_weight, eps, left, right, ns, exists, K, BK, RELEASE)
     else:
-        own = tl.where((fetches != 0) & (tl.program_id(0) % row_tiles == 0), tl.minimum(size - start, BN) * K, 0)
-        result, up = _times_rows(x, left, right, ns, exists, tl.minimum(ms, rows - 1), own, ahead, K, BK, STAGES, OVERLAP)
+        result, up = _times_rows(x, left, right, ns, exists, tl.minimum(ms, rows - 1), K, BK, STAGES, RELEASE)
 
     result, up = tl.trans(result), tl.trans(up)
     out += ms[:, None] * (N0 + N1 + N2 + N3) + (column + channels)
     if EPILOGUE == "convolve":
         window = _shift(window.to(tl.float32), result)
-        convolved = tl.sum(window * weights.to(tl.float32), 2)
-        result = tl.where(block < END0, convolved * sigmoid(convolved), result)
+        summed = tl.sum(window * weights.to(tl.float32), 2)
+        result = tl.where(convolved, summed * sigmoid(summed), result)
         tl.debug_barrier()
         tl.store(history, window.to(history.dtype.element_ty), mask=shifts)
     elif EPILOGUE == "gate":
@@ -161,16 +142,11 @@ class Convolution(NamedTuple):
     live: Tensor
 
 
-def _fetchable(weight: Tensor) -> bool:
-    return weight.data_ptr() % 16 == 0 and weight.shape[1] % 8 == 0
-
-
 def _launch(
     x: Tensor,
     weights: Sequence[Tensor],
     out: Tensor,
     epilogue: str,
-    ahead: Sequence[Tensor],
     norm: Norm | None = None,
     convolution: Convolution | None = None,
     first: bool = False,
@@ -181,32 +157,30 @@ def _launch(
         x, norm, first = norm.scratch, None, False
     sizes = [len(weight) for weight in weights[: 1 if gated else None]]
     tiles = tiles_for(x.device, weights[0].dtype, rows, sum(sizes), width, gated)
-    fetches = TUNE["fetch"] and all(map(_fetchable, weights)) and sum(weight.nbytes for weight in weights) <= _MOST_PREFETCHED
-    later: list[Any] = []
-    for weight in [*filter(_fetchable, ahead)][:2]:
-        later += weight, min(weight.numel(), TUNE["most"] // weight.itemsize)
+    if convolution and rows == 1 and tiles["num_warps"] == 2:
+        tiles["maxnreg"] = 168  # left alone, ptxas takes 210, and fewer programs fit on an SM
+    release = (_RELEASE_OF_ONE_ROW if rows == 1 else _RELEASE_OF_ROWS)[epilogue]
     launch(
         _project, cdiv(rows, tiles["BM"]) * sum(cdiv(size, tiles["BN"]) for size in sizes),
-        x, *(norm[:2] if norm else (None, 0.0)), *[*weights, *weights[:1] * 3][:4], out,
-        *(convolution or (None, None, None)), rows, int(fetches), *[*later, *[weights[0], 0] * 2][:4],
+        x, *(norm[:2] if norm else (None, 0.0)), *weights, *[weights[0]] * (4 - len(weights)), out,
+        *(convolution or (None, None, None)), rows,
         K=width, **dict(zip(("N0", "N1", "N2", "N3"), [*sizes, 0, 0, 0], strict=False)), EPILOGUE=epilogue,
-        **tiles, **overlap_options(x, {"add": "narrow", "gate": "gate"}.get(epilogue, "wide"), first),
+        **tiles, **overlap_options(x, release, first),
     )  # fmt: skip
 
 
 def project(
-    residual: Tensor, norm: Norm, weights: Sequence[Tensor], out: Tensor, convolution: Convolution | None, first: bool,
-    ahead: Sequence[Tensor] = (),
-) -> None:  # fmt: skip
+    residual: Tensor, norm: Norm, weights: Sequence[Tensor], out: Tensor, convolution: Convolution | None, first: bool
+) -> None:
     """Fills the fp32 `out` with the products side by side. A convolution and its SiLU follow the first of them."""
-    _launch(residual, weights, out, "convolve" if convolution else "store", ahead, norm, convolution, first)
+    _launch(residual, weights, out, "convolve" if convolution else "store", norm, convolution, first)
 
 
-def project_gated(residual: Tensor, norm: Norm, gate: Tensor, up: Tensor, out: Tensor, ahead: Sequence[Tensor] = ()) -> None:
+def project_gated(residual: Tensor, norm: Norm, gate: Tensor, up: Tensor, out: Tensor) -> None:
     """Fills `out` with silu(x gate^T) x up^T."""
-    _launch(residual, (gate, up), out, "gate", ahead, norm)
+    _launch(residual, (gate, up), out, "gate", norm)
 
 
-def project_onto(x: Tensor, weight: Tensor, residual: Tensor, ahead: Sequence[Tensor] = ()) -> None:
+def project_onto(x: Tensor, weight: Tensor, residual: Tensor) -> None:
     """Adds x weight^T to the fp32 `residual`."""
-    _launch(x, (weight,), residual, "add", ahead)
+    _launch(x, (weight,), residual, "add")

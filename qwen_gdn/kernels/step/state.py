@@ -7,34 +7,30 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from qwen_gdn.kernels.step.overlap import await_inputs, let_next_start, overlap_options, prefetch
+from qwen_gdn.kernels.step.overlap import await_inputs, enter, overlap_options
 from qwen_gdn.kernels.triton.maths import L2_EPS, gates, sigmoid, within
 from qwen_gdn.kernels.triton.runtime import launch, padded
-
-TUNE = {'num_warps': 8, 'WAVE': 0, 'POLICY': ''}
 
 
 @triton.jit
 def _advance(
     projected, states, A_log, dt_bias, norm_weight, eps, live, out,
     HK: tl.constexpr, HV: tl.constexpr, K: tl.constexpr, V: tl.constexpr, BK: tl.constexpr, BV: tl.constexpr,
-    WAVE: tl.constexpr, POLICY: tl.constexpr, OVERLAP: tl.constexpr,
+    RELEASE: tl.constexpr,
 ):  # fmt: skip
-    let_next_start(OVERLAP)
+    enter(RELEASE)
     row, head = tl.program_id(0) // HV, tl.program_id(0) % HV
     if tl.load(live + row) == 0:
-        await_inputs(OVERLAP)
+        await_inputs(RELEASE)
         return
     ks, vs = tl.arange(0, BK), tl.arange(0, BV)
     k_mask, v_mask = within(ks, K)[:, None], within(vs, V)[None, :]
     ks, vs = ks[:, None], vs[None, :]
     states += tl.program_id(0).to(tl.int64) * (K * V)
-    state = tl.load(states + (ks * V + vs), mask=k_mask & v_mask, other=0.0, eviction_policy=POLICY)
-    if WAVE:
-        prefetch(states + WAVE * K * V, tl.where(tl.program_id(0) + WAVE < tl.num_programs(0), K * V, 0))
+    state = tl.load(states + (ks * V + vs), mask=k_mask & v_mask, other=0.0, eviction_policy="evict_first")
     rate, bias = tl.load(A_log + head), tl.load(dt_bias + head)
     weight = tl.load(norm_weight + vs, mask=v_mask, other=0.0).to(tl.float32)
-    await_inputs(OVERLAP)
+    await_inputs(RELEASE)
 
     projected += row * (2 * HK * K + 2 * HV * V + 2 * HV)  # q, k, v, z, a, b
     q = tl.load(projected + head // (HV // HK) * K + ks, mask=k_mask, other=0.0)
@@ -52,7 +48,7 @@ def _advance(
     o = q_scale * (decay * read + tl.sum(q * k) * written)
     o *= tl.rsqrt(tl.sum(o * o) * (1.0 / V) + eps) * weight * z * sigmoid(z)
     tl.store(out + tl.program_id(0) * V + vs, o.to(out.dtype.element_ty), mask=v_mask)
-    tl.store(states + (ks * V + vs), decay * state + k * written, mask=k_mask & v_mask, eviction_policy=POLICY)
+    tl.store(states + (ks * V + vs), decay * state + k * written, mask=k_mask & v_mask, eviction_policy="evict_first")
 
 
 def advance(
@@ -66,5 +62,5 @@ def advance(
     launch(
         _advance, rows * heads, projected, states, A_log, dt_bias, norm_weight, eps, live, out,
         HK=key_heads, HV=heads, K=key_dim, V=value_dim, BK=keys, BV=values,
-        **(TUNE if keys * values <= 128 * 128 else {"num_warps": 16, "WAVE": 0, "POLICY": ""}), **overlap_options(out, "advance"),
+        num_warps=8 if keys * values <= 128 * 128 else 16, **overlap_options(out, "start" if rows == 1 else "end"),
     )  # fmt: skip

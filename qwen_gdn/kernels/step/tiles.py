@@ -1,30 +1,33 @@
-"""Tile sizes of the step's products, from the card and the matrix. Tuned on an H100."""
+"""Tile sizes of the step's products, from the card and the matrix. Tuned on an H100, for the 0.8B and 9B shapes."""
 
 import torch
 
 from qwen_gdn.kernels.launch import card
 from qwen_gdn.kernels.triton.runtime import padded
 
-TUNE = {"wide": (8192, 2), "narrow": (16384, 4), "many_wide": (64, 32, 128, 4, 4), "many_narrow": (16, 16, 256, 6, 4), "fetch": 1, "most": 13 << 20, "ahead": {}}
+_WARP_BYTES = 8192  # of weights, held in one warp's registers
 
 
 def tiles_for(
     device: torch.device, dtype: torch.dtype, rows: int, outputs: int, width: int, gated: bool
 ) -> dict[str, int]:
     """The constants BM, BN, BK, STAGES and num_warps. A gated product holds two tiles of weights."""
-    wide = outputs > width
+    widens = outputs > width
     if rows == 1:
-        elements, warps = TUNE["wide" if wide else "narrow"]
-        block = max(elements * 2 // dtype.itemsize // padded(width) >> gated, 1)
-        warps = max(warps, min((block * padded(width) << gated) // (elements // warps), 16))
-        return {"BM": 1, "BN": min(block, padded(outputs)), "BK": padded(width), "STAGES": 1, "num_warps": warps}
-    block, most, depth, stages, warps = TUNE["many_wide" if wide else "many_narrow"]
-    roomy = card(device).shared_bytes >= 227 * 1024
-    depth = max(min(depth * 2 // dtype.itemsize, padded(width)), 16)
+        row_bytes = padded(width) * dtype.itemsize << gated
+        warps = min(max(2 if widens else 4, row_bytes // _WARP_BYTES), 16)
+        block = min(max(warps * _WARP_BYTES // row_bytes, 1), padded(outputs))
+        return {"BM": 1, "BN": block, "BK": padded(width), "STAGES": 1, "num_warps": warps}
+    if widens:
+        most_rows, block, depth_bytes, stages = 32, 64 >> gated, 256, 4
+    elif outputs > 2048:
+        most_rows, block, depth_bytes, stages = 32, 32, 512, 4
+    else:  # few outputs need small tiles to fill the card
+        most_rows, block, depth_bytes, stages = 16, 16, 512, 6
     return {
-        "BM": max(min(padded(rows), most), 16),
-        "BN": max(block >> gated, 16),
-        "BK": depth,
-        "STAGES": stages if roomy else 3,
-        "num_warps": warps,
+        "BM": max(min(padded(rows), most_rows), 16),
+        "BN": block,
+        "BK": max(min(depth_bytes // dtype.itemsize, padded(width)), 16),
+        "STAGES": stages if card(device).shared_bytes >= 227 * 1024 else 3,
+        "num_warps": 4,
     }

@@ -47,6 +47,10 @@ class _Plan(NamedTuple):
         return made[:-1]
 
 
+def _storage(tensor: Tensor) -> int:
+    return tensor.untyped_storage()._cdata
+
+
 class _Watch(TorchDispatchMode):
     """Traces every tensor back to an argument or an allocation, its root."""
 
@@ -65,7 +69,7 @@ class _Watch(TorchDispatchMode):
         for tensor in result if isinstance(result, (list, tuple)) else [result]:
             if func.overloadpacket in _ALLOCATORS:
                 self.roots[id(tensor)] = tensor
-            elif func.is_view and id(args[0]) in self.roots and torch._C._is_alias_of(tensor, args[0]):
+            elif func.is_view and id(args[0]) in self.roots and _storage(tensor) == _storage(args[0]):
                 self.roots[id(tensor)] = self.roots[id(args[0])]
                 self.views.append(tensor)
             else:

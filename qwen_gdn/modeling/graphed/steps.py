@@ -52,45 +52,32 @@ class FusedStep:
         residual, turning = pool.inputs, backbone.rotary_emb
         rotary = step.Rotary(turning.inv_freq, float(turning.attention_scaling), *turning.mrope_section[1:])
         convs, states, pairs = (iter(store) for store in pool.stores)
-        layers = backbone.layers[: backbone.config.num_hidden_layers]
-        from qwen_gdn.kernels.step.tiles import TUNE
-
-        def ahead(who):
-            def ins(x):
-                return [x.linear_attn.in_proj_qkv, x.linear_attn.in_proj_z] if hasattr(x, "linear_attn") else [x.self_attn.q_proj, x.self_attn.k_proj]
-
-            nxt = layers[min(index + 1, len(layers) - 1)]
-            what = {"in": ins(nxt), "gate": [layer.mlp.gate_proj, layer.mlp.up_proj], "down": [layer.mlp.down_proj],
-                "out": [layer.linear_attn.out_proj if hasattr(layer, "linear_attn") else layer.self_attn.o_proj],
-                "nextout": [nxt.linear_attn.out_proj if hasattr(nxt, "linear_attn") else nxt.self_attn.o_proj], None: []}
-            return [m.weight for m in what[TUNE["ahead"].get(who)]]
-
-        for index, layer in enumerate(layers):
+        for index, layer in enumerate(backbone.layers[: backbone.config.num_hidden_layers]):
             norm = step.Norm(layer.input_layernorm.weight, float(layer.input_layernorm.eps), self.normed)
             if hasattr(layer, "linear_attn"):
                 mixer = layer.linear_attn
                 weights = [x.weight for x in (mixer.in_proj_qkv, mixer.in_proj_z, mixer.in_proj_a, mixer.in_proj_b)]
                 convolution = step.Convolution(mixer.conv1d.weight, next(convs), pool.live)
-                step.project(residual, norm, weights, self.projected, convolution, first=index == 0, ahead=ahead('in'))
+                step.project(residual, norm, weights, self.projected, convolution, first=index == 0)
                 step.advance(
                     self.projected, next(states), mixer.A_log, mixer.dt_bias, mixer.norm.weight,
                     float(mixer.layer_norm_epsilon), pool.live, self.mixed,
                 )  # fmt: skip
-                step.project_onto(self.mixed, mixer.out_proj.weight, residual, ahead('out'))
+                step.project_onto(self.mixed, mixer.out_proj.weight, residual)
             else:
                 mixer = layer.self_attn
                 weights = [mixer.q_proj.weight, mixer.k_proj.weight, mixer.v_proj.weight]
-                step.project(residual, norm, weights, self.heads, None, first=index == 0, ahead=ahead('in'))
+                step.project(residual, norm, weights, self.heads, None, first=index == 0)
                 step.attend(
                     self.heads, mixer.q_norm.weight, mixer.k_norm.weight, float(mixer.q_norm.eps), mixer.scaling,
                     rotary, next(pairs), next(pairs), pool.real, pool.counters, pool.live, self.stretches,
                     self.attended,
                 )  # fmt: skip
-                step.project_onto(self.attended, mixer.o_proj.weight, residual, ahead('out'))
+                step.project_onto(self.attended, mixer.o_proj.weight, residual)
             after, mlp = layer.post_attention_layernorm, layer.mlp
             norm = step.Norm(after.weight, float(after.eps), self.normed)
-            step.project_gated(residual, norm, mlp.gate_proj.weight, mlp.up_proj.weight, self.gated, ahead('gate'))
-            step.project_onto(self.gated, mlp.down_proj.weight, residual, ahead('down'))
+            step.project_gated(residual, norm, mlp.gate_proj.weight, mlp.up_proj.weight, self.gated)
+            step.project_onto(self.gated, mlp.down_proj.weight, residual)
         step.normalise(residual, backbone.norm.weight, float(backbone.norm.eps), pool.outputs)
 
 
