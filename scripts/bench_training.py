@@ -1,12 +1,12 @@
 """A training step in bf16 with random weights: ours beside the fastest and the smallest stack of the peers.
 
-    python scripts/bench_training.py                    # the 0.8B shape; run warm_peers.py once before
+    python scripts/bench_training.py                    # the 0.8B shape; run warm_peers.py --tables model before
     python scripts/bench_training.py --config scripts/harness/Qwen3.5-4B.json --jobs full packed lora
     python scripts/bench_training.py --peers --kernels  # ours alone, with the time of each kernel
 
 Both peer stacks are stock Transformers with FLA, FlashQLA and Liger: "liger" without Liger's fused loss, "liger-fused"
-with it. A step is forward and backward, without an optimizer; peak memory includes the weights. LoRA has PEFT's fp32
-adapters under autocast, as in Trainer.
+with it. A step is forward and backward, without an optimizer, timed back to back; peak memory includes the weights.
+LoRA has PEFT's fp32 adapters under autocast, as in Trainer.
 
 Each job is first run on four layers, and its gradients are compared with those of the fp32 stock model, which takes
 each sequence alone; ours may be 1.5 times as far from them as stock in bf16 is. Stock cannot hold the long sequence,
@@ -17,6 +17,7 @@ import argparse
 import contextlib
 import functools
 import gc
+import math
 import multiprocessing
 import random
 import tempfile
@@ -183,7 +184,9 @@ def measure(stack: str, job: str, args: argparse.Namespace, truth: Path) -> dict
     if ON_GPU:
         torch.cuda.reset_peak_memory_stats()
     row: dict[str, Any] = {"errors": errors, "allowed": allowed, "loss": call().item()}
-    row["ms"] = seconds(call) * 1e3 if job == "long" else eager_ms(call, calls=2, rounds=3)
+    alone = seconds(call)
+    row["alone_ms"] = alone * 1e3
+    row["ms"] = alone * 1e3 if alone > 2 else eager_ms(call, calls=min(math.ceil(0.6 / alone), 6), rounds=3)
     row["peak_gib"] = torch.cuda.max_memory_allocated() / 2**30 if ON_GPU else None
     if args.kernels and stack == OURS and job != "long":
         row["kernels"] = kernel_times(call, calls=1)

@@ -18,6 +18,7 @@ import time
 import traceback
 from collections.abc import Callable
 from concurrent.futures import Future, ProcessPoolExecutor, as_completed
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -45,18 +46,18 @@ def call_op(make_case: Callable[[Shape], Case], shape: Shape, op: Op) -> None:
     case.forward_backward(op)
 
 
-def call_model() -> None:
+def call_model(config: Path) -> None:
     """One layer of each kind and a small vocabulary need the same kernels as the whole model."""
     peers.equip_transformers()
     layers = ["linear_attention", "full_attention"]
     cut = {"num_hidden_layers": len(layers), "layer_types": layers, "vocab_size": 1024, "eos_token_id": None}
-    model = models.random_model(models.read_config()["text_config"] | cut, ours=False)
+    model = models.random_model(models.read_config(config)["text_config"] | cut, ours=False)
     models.train_step(model, models.random_tokens(model, *models.TRAINING_BATCH))
     for length in models.PROMPTS:
         models.generate(model, models.random_tokens(model, 1, length), 3)
 
 
-def list_workloads(tables: list[str], heads: list[str]) -> Workloads:
+def list_workloads(tables: list[str], heads: list[str], config: Path) -> Workloads:
     """FlashQLA's come first, as its kernels take longest to compile."""
     plan: list[tuple[str, Callable[[Shape], Case], Op, tuple[str, ...]]] = [
         ("rule", rule_case, peers.flashqla_rule, TOKENS),
@@ -68,7 +69,7 @@ def list_workloads(tables: list[str], heads: list[str]) -> Workloads:
         for shape in grid(heads, sorted(tokens, key=lambda text: text != TUNING_TOKENS)) if name in tables else ():
             workloads[f"{op.__name__} {shape}"] = functools.partial(call_op, make_case, shape, op)
     if "model" in tables:
-        workloads["model"] = call_model
+        workloads["model"] = functools.partial(call_model, config)
     return workloads
 
 
@@ -124,13 +125,14 @@ def main() -> None:
     parser.add_argument("--stages", nargs="+", choices=STAGES, default=STAGES)
     parser.add_argument("--heads", nargs="+", default=HEADS, help="default: " + " ".join(HEADS))
     parser.add_argument("--jobs", type=int, default=max((os.cpu_count() or 2) - 1, 1), help="compiler processes")
+    models.add_config_option(parser)
     args = parser.parse_args()
     if not torch.cuda.is_available():
         parser.error("the peers need a CUDA device")
     peers.pin_caches()
     os.environ.setdefault("OMP_NUM_THREADS", "1")
 
-    workloads, failed = list_workloads(args.tables, args.heads), []
+    workloads, failed = list_workloads(args.tables, args.heads, args.config), []
     if "compile" in args.stages:
         failed += compile_all(workloads, args.jobs)
     if "tune" in args.stages:

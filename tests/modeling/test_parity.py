@@ -100,6 +100,7 @@ def test_every_layer_runs_the_triton_kernels(monkeypatch):
     wanted = {f"{step}_{way}": count for step, count in steps.items() for way in ("forward", "backward")}
     wanted |= {"softmax_loss": 1, "mixer_step": 0}
     calls = dict.fromkeys(wanted, 0)
+    monkeypatch.setenv("QWEN_GDN_GRAPHS", "0")  # a replay calls nothing
 
     def counting(name, function):
         def counted(*args, **kwargs):
