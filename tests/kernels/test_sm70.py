@@ -184,6 +184,12 @@ def test_malformed_cu_seqlens_stay_inside_the_tensors(sm70_backend, monkeypatch,
     assert_same({name: inputs[name] for name in given}, given)
 
 
+def test_pool_rows_at_an_odd_distance(sm70_backend):
+    inputs = in_fp16(CALLS["pool"].inputs(dense(1, 3)))
+    rows = torch.nn.functional.pad(inputs["mixed_qkv"], (1, 2))[:, 1:-2]
+    test_decode_pool.assert_decodes(sm70_backend, inputs | {"mixed_qkv": rows})
+
+
 def test_a_64_bit_slot_does_not_wrap_into_the_pool(sm70_backend):
     inputs = CALLS["pool"].inputs(dense(1, 2))
     test_decode_pool.assert_decodes(sm70_backend, inputs | {"state_indices": torch.tensor([2**32, 1], device=DEVICE)})

@@ -22,7 +22,7 @@ class Watch(TorchDispatchMode):
 
     def __torch_dispatch__(self, function, types, args=(), kwargs=None):
         name = function.overloadpacket.__name__
-        if function.namespace == "qwen_gdn":
+        if function.namespace == "qwen_gdn" and args[0] != "reference":
             self.ours.add((args[0], name))
         elif "attention" in name or "attn" in name:
             self.attention.add((name, args[0].dtype))

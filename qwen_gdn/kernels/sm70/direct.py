@@ -212,9 +212,12 @@ def gdn_decode_mixed_qkv_ddtree_state_sm70(
 
 
 def resolve_column_groups_per_block_sm70(tokens: int, q_heads: int, v_heads: int) -> int:
-    """The warps in a block of the functions above: 1, 2, 4 or 8, each for eight value columns. It needs no GPU."""
+    """The warps in a block of the functions above: 1, 2, 4 or 8, each for eight value columns.
+
+    One choice serves all sizes, and QWEN_GDN_SM70_COLUMN_GROUPS overrides it. This needs no GPU.
+    """
     for name, count in (("tokens", tokens), ("q_heads", q_heads), ("v_heads", v_heads)):
         if isinstance(count, bool) or not isinstance(count, int) or count < 0:
             raise ValueError(f"{name} is {count!r}, but must be an int that is not negative.")
     _check_heads(q_heads, v_heads)
-    return recurrent.column_groups(tokens, v_heads)
+    return recurrent.column_groups()

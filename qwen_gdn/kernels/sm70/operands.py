@@ -32,10 +32,12 @@ def dense_fp32(tensor: Tensor | None) -> Tensor | None:
     return None if tensor is None else dense(tensor.float())
 
 
-def aligned_rows(tensor: Tensor) -> tuple[Tensor, int]:
-    """`Rows`, from [B, T, ...]. An aligned slice of a wider tensor is not copied."""
-    tensor, stride = rows(tensor)
-    return (tensor, stride) if is_aligned(tensor, stride) else rows(tensor.clone(memory_format=torch.contiguous_format))
+def aligned_rows(tensor: Tensor, leading: int = 2) -> tuple[Tensor, int]:
+    """`Rows`, counted by the first `leading` axes. An aligned slice of a wider tensor is not copied."""
+    tensor, stride = rows(tensor, leading)
+    if is_aligned(tensor, stride):
+        return tensor, stride
+    return rows(tensor.clone(memory_format=torch.contiguous_format), leading)
 
 
 def floats(tensor: Tensor | None, stride: int = 0) -> Fields:
@@ -133,8 +135,8 @@ def split_heads(mixed: Tensor, value_heads: int) -> list[Tensor]:
 
 
 def mixed_operands(mixed: Tensor, value_heads: int, gates: Fields, sequences: Sequences, scale: float) -> Operands:
-    """Operands from [..., 2 Hk K + Hv V]. They are as aligned as it is."""
-    mixed, stride = rows(mixed, mixed.ndim - 1)
+    """Operands from [..., 2 Hk K + Hv V]."""
+    mixed, stride = aligned_rows(mixed, mixed.ndim - 1)
     q, k, v = split_heads(mixed, value_heads)
     return Operands(
         sequences, k.shape[-1] // HEAD_SIZE, value_heads, (q, stride), (k, stride), (v, stride), gates, scale

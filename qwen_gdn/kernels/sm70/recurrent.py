@@ -22,15 +22,16 @@ from qwen_gdn.kernels.spec import absent
 
 GROUPS_VARIABLE = "QWEN_GDN_SM70_COLUMN_GROUPS"
 _GROUPS_PER_HEAD = HEAD_SIZE // 8
+_DEFAULT_GROUPS = 4  # the best or close to it on an H100, from one token to 8 x 4,096
 
 
-def column_groups(tokens: int, value_heads: int) -> int:
+def column_groups() -> int:
     """The warps in a block, each of which takes eight value columns. The results do not depend on it."""
     if chosen := os.environ.get(GROUPS_VARIABLE):
         if chosen not in ("1", "2", "4", "8"):
             raise ValueError(f"{GROUPS_VARIABLE} is {chosen!r}, but must be unset, 1, 2, 4 or 8.")
         return int(chosen)
-    return 4
+    return _DEFAULT_GROUPS
 
 
 def _states(states: Tensor | None, v_first: bool) -> Fields:
@@ -41,7 +42,7 @@ def _states(states: Tensor | None, v_first: bool) -> Fields:
 
 
 def _launch(kernel: str, ops: Operands, l2norm: bool, o: Tensor, *rest: object) -> None:
-    groups = column_groups(ops.sequences.tokens, ops.value_heads)
+    groups = column_groups()
     launch(
         kernel, ops.like, ops.sequences.total * ops.value_heads * (_GROUPS_PER_HEAD // groups), 32 * groups,
         *ops.layout, *ops.q, *ops.k, *ops.v, *ops.gates, ops.scale, l2norm, *ops.values(o), *rest,

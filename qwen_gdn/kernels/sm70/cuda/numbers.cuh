@@ -64,7 +64,7 @@ template <int N, class E> INLINE void store(E* target, const float* values) {
     at<Pack<E, N>>(target) = pack;
 }
 
-// Rows of the op's dtype, `stride` elements apart.
+// Aligned rows of the op's dtype, `stride` elements apart.
 struct Rows {
     const T* data;
     i64 stride;

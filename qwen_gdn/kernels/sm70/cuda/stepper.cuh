@@ -72,7 +72,7 @@ struct States {
 struct Tokens {
     Sequences sequences;
     Heads heads;
-    Rows q, k, v;  // at any alignment
+    Rows q, k, v;
     Gates gates;
     float scale;
     i64 l2norm;
@@ -95,37 +95,48 @@ struct Stepper {
         sequence = in.sequences[n];
     }
 
-    // Puts tokens `from` to `from + count` of the sequence in shared memory.
-    INLINE void stage(int from, int count) const {
-        const int warps = blockDim.x / 32, key_head = head / in.heads.group();
-        if (from > 0) __syncthreads();
-        if (warp() == warps - 1 && lane() < count) {
-            float g, beta;
-            in.gates.read(sequence.start + from + lane(), head, g, beta);
-            memory.decays[lane()] = in.gates.decay_is_factor ? g : expf(g);
-            memory.betas[lane()] = beta;
+    // Moves a lane's 16 entries of a row to shared memory.
+    INLINE void stage_row(float* target, const Pack<T, 4>* packs) const {
+        float squares = 0.0f;
+#pragma unroll
+        for (int i = 0; i < 16; ++i) squares += packs[i / 4][i % 4] * packs[i / 4][i % 4];
+        const float r = in.l2norm ? rsqrtf(lane_sum<8>(squares) + L2_EPS) : 1.0f;
+#pragma unroll
+        for (int i = 0; i < 4; ++i) {
+            const float scaled[4] = {r * packs[i][0], r * packs[i][1], r * packs[i][2], r * packs[i][3]};
+            store<4>(target + 32 * i + lane() % 8 * 4, scaled);
         }
-        for (int t = warp(); t < count; t += warps) {
+    }
+
+    // Puts tokens `from` to `from + count` of the sequence in shared memory. Eight lanes take each, so that few loads
+    // wait for one another.
+    INLINE void stage(int from, int count) const {
+        const int warps = blockDim.x / 32, key_head = head / in.heads.group(), own = lane() % 8;
+        if (from > 0) __syncthreads();
+        for (int first = 4 * warp(); first < count; first += 4 * warps) {
+            const int t = first + lane() / 8;
             const i64 token = sequence.start + from + t;
-            const T* values = in.v.head(token, head) + first_column;
-            float query[4], key[4], value[2] = {};
+            Pack<T, 4> query[4] = {}, key[4] = {};
+            if (t < count) {
+                const T* group = in.v.head(token, head) + first_column + GROUP * own;
+                Pack<T, 4> values[2] = {};
 #pragma unroll
-            for (int i = 0; i < 4; ++i) {
-                const int place = 32 * i + lane();
-                query[i] = widen(at<T>(in.q.head(token, key_head) + place));
-                key[i] = widen(at<T>(in.k.head(token, key_head) + place));
-                if (i < 2 && place < warps * GROUP) value[i] = widen(at<T>(values + place));
-            }
-            if (in.l2norm) {
-                normalise(query);
-                normalise(key);
-            }
+                for (int i = 0; i < 4; ++i) {
+                    query[i] = load<4>(in.q.head(token, key_head) + 32 * i + 4 * own);
+                    key[i] = load<4>(in.k.head(token, key_head) + 32 * i + 4 * own);
+                    if (i < 2 && own < warps) values[i] = load<4>(group + 4 * i);
+                }
+                float g, beta;
+                in.gates.read(token, head, g, beta);
+                if (own == 0) {
+                    memory.decays[t] = in.gates.decay_is_factor ? g : expf(g);
+                    memory.betas[t] = beta;
+                }
 #pragma unroll
-            for (int i = 0; i < 4; ++i) {
-                memory.queries[t][32 * i + lane()] = query[i];
-                memory.keys[t][32 * i + lane()] = key[i];
-                if (i < 2) memory.values[t][32 * i + lane()] = value[i];
+                for (int i = 0; i < GROUP; ++i) memory.values[t][GROUP * own + i] = values[i / 4][i % 4];
             }
+            stage_row(memory.queries[t], query);
+            stage_row(memory.keys[t], key);
         }
         __syncthreads();
     }
