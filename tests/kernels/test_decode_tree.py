@@ -20,7 +20,7 @@ def assert_decodes(backend, inputs):
             assert_close({slot: state[slot]}, {slot: want_state[slot]}, TOLERANCE["ordinary"][state.dtype])
 
 
-@pytest.mark.parametrize("shape", [*BASIC, ODD_HEADS], ids=str)
+@pytest.mark.parametrize("shape", [*BASIC, pytest.param(ODD_HEADS, marks=pytest.mark.full)], ids=str)
 def test_branching_trees(backend, shape):
     """Each root starts from a slot that its own tree then overwrites."""
     slots, parents = [[0, 1, 2, 3], [7, 5, 6, 4]], [[-1, 0, 0, 1], [3, -1, 1, 0]]

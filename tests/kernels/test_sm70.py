@@ -195,7 +195,8 @@ def test_a_64_bit_slot_does_not_wrap_into_the_pool(sm70_backend):
     test_decode_pool.assert_decodes(sm70_backend, inputs | {"state_indices": torch.tensor([2**32, 1], device=DEVICE)})
 
 
-@pytest.mark.parametrize("name", [name if name == "mixer" else full(name) for name in ON_SM70])
+@pytest.mark.full
+@pytest.mark.parametrize("name", ON_SM70)
 def test_one_compiled_graph_serves_every_length(sm70_backend, name):
     torch.compiler.reset()
     test_torch_compile.test_one_graph_serves_every_length(sm70_backend, CALLS[name])

@@ -1,13 +1,17 @@
 """The whole model on the SM70 back end, with nothing that needs a newer card."""
 
 import contextlib
+from unittest import mock
 
 import pytest
 import torch
 from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.utils._python_dispatch import TorchDispatchMode
 
+import qwen_gdn
 from qwen_gdn.kernels import dispatch
+from qwen_gdn.kernels.sm70 import runtime
+from qwen_gdn.kernels.triton import runtime as triton_runtime
 from tests.kernels import emulation, old_cards
 from tests.kernels.harness import relative_error
 from tests.modeling import tiny
@@ -77,3 +81,20 @@ def test_nothing_needs_a_newer_card(monkeypatch, capability, dtype):
     assert watch.ours == {("sm70", name) for name in ("mixer_forward", "mixer_backward", "mixer_step")}
     assert watch.attention
     assert all("efficient" in name and kind != torch.bfloat16 for name, kind in watch.attention), watch.attention
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("capability", [70, 75])
+def test_decoding_replays_a_graph_without_triton(monkeypatch, capability):
+    monkeypatch.delenv(dispatch.ENVIRONMENT, raising=False)
+    (ours, stock), prompt = tiny.make_pair(**HEADS), tokens(2, 35)
+    options = {"attention_mask": torch.ones_like(prompt), "max_new_tokens": 24, "do_sample": False}
+    options["attention_mask"][1, :9] = 0
+    want = stock.generate(prompt, **options)
+    no_triton = triton_runtime.tracing(lambda kernel, *_: pytest.fail(f"{kernel} was launched"))
+    with old_cards.reported(capability), no_triton:
+        assert torch.equal(ours.generate(prompt, **options), want)
+        with mock.patch.object(runtime, "run", wraps=runtime.run) as launches:
+            assert torch.equal(ours.generate(prompt, **options), want)
+        assert "CUDA graph of the model's modules" in qwen_gdn.describe(ours)
+    assert launches.call_count < options["max_new_tokens"]
