@@ -1,6 +1,7 @@
 """The `qwen-gdn` command. Nothing heavy is imported until the arguments are known to be good."""
 
 import importlib
+import io
 import os
 import sys
 from collections.abc import Sequence
@@ -13,6 +14,8 @@ INTERRUPTED, PIPE_CLOSED = 130, 141  # as a shell reports SIGINT and SIGPIPE
 def main(argv: Sequence[str] | None = None) -> int:
     """Run one command and return its exit status. Results go to stdout, all else to stderr."""
     args = make_parser().parse_args(argv)
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="replace")  # a model may write what the terminal's encoding lacks
     try:
         importlib.import_module(f"qwen_gdn.cli.{args.command}").run(args)
         sys.stdout.flush()

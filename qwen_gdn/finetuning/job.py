@@ -27,7 +27,6 @@ from qwen_gdn.finetuning.source import half_precision, load_tokenizer
 from qwen_gdn.modeling.configs import load_config
 
 _TOKENS_PER_PROCESS = 8192
-_DTYPES = {"no": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
 _SECONDS_BETWEEN_LINES = 30  # of progress, where there is no terminal for a bar
 
 
@@ -81,7 +80,7 @@ def finetune(recipe: Recipe, records: list[Record], held_out: list[Record] | Non
 
 def _make_accelerator() -> Accelerator:
     asked = os.environ.get("ACCELERATE_MIXED_PRECISION", "no").lower()  # the launcher also says "no" when not asked
-    if asked not in _DTYPES:
+    if asked not in weights.DTYPES:
         raise ValueError(f"Mixed precision {asked} is not supported. Launch with bf16 or fp16.")
     best = {torch.bfloat16: "bf16", torch.float16: "fp16", None: "no"}[half_precision()]
     if asked == "fp16" and best == "no":  # Accelerate would go on in fp32 without a word
@@ -147,7 +146,7 @@ def _train(
 ) -> None:
     """Take the steps that `log` has not seen, and leave a checkpoint of the last."""
     try:
-        model = weights.load_for_training(source, recipe, _DTYPES[accelerator.mixed_precision])
+        model = weights.load_for_training(source, recipe, accelerator)
         count = sum(parameter.numel() for parameter in weights.trained_parameters(model).values())
         learner = Learner(model, recipe, accelerator)
         _say(
@@ -204,7 +203,7 @@ def _take_steps(
             stopping = stop.is_set()
             if accelerator.num_processes > 1:
                 stopping = bool(accelerator.reduce(torch.tensor(float(stopping), device=accelerator.device), "sum"))
-            if due and not stopping:
+            if due:
                 _evaluate(learner, held, log, accelerator)
             if due or stopping:
                 log["scaler"] = None if accelerator.scaler is None else accelerator.scaler.state_dict()

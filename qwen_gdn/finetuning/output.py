@@ -15,6 +15,7 @@ from typing import Any
 
 import torch.distributed.checkpoint as dcp
 from accelerate import Accelerator
+from safetensors import SafetensorError
 
 from qwen_gdn.modeling import folder
 
@@ -71,7 +72,8 @@ def load_checkpoint(out: Path, tensors: dict[str, Any], alone: bool = False) -> 
 @contextlib.contextmanager
 def finishing(out: Path, log: dict[str, Any]) -> Iterator[Path]:
     """A scratch folder for the model. The checkpoint is deleted once that is safely in `out`."""
-    with folder.staged(out) as scratch:
+    remedy = "Make room there, and add --resume: the training is not lost."
+    with _plain_errors(f"Cannot write the model to {out}", remedy), folder.staged(out) as scratch:
         yield scratch
         folder.write_json(scratch / LOG, log)
         for path in scratch.rglob("*"):
@@ -108,3 +110,5 @@ def _plain_errors(what: str, remedy: str) -> Iterator[None]:
         if isinstance(cause, KeyboardInterrupt):
             raise cause from None
         raise OSError(f"{what}: {cause}. {remedy}") from None
+    except (OSError, SafetensorError) as error:
+        raise OSError(f"{what}: {error}. {remedy}") from None

@@ -4,6 +4,7 @@ from pathlib import Path
 from typing import Any
 
 import torch
+from accelerate import Accelerator
 from torch import nn
 
 from qwen_gdn.conversion import copy_companions
@@ -12,11 +13,16 @@ from qwen_gdn.finetuning.recipe import Recipe
 from qwen_gdn.modeling import QwenGDNForCausalLM, lora_targets
 
 ADAPTER = "adapter"
+DTYPES = {"no": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}  # by Accelerate's mixed_precision
 
 
-def load_for_training(source: Path, recipe: Recipe, compute: torch.dtype) -> Any:
-    """What is trained is in fp32, as small steps vanish in 16 bits. What is frozen is in the `compute` type."""
-    model = QwenGDNForCausalLM.from_pretrained(source, dtype=compute if recipe.lora else torch.float32)
+def load_for_training(source: Path, recipe: Recipe, accelerator: Accelerator) -> Any:
+    """What is trained is in fp32, as small steps vanish in 16 bits. What is frozen stays in the computation's type."""
+    compute = DTYPES[accelerator.mixed_precision]
+    model = QwenGDNForCausalLM.from_pretrained(source, dtype=compute if recipe.lora else "auto")
+    # Widened on the device, or by Accelerate as it shards: on the host, each process would hold a copy of its own.
+    if not recipe.lora and not (accelerator.is_fsdp2 and compute != torch.float32):
+        model.to(accelerator.device, torch.float32)
     if recipe.gradient_checkpointing:  # Transformers renamed the call
         getattr(model, "activation_checkpointing_enable", model.gradient_checkpointing_enable)()
     torch.manual_seed(recipe.seed)

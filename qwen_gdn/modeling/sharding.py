@@ -31,6 +31,7 @@ class Shardable(Mixin):
             if gate.dtype != weight.dtype and _trains_sharded(gate):
                 # FSDP2 adopts a replaced shard before its first forward, as it does after load_state_dict(assign=True).
                 owner._parameters[name] = nn.Parameter(gate.detach().to(weight.dtype))
+                vars(owner._parameters[name]).update(vars(gate))  # such as Transformers' mark that it is loaded
                 if gate.is_meta:
                     owner.register_state_dict_post_hook(functools.partial(_announce, name, gate.dtype))
 
