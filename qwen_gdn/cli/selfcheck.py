@@ -14,7 +14,8 @@ from qwen_gdn.kernels.spec import CONV_WIDTH, Op, Request
 
 # The ops' stated accuracy. The mixer chains several steps, and gets twice this.
 _LIMITS = {torch.float32: 1e-4, torch.float16: 2e-3, torch.bfloat16: 6e-3}
-_HEAD, _KEY_HEADS, _VALUE_HEADS = 128, 1, 2
+# A head's gradient of A_log is one sum, which may be small by chance. Over many heads its relative error is steady.
+_HEAD, _KEY_HEADS, _VALUE_HEADS = 128, 4, 16
 _CHANNELS = (2 * _KEY_HEADS + _VALUE_HEADS) * _HEAD
 
 Call = Callable[..., Sequence[Tensor | None]]

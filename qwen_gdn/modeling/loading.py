@@ -24,6 +24,11 @@ class Loading(Mixin):
     _missing: frozenset[str] = frozenset()  # in the checkpoint's spelling
     _stored_prefix = "model."
 
+    def post_init(self) -> None:
+        super().post_init()
+        # The text class also lists the vision block, and Accelerate 1.15 shards no model that lacks a listed one.
+        self._no_split_modules = {type(module).__name__ for module in self.modules()} & set(self._no_split_modules)
+
     @classmethod
     def _load_pretrained_model(
         cls, model: Any, state_dict: Any, checkpoint_files: Any, load_config: Any, *args: Any, **kwargs: Any

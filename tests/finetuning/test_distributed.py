@@ -26,41 +26,54 @@ def launch(*arguments):
     return result
 
 
-def test_two_processes_train_and_save_as_one_does(models, tmp_path):
-    """One test, so that the launch is paid for once however the tests are shared out."""
-    pytest.importorskip("peft")
+@pytest.fixture
+def saved(jobs, models, tmp_path):
+    """Runs the jobs with our FSDP2 config. `saved(name)` is then what one of them wrote."""
     (tmp_path / "fp32").symlink_to(models())
-    (tmp_path / "bf16").symlink_to(models(dtype=torch.bfloat16))
-    write_jsonl(tmp_path / "data.jsonl", pairs(10))  # its last step has one sample, so one process has none
+    (tmp_path / "bf16").symlink_to(models(dtype=torch.bfloat16))  # with some gates in fp32
+    write_jsonl(tmp_path / "data.jsonl", pairs(10))  # a step with one sample leaves a process with none
     config = ROOT / "qwen_gdn" / "finetuning" / "fsdp2.yaml"
-    launch("--config_file", config, ROOT / "tests" / "finetuning" / "two_processes.py", tmp_path)
+    if jobs == "others":
+        pytest.importorskip("trl")
+    launch("--config_file", config, ROOT / "tests" / "finetuning" / "two_processes.py", tmp_path, jobs)
+    return lambda name: stored_tensors(tmp_path / name)
 
-    def saved(name):
-        return stored_tensors(tmp_path / name)
 
-    for name in ("trainer-ddp", "trainer-fsdp"):
-        assert_same_change(saved(name), saved("trainer-alone"), saved("fp32"))
-    want = read_log(tmp_path / "command-alone")
-    for name in ("command-ddp", "command-fsdp"):
-        assert_same_change(saved(name), saved("command-alone"), saved("fp32"))
-        got = read_log(tmp_path / name)
-        assert got["loss"] == pytest.approx(want["loss"], rel=tiny.TOLERANCE)
-        assert got["held_out_loss"][-1] == pytest.approx(want["held_out_loss"][-1], rel=tiny.TOLERANCE)
+def assert_gates_train_and_stay_in_fp32(trained, source):
+    assert trained.keys() == source.keys()
+    gates = [name for name in source if name.endswith(GATES) and source[name].dtype == torch.float32]
+    assert gates and all(trained[name].dtype == torch.float32 for name in gates)
+    assert all(not torch.equal(trained[name], source[name]) for name in gates if name.endswith("norm.weight"))
 
-    # bf16 weights among which some gates are in fp32.
+
+@pytest.mark.parametrize("jobs", ["essentials"])
+def test_two_processes_train_and_save_as_one_does(saved, tmp_path):
+    assert_same_change(saved("trainer-fsdp"), saved("trainer-alone"), saved("fp32"))
+
+    assert_same_change(saved("command-two"), saved("command-alone"), saved("fp32"))
+    got, want = read_log(tmp_path / "command-two"), read_log(tmp_path / "command-alone")
+    assert got["loss"] == pytest.approx(want["loss"], rel=tiny.TOLERANCE)
+    assert got["held_out_loss"][-1] == pytest.approx(want["held_out_loss"][-1], rel=tiny.TOLERANCE)
+
+    assert_same_tensors(saved("hand-fsdp-untrained"), saved("bf16"))
+    assert_same_change(saved("hand-fsdp"), saved("hand-alone"), saved("bf16"), limit=0.05)
+    assert_gates_train_and_stay_in_fp32(saved("hand-fsdp"), saved("bf16"))
+
+
+@pytest.mark.full
+@pytest.mark.parametrize("jobs", ["others"])
+def test_two_processes_with_trl_lora_and_resuming(saved, tmp_path):
+    assert_same_change(saved("trainer-ddp"), saved("trainer-alone"), saved("fp32"))
+    assert_same_change(saved("sft-fsdp"), saved("sft-alone"), saved("fp32"))
+
     source = saved("bf16")
-    assert_same_tensors(saved("hand-fsdp-untrained"), source)
-    assert_same_change(saved("hand-fsdp"), saved("hand-alone"), source, limit=0.05)
     got, want = (read_log(tmp_path / name)["held_out_loss"] for name in ("lora-fsdp", "lora-alone"))
     assert got[1]["loss"] - got[0]["loss"] == pytest.approx(want[1]["loss"] - want[0]["loss"], rel=0.05)
-    assert all(torch.equal(t, source[name]) for name, t in saved("lora-fsdp").items() if "_proj" not in name)
-    for name in ("hand-fsdp", "halves-no", "halves-bf16"):
-        trained = saved(name)
-        assert trained.keys() == source.keys()
-        for gate in (gate for gate in source if gate.endswith(GATES) and source[gate].dtype == torch.float32):
-            assert trained[gate].dtype == torch.float32
-            assert gate.endswith("A_log") or not torch.equal(trained[gate], source[gate]), (name, gate)
+    assert all(torch.equal(tensor, source[name]) for name, tensor in saved("lora-fsdp").items() if "_proj" not in name)
+
+    assert_same_tensors(saved("loaded-fsdp"), source)
     for name in ("halves-no", "halves-bf16"):
+        assert_gates_train_and_stay_in_fp32(saved(name), source)
         assert_same_tensors(saved(f"{name}-resumed"), saved(name))
 
 

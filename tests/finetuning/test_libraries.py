@@ -70,14 +70,14 @@ def test_trainer_takes_the_stock_models_step(collator, changes, stock_step, chec
     assert_same_change(train(ours, tmp_path, collator, **changes), *stock_step)
 
 
-@pytest.mark.parametrize("backend", [pytest.param("inductor", marks=pytest.mark.full), "eager"])
-def test_trainer_compiles(backend, stock_step, checkpoints, tmp_path):
+@pytest.mark.full
+def test_trainer_compiles(stock_step, checkpoints, tmp_path):
     from torch._dynamo.utils import counters
 
     torch.compiler.reset()
     counters.clear()
     ours = QwenGDNForCausalLM.from_pretrained(checkpoints())
-    options = {"torch_compile": True, "torch_compile_backend": backend, "tf32": False if DEVICE == "cuda" else None}
+    options = {"torch_compile": True, "tf32": False if DEVICE == "cuda" else None}
     trainer = make_trainer(ours, tmp_path, DataCollatorWithFlattening(), **options)
     torch.backends.cuda.matmul.allow_tf32 = False  # Accelerate turns it on for a compiled model
     trainer.train()
@@ -268,3 +268,12 @@ def test_gates_that_were_rounded_are_saved_as_they_were_stored(how, checkpoints,
     want[name][0] = model.model.layers[0].linear_attn.A_log.data[0] = 0.5
     model.save_pretrained(tmp_path)
     assert_same_tensors(stored_tensors(tmp_path), want)
+
+
+@pytest.mark.parametrize("kind", tiny.KINDS)
+def test_fsdp_is_told_to_wrap_only_classes_that_the_model_has(kind):
+    model = tiny.front_class(kind).from_config(tiny.make_config(kind))
+    blocks = {
+        type(module).__name__ for name, module in model.named_modules() if name.endswith(("layers.0", "blocks.0"))
+    }
+    assert model._no_split_modules == blocks

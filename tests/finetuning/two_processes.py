@@ -1,6 +1,6 @@
 """What `test_distributed` runs under `accelerate launch`: each way to train on two processes, and on one.
 
-    two_processes.py FOLDER
+    two_processes.py FOLDER essentials|others
 
 FOLDER holds the inputs, and each job writes a folder of its own name there. They share one launch, which takes longer
 than any of them.
@@ -19,11 +19,12 @@ from accelerate.state import AcceleratorState, GradientState, PartialState
 from torch.distributed.checkpoint.state_dict import StateDictOptions, get_model_state_dict
 from torch.distributed.fsdp import FSDPModule, fully_shard
 from transformers import DataCollatorWithFlattening, Trainer, TrainingArguments
+from transformers.distributed import DistributedConfig
 
 from qwen_gdn import QwenGDNForCausalLM
 from qwen_gdn.cli import main
 from qwen_gdn.finetuning.learner import Learner
-from tests.finetuning.helpers import STEP, token_samples
+from tests.finetuning.helpers import STEP, make_tokenizer, pairs, token_samples
 
 FOLDER, RANK, LAUNCHED = Path(sys.argv[1]), int(os.environ["RANK"]), dict(os.environ)
 FLAGS = ["--batch-tokens", "100", "--max-length", "48", "--learning-rate", "1e-3", "--steps", "4", "--held-out", "0.3"]
@@ -64,7 +65,7 @@ def command(mode, name, *flags, source="fp32", precision="no", status=0):
 
 
 def interrupted_and_resumed():
-    """One process gets the signal, and the run goes on unsharded."""
+    """One process gets the signal. The first step is under FSDP2, the second under DDP, the rest under FSDP2."""
     step = Learner.step
 
     def signalled(self, *args):
@@ -73,10 +74,10 @@ def interrupted_and_resumed():
         return step(self, *args)
 
     with mock.patch.object(Learner, "step", signalled):
-        command("fsdp", "command-fsdp", status=130)
+        command("fsdp", "command-two", status=130)
     with mock.patch.object(Learner, "step", signalled):
-        command("ddp", "command-fsdp", "--resume", status=130)
-    command("fsdp", "command-fsdp", "--resume")
+        command("ddp", "command-two", "--resume", "--gradient-checkpointing", status=130)
+    command("fsdp", "command-two", "--resume")
 
 
 def trainer(mode, name, source="fp32", precision="no", resume=None, **changes):
@@ -111,24 +112,61 @@ def by_hand(name, sharded):
     save(name)
 
 
+def sharded_while_loading():
+    become("ddp")
+    model = QwenGDNForCausalLM.from_pretrained(FOLDER / "bf16", distributed_config=DistributedConfig(fsdp_size=2))
+    model.train()(**DataCollatorWithFlattening()(token_samples())).loss.backward()
+    model.save_pretrained(FOLDER / "loaded-fsdp")
+
+
+def sft(mode, name):
+    import datasets
+    import trl
+
+    become(mode)
+    settings = STEP | {"per_device_train_batch_size": 8 if mode == "alone" else 4, "use_cpu": True, "bf16": False}
+    arguments = trl.SFTConfig(FOLDER / name, padding_free=True, max_length=None, **settings)
+    data, model = datasets.Dataset.from_list(pairs(8)), QwenGDNForCausalLM.from_pretrained(FOLDER / "fp32")
+    run = trl.SFTTrainer(model, arguments, train_dataset=data, processing_class=make_tokenizer())
+    run.train()
+    run.save_model()
+
+
+def resumed_in_halves(precision):
+    name, adam = f"halves-{precision}", {"optim": "adamw_torch", "learning_rate": 0.02}
+    trainer("fsdp", name, "bf16", precision, save_strategy="steps", save_steps=1, **adam)
+    dist.barrier()
+    trainer("fsdp", f"{name}-resumed", "bf16", precision, resume=str(FOLDER / name / "checkpoint-1"), **adam)
+
+
+def essentials():
+    if RANK == 0:
+        by_hand("hand-alone", sharded=False)
+        trainer("alone", "trainer-alone")
+    else:
+        command("alone", "command-alone")
+    interrupted_and_resumed()
+    by_hand("hand-fsdp", sharded=True)
+    trainer("fsdp", "trainer-fsdp")
+
+
+def others():
+    lora = {"source": "bf16", "precision": "bf16"}
+    if RANK == 0:
+        command("alone", "lora-alone", "--lora", "4", **lora)
+    else:
+        trainer("alone", "trainer-alone")
+        sft("alone", "sft-alone")
+    trainer("ddp", "trainer-ddp")
+    sft("fsdp", "sft-fsdp")
+    command("fsdp", "lora-fsdp", "--lora", "4", "--gradient-checkpointing", **lora)
+    sharded_while_loading()
+    resumed_in_halves("no")
+    resumed_in_halves("bf16")
+
+
 if __name__ == "__main__":
     allow_fsdp_on_the_cpu()
     Accelerator.end_training = lambda self: None  # the process group has to last for the next job
-    if RANK == 0:
-        by_hand("hand-alone", sharded=False)
-        command("alone", "lora-alone", "--lora", "4", source="bf16", precision="bf16")
-    else:
-        command("alone", "command-alone")
-        trainer("alone", "trainer-alone")
-    command("ddp", "command-ddp", "--gradient-checkpointing")
-    interrupted_and_resumed()
-    command("fsdp", "lora-fsdp", "--lora", "4", "--gradient-checkpointing", source="bf16", precision="bf16")
-    by_hand("hand-fsdp", sharded=True)
-    trainer("ddp", "trainer-ddp")
-    trainer("fsdp", "trainer-fsdp")
-    for precision in ("no", "bf16"):
-        name, adam = f"halves-{precision}", {"optim": "adamw_torch", "learning_rate": 0.02}
-        trainer("fsdp", name, "bf16", precision, save_strategy="steps", save_steps=1, **adam)
-        dist.barrier()
-        trainer("fsdp", f"{name}-resumed", "bf16", precision, resume=str(FOLDER / name / "checkpoint-1"), **adam)
+    {"essentials": essentials, "others": others}[sys.argv[2]]()
     dist.destroy_process_group()
