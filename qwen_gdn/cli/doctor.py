@@ -12,6 +12,8 @@ from qwen_gdn.finetuning.source import half_precision
 from qwen_gdn.report import describe
 
 DEVICE = torch.device("cuda", 0) if torch.cuda.is_available() else torch.device("cpu")
+_BATCH_SIZES = (1, 2, 32)  # the decode step has kernels for one row, for a few and for many
+_TOKENS = 160
 
 
 def run(args: argparse.Namespace) -> None:
@@ -45,8 +47,10 @@ def _warm(name: str) -> None:
     model = load_model(name)
     print(f"\n{describe(model)}", flush=True)
     start = time.perf_counter()
-    ids = torch.randint(model.config.vocab_size, (1, 160), device=DEVICE)
-    model.generate(ids, attention_mask=torch.ones_like(ids), min_new_tokens=8, max_new_tokens=8, pad_token_id=0)
+    ids = torch.randint(model.config.vocab_size, (1, _TOKENS), device=DEVICE)
+    for rows in _BATCH_SIZES:
+        batch = ids.repeat(rows, 1)
+        model.generate(batch, attention_mask=torch.ones_like(batch), min_new_tokens=8, max_new_tokens=8, pad_token_id=0)
     print(f"Warmed generation in {time.perf_counter() - start:.1f} s.", flush=True)
     if any(parameter.is_meta for parameter in model.parameters()) or getattr(model, "is_quantized", False):
         print("Training is not warmed, as the model is quantised or partly offloaded.")
@@ -57,6 +61,6 @@ def _warm(name: str) -> None:
     kinds = model.config.layer_types
     for module in (model.model.norm, *(model.model.layers[kinds.index(kind)] for kind in set(kinds))):
         module.requires_grad_(True)  # the others run the same kernels, and their gradients might not fit
-    for positions in (None, torch.arange(160, device=DEVICE)[None] % 100):
+    for positions in (None, torch.arange(_TOKENS, device=DEVICE)[None] % 100):
         model(input_ids=ids, labels=ids, position_ids=positions).loss.backward()
     print(f"Warmed training in {time.perf_counter() - start:.1f} s.")

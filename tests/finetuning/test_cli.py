@@ -8,7 +8,7 @@ import sys
 
 import pytest
 import torch
-from transformers import AutoModelForCausalLM
+from transformers import AutoModelForCausalLM, GenerationMixin
 
 from qwen_gdn import QwenGDNForCausalLM, kernels
 from tests.finetuning.helpers import make_tokenizer, user_environment
@@ -108,8 +108,16 @@ def no_interpreter(monkeypatch):
         monkeypatch.setattr("qwen_gdn.cli.selfcheck.BACKENDS", ("reference",))
 
 
-def test_doctor_passes_and_warms(cli, models, no_interpreter):
+def test_doctor_passes_and_warms(cli, models, no_interpreter, monkeypatch):
+    generate, batch_sizes = GenerationMixin.generate, []
+
+    def noted(self, ids, **options):
+        batch_sizes.append(len(ids))
+        return generate(self, ids, **options)
+
+    monkeypatch.setattr(GenerationMixin, "generate", noted)
     printed = cli("doctor", "--warm", models(dtype=torch.bfloat16)).out
+    assert batch_sizes == [1, 2, 32]
     assert re.search(r"reference +mixer, packed, backward +\S+ +ok", printed)
     assert "2 of 2 Gated DeltaNet layers" in printed and "Warmed training" in printed
 
