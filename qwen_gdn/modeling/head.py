@@ -50,13 +50,22 @@ def _forward_of(cls: Any, upstream: Callable) -> Callable:
         if labels is not None:
             if _checked(return_logits) is None:
                 return_logits = self._return_logits if self.training else True
-            # A compiled graph cannot return a tensor that it has not computed.
-            fuses = not torch.compiler.is_compiling() if return_logits is None else not return_logits
+            fuses = _is_eager() if return_logits is None else not return_logits
             if fuses and self.loss_function is ForCausalLMLoss and _is_linear(self.lm_head):
                 return upstream(_Fusing(self, labels, kwargs, return_logits is None), *args, **kwargs)
         return super(cls, self).forward(*args, **kwargs)
 
     return functools.update_wrapper(forward, upstream, updated=())
+
+
+def _is_eager() -> bool:
+    """A graph cannot return a tensor that it has not computed, and function transforms need PyTorch's own ops."""
+    return not (
+        torch.compiler.is_compiling()
+        or torch._C._is_tracing()
+        or torch._C._are_functorch_transforms_active()
+        or torch.autograd.forward_ad._current_level >= 0
+    )
 
 
 def _is_linear(head: Any) -> bool:

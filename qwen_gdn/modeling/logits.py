@@ -1,14 +1,20 @@
 """Logits that are computed when they are first read. A training step that reads only the loss never pays for them."""
 
+import warnings
 from collections.abc import Callable
 from typing import Any
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
+from torch.utils._mode_utils import no_dispatch
 from torch.utils._pytree import tree_map_only
 
 _aten = torch.ops.aten
+_BYPASSED = (
+    "The gradient of outputs.loss does not pass through outputs.logits, as the head and the loss are fused. To see or "
+    "change it there, call model.set_return_logits(True)."
+)
 
 
 class LazyLogits(Tensor):
@@ -49,6 +55,9 @@ class LazyLogits(Tensor):
                 return cls(lambda: func(compute(), **options), first.shape, options.get("dtype") or first.dtype, device)
         args, options = tree_map_only(cls, cls._read, (args, options))
         result = func(*args, **options)
+        if torch.Tag.inplace_view in func.tags and isinstance(first, cls):  # such as squeeze_
+            with no_dispatch():
+                first.as_strided_(result.shape, result.stride(), result.storage_offset())
         return first if result is args[0] and func._schema.is_mutable else result
 
     # torch.compile takes the values as its input.
@@ -67,7 +76,28 @@ class LazyLogits(Tensor):
         lazy._computed = values
         return lazy
 
+    # The fused loss is no function of these logits.
+
+    def register_hook(self, hook: Callable) -> Any:
+        warnings.warn(_BYPASSED, stacklevel=2)
+        return super().register_hook(hook)
+
+    def retain_grad(self) -> None:
+        warnings.warn(_BYPASSED, stacklevel=2)
+        super().retain_grad()
+
     # These reach the storage without an op.
+
+    @property
+    def data(self) -> Tensor:
+        return self._read().data
+
+    @data.setter
+    def data(self, values: Tensor) -> None:
+        self.data.copy_(values)
+
+    def __dlpack__(self, *args: Any, **kwargs: Any) -> Any:
+        return self._leaf().__dlpack__(*args, **kwargs)
 
     def data_ptr(self) -> int:
         return self._read().data_ptr()

@@ -88,6 +88,18 @@ def test_autocast_narrows_the_operands_but_not_their_gradients(backend, dtype):
     assert_same({name: x.to(want[name].dtype) for name, x in got.items()}, want)
 
 
+@pytest.mark.parametrize("reduction", ["mean", "none"])
+def test_second_derivatives(backend, reduction):
+    def second(function, inputs):
+        leaves = [inputs[name].requires_grad_() for name in ("hidden", "weight")]
+        firsts = torch.autograd.grad(function(**inputs).square().sum(), leaves, create_graph=True)
+        seconds = torch.autograd.grad(sum(first.square().sum() for first in firsts), leaves)
+        return dict(zip(("d_hidden", "d_weight"), seconds, strict=True))
+
+    got = second(functools.partial(fused_linear_cross_entropy, backend=backend), loss_inputs(reduction=reduction))
+    assert_close(got, second(oracle, in_fp64(loss_inputs(reduction=reduction))), TOLERANCE["ordinary"][torch.float32])
+
+
 @pytest.mark.parametrize("shape", [(3,), (0,)], ids=str)
 def test_no_token_that_counts(backend, shape):
     inputs = loss_inputs(shape=shape)

@@ -125,9 +125,48 @@ def test_lazy_logits_leave_torch_as_any_tensor_does():
     with torch.no_grad():
         want = ours(ids).logits
         reads = [lambda x: x.cpu().numpy(), torch.Tensor.cpu, lambda x: x.tolist(), copy.deepcopy, lambda x: x.data]
+        reads += [lambda x: torch.from_dlpack(x)]
         for read in [*reads, lambda x: pickle.loads(pickle.dumps(x)), lambda x: torch.cat([x])]:
             assert torch.equal(torch.as_tensor(read(ours(ids, labels=ids).logits), device=DEVICE), want)
         assert repr(ours(ids, labels=ids).logits) == repr(want)
+
+
+def test_lazy_logits_change_in_place_as_any_tensor_does():
+    ours, ids = tiny.make_ours().train(), tokens(1, 3)
+    changes = [lambda x: x.squeeze_(0), lambda x: x.transpose_(1, 2), lambda x: setattr(x, "data", 2 * x.data)]
+    with torch.no_grad():
+        for change in changes:
+            got, want = ours(ids, labels=ids).logits, ours(ids).logits
+            change(got)
+            change(want)
+            assert got.shape == want.shape and torch.equal(got, want)
+
+
+def test_a_watcher_of_the_logits_gradient_is_told_of_the_switch():
+    ours, ids = tiny.make_ours().train(), tokens(1, 3)
+    for watch in (lambda x: x.retain_grad(), lambda x: x.register_hook(torch.clone)):
+        with pytest.warns(UserWarning, match="set_return_logits"):
+            watch(ours(ids, labels=ids).logits)
+
+
+def by_functorch(model, ids):
+    def loss(weights):
+        return torch.func.functional_call(model, weights, (ids,), {"labels": ids}).loss
+
+    return torch.func.grad(loss)(dict(model.named_parameters()))
+
+
+def of_second_order(model, ids):
+    (first,) = torch.autograd.grad(model(ids, labels=ids).loss, model.lm_head.weight, create_graph=True)
+    return gradients(model, first.square().sum())
+
+
+@pytest.mark.parametrize("differentiate", [by_functorch, of_second_order])
+def test_the_reference_back_end_takes_transforms_and_second_derivatives(differentiate):
+    pair, ids = training_pair(tied=True), tokens(1, 5).cpu()
+    for model in pair:
+        model.cpu().set_attn_implementation("eager")
+    assert_close_gradients(*(differentiate(model, ids) for model in pair))
 
 
 def test_the_switch(fused):

@@ -7,11 +7,12 @@ A summed loss has the same share for every token, so its gradients are made in t
 at hand, and are kept in fp32 until the backward brings their factor. A loss for each token repeats the first product.
 """
 
+from itertools import compress
 from typing import Any
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
-from torch.autograd.function import once_differentiable
 
 from qwen_gdn.kernels import dispatch
 
@@ -111,14 +112,16 @@ class _Summed(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, backend: str, hidden: Tensor, weight: Tensor, labels: Tensor, *options: Any) -> Tensor:
         losses, *grads = _compute(backend, hidden, weight, labels, None, *options)
-        ctx.save_for_backward(*grads)
-        ctx.dtypes, ctx.wanted = (hidden.dtype, weight.dtype), options[-2:]
+        ctx.save_for_backward(hidden, weight, labels, *grads)
+        ctx.options = options
         return losses.sum()
 
     @staticmethod
-    @once_differentiable
     def backward(ctx: Any, dloss: Tensor) -> tuple[Tensor | None, ...]:
-        return _gradients(ctx, ctx.saved_tensors, dloss / _BOOST)
+        hidden, weight, labels, *grads = ctx.saved_tensors
+        if torch.is_grad_enabled():
+            return _differentiable_gradients(ctx, hidden, weight, labels, dloss)
+        return _gradients(ctx, hidden, weight, grads, dloss / _BOOST)
 
 
 class _EachToken(torch.autograd.Function):
@@ -126,22 +129,36 @@ class _EachToken(torch.autograd.Function):
     def forward(ctx: Any, backend: str, hidden: Tensor, weight: Tensor, labels: Tensor, *options: Any) -> Tensor:
         ctx.save_for_backward(hidden, weight, labels)
         ctx.backend, ctx.options = backend, options
-        ctx.dtypes, ctx.wanted = (hidden.dtype, weight.dtype), options[-2:]
         return _compute(backend, hidden, weight, labels, None, *options[:2], False, False)[0]
 
     @staticmethod
-    @once_differentiable
     def backward(ctx: Any, dlosses: Tensor) -> tuple[Tensor | None, ...]:
         hidden, weight, labels = ctx.saved_tensors
-        sizes = torch.nn.functional.pad(dlosses.masked_fill(labels == ctx.options[1], 0).abs(), (0, 1), value=1e-30)
+        if torch.is_grad_enabled():
+            return _differentiable_gradients(ctx, hidden, weight, labels, dlosses)
+        sizes = F.pad(dlosses.masked_fill(labels == ctx.options[1], 0).abs(), (0, 1), value=1e-30)
         unit = sizes.max() / _BOOST
-        return _gradients(ctx, _compute(ctx.backend, hidden, weight, labels, dlosses / unit, *ctx.options)[1:], unit)
+        grads = _compute(ctx.backend, hidden, weight, labels, dlosses / unit, *ctx.options)[1:]
+        return _gradients(ctx, hidden, weight, grads, unit)
 
 
-def _gradients(ctx: Any, boosted: Any, factor: Tensor) -> tuple[Tensor | None, ...]:
-    parts = zip(boosted, ctx.dtypes, ctx.wanted, strict=True)
+def _gradients(ctx: Any, hidden: Tensor, weight: Tensor, boosted: Any, factor: Tensor) -> tuple[Tensor | None, ...]:
+    parts = zip(boosted, (hidden.dtype, weight.dtype), ctx.options[2:], strict=True)
     grads = [_scaled(grad, factor, dtype) if wanted else None for grad, dtype, wanted in parts]
     return None, *grads, None, None, None, None, None
+
+
+def _differentiable_gradients(
+    ctx: Any, hidden: Tensor, weight: Tensor, labels: Tensor, dlosses: Tensor
+) -> tuple[Tensor | None, ...]:
+    """For `create_graph=True`, whose graph has to hold the whole logits."""
+    dtype, ignore_index, *wanted = ctx.options
+    # Views: a tied weight also leads to `hidden`, and that part of its gradient is not this function's.
+    inputs = hidden.view_as(hidden), weight.view_as(weight)
+    logits = F.linear(*(tensor.to(dtype) for tensor in inputs)).to(dlosses.dtype)
+    losses = F.cross_entropy(logits, labels.long(), ignore_index=ignore_index, reduction="none")
+    grads = torch.autograd.grad(losses, [*compress(inputs, wanted)], dlosses.expand_as(losses), create_graph=True)
+    return None, grads[0] if wanted[0] else None, grads[-1] if wanted[1] else None, None, None, None, None, None
 
 
 def linear_cross_entropy(

@@ -24,7 +24,8 @@ def fused_linear_cross_entropy(
     """`cross_entropy(hidden @ weight.T, labels)`, with at most 2 GiB of logits at a time.
 
     The logits are rounded to the dtype of `hidden`, or to autocast's, as a linear layer's are. The softmax and the
-    sums are in fp32. The labels are read on the host, so that ignored tokens cost nothing.
+    sums are in fp32. The labels are read on the host, so that ignored tokens cost nothing. A backward with
+    `create_graph=True` holds the whole logits.
 
     Args:
         hidden: [..., D].
