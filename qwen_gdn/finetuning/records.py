@@ -54,6 +54,11 @@ def read_records(path: Path) -> list[Record]:
     return records
 
 
+def is_trained(message: dict[str, Any]) -> bool:
+    """OpenAI's format exempts a turn with a `weight` of 0."""
+    return message["role"] == "assistant" and message.get("weight", 1) == 1
+
+
 def _record(place: str, row: Any) -> Record | None:
     given = _fields(row, f"Each record must be an object with {_LAYOUTS}.")
     fields = {name: value for name, value in given.items() if not _is_blank(value)}
@@ -62,7 +67,9 @@ def _record(place: str, row: Any) -> Record | None:
     if "completion" in fields:
         if "prompt" not in given:
             raise ValueError(f"a completion without a prompt; found {', '.join(given)}. Name its column prompt.")
-        prompt, completion = fields.get("prompt", ""), fields["completion"]
+        if "prompt" not in fields:
+            raise ValueError("prompt is empty. Fill it in, or give that completion as text.")
+        prompt, completion = fields["prompt"], fields["completion"]
         if isinstance(prompt, list) or isinstance(completion, list):
             return _chat(place, _turns(prompt, "prompt", "user"), _turns(completion, "completion", "assistant"), fields)
         return Pair(place, _string(prompt, "prompt"), _string(completion, "completion"))
@@ -101,7 +108,9 @@ def _string(value: Any, name: str) -> str:
     if type(value) is int:  # an answer or a label that an export took for a number
         return str(value)
     if not isinstance(value, str):
-        raise ValueError(f"{name} is {_shown(value)}, but must be a string. Put it in quotes.")
+        several = "Give each its own record; pandas needs orient='records'."
+        remedy = several if isinstance(value, (dict, list)) else "Put it in quotes."
+        raise ValueError(f"{name} is {_shown(value)}, but must be a string. {remedy}")
     return value
 
 
@@ -118,7 +127,7 @@ def _parsed(value: Any, name: str, kind: type) -> Any:
 
 
 def _chat(place: str, prompt: list[dict], rest: list[dict], fields: dict[str, Any]) -> Chat:
-    if not any(message["role"] == "assistant" for message in rest):
+    if not any(map(is_trained, rest)):
         raise ValueError("the chat has no assistant's turn to train on. Add one, or remove that record.")
     tools = _parsed(fields["tools"], "tools", list) if "tools" in fields else None
     return Chat(place, prompt + rest, tools or None, len(prompt))
@@ -140,6 +149,8 @@ def _message(value: Any, name: str) -> dict[str, Any]:
     message["role"] = column_name(message["role"])
     if message["role"] not in _ROLES:
         raise ValueError(f"{name} has the role {message['role']!r}. Use one of {', '.join(_ROLES)}.")
+    if message.get("weight", 1) not in (0, 1):
+        raise ValueError(f"{name} has the weight {_shown(message['weight'])}. Give it 1 to train on it, or 0 not to.")
     content = message.get("content", "")
     if isinstance(content, list):
         if not all(isinstance(part, dict) and isinstance(part.get("text"), str) for part in content):

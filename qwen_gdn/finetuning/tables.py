@@ -1,5 +1,6 @@
 """From a file to its rows, each with the place that an error should name. What the rows mean is left to `records`."""
 
+import contextlib
 import csv
 import io
 import itertools
@@ -84,18 +85,19 @@ def _json(path: Path) -> Rows:
 def _delimited(path: Path) -> Rows:
     text = _decode(path)
     csv.field_size_limit(2**31 - 1)
-    errors = []
+    readings = []
     for delimiter, spaced in itertools.product(_DELIMITERS, (False, True)):
         rows = _split(path, text, delimiter, spaced)
-        try:
-            top = (cells for _, cells in itertools.islice(rows, _TITLE_ROWS + 1))
-            header = next(cells for cells in top if CONTENT_COLUMNS.intersection(map(column_name, cells)))
-        except (StopIteration, ValueError):
+        if found := _find_header(rows):
+            readings.append((*found, rows, delimiter))
+    # Under a wrong delimiter, a later line such as "audio, text, image" looks like a header too.
+    first_line, errors = min((reading[0] for reading in readings), default=0), []
+    for start, header, rows, delimiter in readings:
+        if start > first_line:
             continue
-        if header[1:] and all(name.startswith(" ") for name in header[1:]):  # so a space follows each delimiter
-            continue
         try:
-            return iter([(place, _by_column(place, header, cells, delimiter)) for place, cells in rows])
+            placed = ((f"{path}, line {line}", cells) for line, cells in rows)
+            return iter([(place, _by_column(place, header, cells, delimiter)) for place, cells in placed])
         except ValueError as error:  # the header of a single column does not show the delimiter
             errors.append(error)
     first = text.strip().partition("\n")[0][:80]
@@ -103,12 +105,27 @@ def _delimited(path: Path) -> Rows:
     raise errors[0] if errors else ValueError(f"{path}, line 1: {first!r} is not a known header. {remedy}")
 
 
-def _split(path: Path, text: str, delimiter: str, spaced: bool) -> Iterator[tuple[str, list[str]]]:
+def _find_header(rows: Iterator[tuple[int, list[str]]]) -> tuple[int, list[str]] | None:
+    """Reads `rows` up to the header, and returns its line and its cells."""
+    above = 0
+    with contextlib.suppress(ValueError):
+        for line, cells in itertools.islice(rows, _TITLE_ROWS + 1):
+            known = CONTENT_COLUMNS.intersection(map(column_name, cells))
+            filled = sum(bool(cell.strip()) for cell in cells)
+            if known:
+                is_record = len(known) == 1 and 1 < filled <= above  # of a table with other columns: "1,text,Hello"
+                has_spaces = cells[1:] and all(cell.startswith(" ") for cell in cells[1:])  # after each delimiter
+                return None if is_record or has_spaces else (line, cells)
+            above = max(above, filled)
+    return None
+
+
+def _split(path: Path, text: str, delimiter: str, spaced: bool) -> Iterator[tuple[int, list[str]]]:
     reader, line = csv.reader(io.StringIO(text), delimiter=delimiter, skipinitialspace=spaced, strict=True), 1
     try:
         for cells in reader:
             if any(cell.strip() for cell in cells):
-                yield f"{path}, line {line}", cells
+                yield line, cells
             line = reader.line_num + 1
     except csv.Error as error:
         remedy = 'Close each quote, and write a quote inside quotes as "".'

@@ -10,7 +10,7 @@ from typing import Any
 
 from jinja2 import TemplateError
 
-from qwen_gdn.finetuning.records import Chat
+from qwen_gdn.finetuning.records import Chat, is_trained
 
 _QUESTION = {"role": "user", "content": "<the question>"}
 _ANSWER = {"role": "assistant", "content": "<the answer>"}
@@ -54,5 +54,5 @@ class Turns:
         return text, [
             (turn.start() + len(self._cue if turn[0].startswith(self._cue) else self._opening), turn.end())
             for number, turn in zip(numbers, turns, strict=True)
-            if number >= chat.first_trained
+            if number >= chat.first_trained and is_trained(chat.messages[number])
         ]

@@ -69,6 +69,12 @@ def test_a_single_column_needs_no_delimiter(tmp_path):
     assert read(tmp_path, "a.csv", "Text\nyes, and no\n007\n") == [Text("", "yes, and no"), Text("", "007")]
 
 
+@pytest.mark.parametrize("delimiter", [";", "\t"])
+def test_a_record_is_not_taken_for_the_header(delimiter, tmp_path):
+    pairs = [("Name three kinds", "audio, text, image"), ("Count", "one, two, three")]
+    assert read(tmp_path, "a.csv", table(pairs, delimiter=delimiter)) == [Pair("", *pair) for pair in pairs]
+
+
 def test_every_way_to_write_a_chat(tmp_path):
     want = [Chat("", CHAT)]
     assert read(tmp_path, "a.csv", table([[json.dumps(CHAT)]], ["messages"])) == want
@@ -121,6 +127,11 @@ GOOD = '{"text": "a"}\n\n'
         ("a.csv", 'prompt,completion\na,b\n"c,d\ne,f\n', "line 3: broken quoting"),
         ("a.csv", "prompt,completion\na,b\nc\n", "line 3: completion is empty"),
         ("a.csv", "question,answer\na,b\n", "line 1: 'question,answer' is not a known header"),
+        ("a.csv", "id,kind,body\n1,text,a\n2,text,b\n", "line 1: 'id,kind,body' is not a known header"),
+        ("a.csv", "prompt,completion\na,b\n,c\n", "line 3: prompt is empty"),
+        ("a.json", '{"text": {"0": "a", "1": "b"}}', "line 1: text is .* orient='records'"),
+        ("a.jsonl", lines([{"messages": [CHAT[0], CHAT[1] | {"weight": 0}]}]), "line 1: the chat has no assistant's"),
+        ("a.jsonl", lines([{"messages": [CHAT[0], CHAT[1] | {"weight": 0.5}]}]), "line 1: message 2 has the weight"),
         ("a.csv", "text,text\na,b\n", "line 2: the header has 'text' twice"),
         ("a.csv", "text\na\ncafé\n".encode("cp1252"), "line 3: byte 0xe9 is not valid UTF-8"),
         ("a.txt", b"some text\n\0\0", "line 2: a zero byte"),

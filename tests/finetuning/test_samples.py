@@ -92,6 +92,12 @@ def test_a_completion_is_trained_on_and_its_prompt_is_not():
     assert trained_text(chat("a", "A", "b", "B", first_trained=3), make_tokenizer()) == [f"B{END}"]
 
 
+def test_a_turn_of_weight_zero_is_not_trained_on():
+    record = chat("a", "A", "b", "B")
+    record.messages[1]["weight"], record.messages[3]["weight"] = 0, 1
+    assert trained_text(record, make_tokenizer()) == [f"B{END}"]
+
+
 @pytest.mark.parametrize(
     ("record", "template", "message"),
     [
