@@ -57,6 +57,8 @@ def finetune(recipe: Recipe, records: list[Record], held_out: list[Record] | Non
                 f"--resume, or give another folder."
             )
     if log["step"] == len(steps) and output.find_checkpoint(recipe.out) is None:
+        if accelerator.is_main_process:
+            output.clear(recipe.out, keep=None)
         _say(accelerator, f"The run in {recipe.out} is already finished.")
         return
 

@@ -51,14 +51,14 @@ def save_checkpoint(out: Path, tensors: dict[str, Any], log: dict[str, Any], acc
     """Every process must call this."""
     scratch = out / _UNFINISHED
     if accelerator.is_main_process:
-        _clear(out, keep=find_checkpoint(out))
+        clear(out, keep=find_checkpoint(out))
     accelerator.wait_for_everyone()
     with _plain_errors(f"Cannot write a checkpoint in {out}", "Make room there, and add --resume."):
         dcp.save(tensors, checkpoint_id=scratch)
     if accelerator.is_main_process:
         folder.write_json(scratch / LOG, log)
         _flush(scratch / LOG)
-        _clear(out, keep=scratch.rename(out / f"checkpoint-{log['step']}"))
+        clear(out, keep=scratch.rename(out / f"checkpoint-{log['step']}"))
     accelerator.wait_for_everyone()
 
 
@@ -82,10 +82,10 @@ def finishing(out: Path, log: dict[str, Any]) -> Iterator[Path]:
         for path in scratch.iterdir():
             if path.is_dir():  # an earlier try may have got as far as moving it
                 shutil.rmtree(out / path.name, ignore_errors=True)
-    _clear(out, keep=None)
+    clear(out, keep=None)
 
 
-def _clear(out: Path, keep: Path | None) -> None:
+def clear(out: Path, keep: Path | None) -> None:
     """Delete the other checkpoints, and whatever a killed run left half written or half deleted."""
     for path in _checkpoints(out):
         if path != keep:

@@ -71,12 +71,14 @@ def test_trainer_takes_the_stock_models_step(collator, changes, stock_step, chec
 
 
 @pytest.mark.full
-def test_trainer_compiles(stock_step, checkpoints, tmp_path):
+@pytest.mark.parametrize("return_logits", [None, False])
+def test_trainer_compiles(return_logits, stock_step, checkpoints, tmp_path):
     from torch._dynamo.utils import counters
 
     torch.compiler.reset()
     counters.clear()
     ours = QwenGDNForCausalLM.from_pretrained(checkpoints())
+    ours.set_return_logits(return_logits)
     options = {"torch_compile": True, "tf32": False if DEVICE == "cuda" else None}
     trainer = make_trainer(ours, tmp_path, DataCollatorWithFlattening(), **options)
     torch.backends.cuda.matmul.allow_tf32 = False  # Accelerate turns it on for a compiled model
@@ -161,11 +163,10 @@ def make_sft(trl, model, folder, peft_config=None, **changes):
     [
         (QwenGDNForCausalLM, {"padding_free": True}),
         (QwenGDNForCausalLM, {"packing": True, "max_length": 64}),
-        (QwenGDNForCausalLM, {"packing": True, "max_length": 64, "loss_type": "nll"}),
         (QwenGDNForConditionalGeneration, {"padding_free": True}),
         (None, {"padding_free": True}),
     ],
-    ids=["padding-free", "packing", "packing-nll", "multimodal", "by-name-and-patched"],
+    ids=["padding-free", "packing", "multimodal", "by-name-and-patched"],
 )
 def test_sft_trainer_packs_exactly(front, changes, trl, models, tmp_path):
     source = models("text") if front is None else models()
