@@ -10,6 +10,7 @@ from torch import nn
 from qwen_gdn.kernels.dispatch import explain
 from qwen_gdn.kernels.spec import Op, Request
 from qwen_gdn.modeling.backbone import Backbone
+from qwen_gdn.modeling.generating import Generating, loop_obstacle
 from qwen_gdn.modeling.graphed.engine import engine_of
 from qwen_gdn.modeling.layers import GatedDeltaNet
 
@@ -44,6 +45,8 @@ def describe(model: nn.Module | None = None) -> str:
     for setting in dict.fromkeys(map(_setting, ours)):
         lines += _back_ends(_MODEL_OPS, *setting)
     lines += [_decoding(module) for module in model.modules() if isinstance(module, Backbone)]
+    obstacles = (loop_obstacle(module) for module in model.modules() if isinstance(module, Generating))
+    lines += [f"generate() takes Transformers' slower loop: {obstacle}." for obstacle in obstacles if obstacle]
     return "\n".join(lines)
 
 

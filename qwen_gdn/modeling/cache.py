@@ -58,7 +58,7 @@ class StateLayer(LinearAttentionLayer):
             if not self.is_recurrent_states_initialized[0]:
                 self.is_conv_states_initialized[0] = self.is_recurrent_states_initialized[0] = True
                 self.dtype, self.device, self.conv_kernel_size[0] = conv.dtype, conv.device, conv.shape[-1]
-        if _COUNTS_TOKENS:
+        if _COUNTS_TOKENS and tokens:
             self.cumulative_length_linear.add_(tokens)
 
     def get_seq_length(self) -> Any:

@@ -67,21 +67,15 @@ class Generating(Mixin):
     ) -> Loop | None:
         """None unless graphs can do all that the stock loop and the forwards above the backbone would."""
         backbone = getattr(self.model, "language_model", self.model)
-        if not isinstance(backbone, Backbone) or any(map(module_obstacle, (self, self.model, backbone))):
-            return None
-        if any(name in vars(self) for name in _STEPWISE_METHODS):
-            return None
-        engine, head = ready_engine(backbone, input_ids.device), Snapshot([self.lm_head])
-        if (
-            engine is None
-            or head.obstacle()
-            or {head.tensors[0].device, backbone.norm.weight.device} != {input_ids.device}
-        ):
+        engine = None if loop_obstacle(self) else ready_engine(backbone, input_ids.device)
+        if engine is None or backbone.norm.weight.device != input_ids.device:
             return None
         if cache is not None:
             open_cache(cache, backbone.config)
         course = read_course(processors, criteria, config)
-        return Loop(engine, backbone, head, course, streamer) if course and Layers.of(cache) else None
+        if course is None or Layers.of(cache) is None:
+            return None
+        return Loop(engine, backbone, Snapshot([self.lm_head]), course, streamer)
 
     def _prefill(self, input_ids: Tensor, generation_config: Any, model_kwargs: dict, *args: Any, **kwargs: Any) -> Any:
         outputs = super()._prefill(input_ids, generation_config, model_kwargs, *args, **kwargs)
@@ -92,6 +86,10 @@ class Generating(Mixin):
         if isinstance(mask, Tensor) and mask.ndim == 2 and not compiled and mask.all():
             model_kwargs["attention_mask"] = None
         return outputs
+
+    def _beam_search(self, *args: Any, **kwargs: Any) -> Any:
+        with drawing():
+            return super()._beam_search(*args, **kwargs)
 
     def _assisted_decoding(self, *args: Any, **kwargs: Any) -> Any:
         try:
@@ -109,6 +107,18 @@ class Generating(Mixin):
         if padding is not None and kwargs["inputs_embeds"].shape[1] == 1 and not padding[:, -1].all():
             masks["linear_attention"] = padding[:, -1:]
         return masks
+
+
+def loop_obstacle(model: Any) -> str | None:
+    """Why graphs may not stand in for what lies around the backbone of `model`, or None."""
+    backbone, head = getattr(model.model, "language_model", model.model), Snapshot([model.lm_head])
+    if not isinstance(backbone, Backbone):
+        return "its text model is not ours"
+    if replaced := [name for name in _STEPWISE_METHODS if name in vars(model)]:
+        return f"another library has replaced its {replaced[0]}"
+    if obstacle := next(filter(None, map(module_obstacle, (model, model.model, backbone))), None) or head.obstacle():
+        return obstacle
+    return None if head.tensors[0].device == backbone.norm.weight.device else "its head is on another device"
 
 
 def _reads_each_step(config: Any, model_kwargs: dict[str, Any]) -> bool:

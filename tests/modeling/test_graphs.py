@@ -7,6 +7,7 @@ import copy
 import gc
 import pickle
 import threading
+import weakref
 from unittest import mock
 
 import pytest
@@ -314,6 +315,79 @@ def test_prompts_of_one_round_length_share_a_graph():
         rest = ours(ids[:, length:], past_key_values=cache_of(output))
         assert_close(torch.cat([output.logits, rest.logits], 1), stock(ids).logits)
     assert list(engine_of(ours).prompts.replays) == [128]
+
+
+def test_an_interrupt_inside_the_first_step_leaves_the_cache_whole():
+    ours, stock = make_pair()
+    ids = tokens(1, 7)
+    cache, plain = cache_of(ours(ids[:, :5])), engine.Replay.run
+
+    def interrupted(self, work):
+        plain(self, work)
+        raise KeyboardInterrupt
+
+    with mock.patch.object(engine.Replay, "run", interrupted), pytest.raises(KeyboardInterrupt):
+        ours(ids[:, 5:6], past_key_values=cache)
+    got = [ours(token, past_key_values=cache).logits for token in ids[:, 5:].split(1, 1)]
+    assert_close(torch.cat(got, 1), stock(ids).logits[:, 5:])
+
+
+def test_inference_mode_and_a_model_that_was_set_up_for_checkpointing(loops):
+    ours, stock = make_pair()
+    ours.enable_input_require_grads()
+    ids = tokens(1, 5)
+    with torch.inference_mode():
+        assert torch.equal(greedy(ours, ids), greedy(stock, ids))
+    assert torch.equal(greedy(ours, ids), greedy(stock, ids))
+    assert loops.call_count == 2
+
+
+def test_a_pad_outside_the_vocabulary_is_never_embedded(loops):
+    ours, stock = make_pair()
+    ids = tokens(1, 5)
+    options = {"max_new_tokens": 8, "eos_token_id": int(greedy(stock, ids)[0, 7]), "pad_token_id": 10**6}
+    assert torch.equal(ours.generate(ids, **options), stock.generate(ids, **options))
+    assert loops.call_count == 1
+
+
+def test_a_pickled_cache_holds_only_its_own_part_of_the_pool():
+    ours, _ = make_pair()
+    cache = cache_of(greedy(ours, tokens(3, 5), return_dict_in_generate=True))
+    assert len(pickle.dumps(cache)) < engine_of(ours).slots[0].pool.nbytes
+
+
+def test_the_graphs_are_not_copied_and_end_with_their_model(steps):
+    ours, _ = make_pair()
+    want = greedy(ours, ids := tokens(1, 5))
+    for twin in (copy.deepcopy(ours), pickle.loads(pickle.dumps(ours))):
+        assert not engine_of(twin).slots
+        assert torch.equal(greedy(twin, ids), want)
+    ours.model.norm.register_forward_hook(lambda *_, owner=ours: None)
+    gone = weakref.ref(engine_of(ours))
+    del ours
+    steps.reset_mock()  # it holds the arguments
+    gc.collect()
+    assert gone() is None
+
+
+def test_describe_names_what_keeps_generate_from_its_loop(steps, loops):
+    ours, _ = make_pair()
+    assert "slower loop" not in qwen_gdn.describe(ours)
+    ours.lm_head.register_forward_hook(lambda *_: None)
+    greedy(ours, tokens(1, 5))
+    assert (loops.call_count, steps.call_count) == (0, 7)
+    assert "slower loop: a Linear has a hook" in qwen_gdn.describe(ours)
+
+
+@pytest.mark.gpu
+def test_a_models_graphs_outlive_those_of_another():
+    first, second, ids = make_pair()[0], make_pair()[0], tokens(1, 9)
+    want = greedy(first, ids)
+    assert torch.equal(greedy(second, ids), want)
+    assert engine_of(first).scratch.stream(ids.device) != engine_of(second).scratch.stream(ids.device)
+    qwen_gdn.release_memory(first)
+    torch.cuda.empty_cache()
+    assert torch.equal(greedy(second, ids), want)
 
 
 @pytest.mark.gpu

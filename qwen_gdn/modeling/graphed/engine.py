@@ -1,4 +1,4 @@
-"""A model's pools and graphs. They are kept beside the model, so that copying or pickling it leaves them behind."""
+"""A model's pools and graphs."""
 
 import os
 import weakref
@@ -19,8 +19,7 @@ SWITCH = "QWEN_GDN_GRAPHS"
 DEVICES = ("cuda",)
 _SPARE_BYTES = 2**30  # of free pools, kept for the next call of their size
 _LEAST_CAPACITY = 256
-
-_engines: weakref.WeakKeyDictionary[Any, "Engine"] = weakref.WeakKeyDictionary()
+_ATTRIBUTE = "_graph_engine"
 
 
 class Slot:
@@ -29,6 +28,7 @@ class Slot:
     def __init__(self, pool: Pool, step: FusedStep | ModuleStep, replay: Replay) -> None:
         self.pool, self._step, self._replay = pool, step, replay
         self.pickers: dict[Any, Any] = {}
+        self._rehearsed = False
 
     def aim(self, loan: Loan, positions: Tensor, padding: Tensor | None) -> None:
         """Sets the counters and masks for the token that follows the cache, at `positions` [..., rows]."""
@@ -47,6 +47,13 @@ class Slot:
             self._step.run(backbone, self.pool)
             self.pool.counters.add_(self.pool.live[:1])
 
+        if not self._rehearsed:  # with no row live, since an interrupt while it compiles would leave half a step done
+            live, inputs = self.pool.live.clone(), self.pool.inputs.clone()
+            self.pool.live.zero_()
+            self._replay.run(work)
+            self.pool.live.copy_(live)
+            self.pool.inputs.copy_(inputs)
+            self._rehearsed = True
         self._replay.run(work)
 
 
@@ -65,6 +72,9 @@ class Engine:
         self.loans: weakref.WeakKeyDictionary[Any, tuple[Slot, Loan]] = weakref.WeakKeyDictionary()
         self.prompts: Prompts | None = None
 
+    def __reduce__(self) -> tuple[Any, ...]:
+        return type(None), ()  # a copied or pickled model leaves its engine behind
+
     def fits(self, backbone: Any) -> bool:
         return self.settings == _settings(backbone) and self.snapshot.holds(backbone.children())
 
@@ -75,8 +85,6 @@ class Engine:
             del slot, loan
             rows = len(layers.attention[0].keys)
             slot = self._free_slot(backbone, _round_rows(rows), _round_capacity(layers.length + wanted))
-            if self.unfused:  # attention weighs the unfilled part by 0, which would not cancel an earlier NaN
-                slot.pool.stores.pairs.zero_()
             with lasting():
                 loan = Loan(slot.pool, layers)
         self.loans[cache] = slot, loan
@@ -138,9 +146,9 @@ def _round_capacity(tokens: int) -> int:
 
 def engine_of(backbone: Any) -> Engine:
     """The engine for the model as it is now."""
-    engine = _engines.get(backbone)
+    engine = vars(backbone).get(_ATTRIBUTE)
     if engine is None or not engine.fits(backbone):
-        engine = _engines[backbone] = Engine(backbone)
+        engine = vars(backbone)[_ATTRIBUTE] = Engine(backbone)
     return engine
 
 
@@ -152,7 +160,7 @@ def release_memory(model: nn.Module) -> None:
     if not isinstance(model, nn.Module):
         raise TypeError(f"release_memory takes a loaded model, not a {type(model).__name__}.")
     for module in model.modules():
-        _engines.pop(module, None)
+        vars(module).pop(_ATTRIBUTE, None)
 
 
 def ready_engine(backbone: Any, device: Any) -> Engine | None:

@@ -113,7 +113,7 @@ class Picker:
     def pick(self, pool: Pool, head: nn.Module, embedding: nn.Module) -> None:
         self.replay.run(lambda: self._work(pool, head, embedding))
 
-    def _work(self, pool: Pool, head: nn.Module, embedding: nn.Module) -> None:
+    def _work(self, pool: Pool, head: nn.Module, embedding: Any) -> None:
         rules, rows = self.rules, len(self.tokens)
         scores = head(pool.outputs[:rows])
         if self.seen is not None:
@@ -128,7 +128,9 @@ class Picker:
             tokens = tokens.where(self.running, rules.pad)
             self.running &= (tokens != self.ends).all(1, keepdim=True)
             pool.live[:rows] = self.running.any()  # a step that was queued past the end then changes nothing
+        self.tokens.copy_(tokens)
+        if rules.ends and rules.may_end:  # such a step is fed too, and the pad or the end may have no embedding
+            tokens = tokens.clamp(0, embedding.weight.shape[0] - 1)
         if self.seen is not None:
             self.seen.scatter_(1, tokens.clamp_max(self.seen.shape[1] - 1), True)
-        self.tokens.copy_(tokens)
         pool.inputs[:rows] = embedding(tokens[:, 0])

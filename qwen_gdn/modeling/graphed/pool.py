@@ -106,10 +106,13 @@ class Pool:
     def free(self) -> bool:
         return all(storage.expired() for storage in self._lent)
 
-    def lend(self) -> Stores:
-        """The stores again, under storages of their own, whose end can be seen."""
-        lent = Stores(*(dlpack.from_dlpack(dlpack.to_dlpack(store)) for store in self.stores))
-        self._lent = [StorageWeakRef(store.untyped_storage()) for store in lent]
+    def lend(self, rows: int) -> list[Tensor]:
+        """Each layer's tensors under a storage of their own, whose end can be seen and which is all that is pickled."""
+        # Attention may weigh the unfilled part by 0, which would not cancel an earlier NaN; and it is pickled too.
+        self.stores.pairs.zero_()
+        parts = self.stores.part(rows, self.capacity)
+        lent = [dlpack.from_dlpack(dlpack.to_dlpack(tensor)) for store in parts for tensor in store.unbind()]
+        self._lent = [StorageWeakRef(tensor.untyped_storage()) for tensor in lent]
         return lent
 
 
@@ -119,8 +122,9 @@ class Loan:
     def __init__(self, pool: Pool, layers: Layers) -> None:
         tensors, self.length = layers.tensors(), layers.length
         self.rows = len(tensors[0])
-        self.stores = pool.lend().part(self.rows, pool.capacity)
-        self.views = unstack(self.stores.part(self.rows, self.length))
+        self.views = pool.lend(self.rows)
+        self._pairs = self.views[-len(pool.stores.pairs) :]
+        self._cut(self.length)
         if [view.shape for view in self.views] != [tensor.shape for tensor in tensors]:
             raise ValueError("The cache does not have this model's shapes. Pass one that this model returned.")
         torch._foreach_copy_(self.views, tensors)
@@ -131,6 +135,9 @@ class Loan:
 
     def publish(self, layers: Layers, length: int) -> None:
         """Shows the cache the tokens that steps have added."""
-        self.views[-len(self.stores.pairs) :] = self.stores.pairs[:, :, :, :length].unbind()
+        self._cut(length)
         layers.assign(self.views, length - self.length)
         self.length = length
+
+    def _cut(self, length: int) -> None:
+        self.views[-len(self._pairs) :] = [tensor.narrow(2, 0, length).detach() for tensor in self._pairs]

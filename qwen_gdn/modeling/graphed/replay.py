@@ -1,9 +1,9 @@
 """Captures work as a CUDA graph and replays it, safely among threads and streams."""
 
 import contextlib
-import functools
 import gc
 import threading
+import weakref
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -12,6 +12,8 @@ import torch
 _lock = threading.RLock()
 _last_streams: dict[torch.device, Any] = {}
 _drawing: list[int] = []  # the threads inside `drawing`
+_capture_streams: weakref.WeakKeyDictionary["Scratch", Any] = weakref.WeakKeyDictionary()
+_TORCH_STREAMS = 32  # torch hands out this many for each priority, in rotation
 
 
 @contextlib.contextmanager
@@ -50,15 +52,20 @@ def lasting() -> Iterator[None]:
         yield
 
 
-@functools.cache
-def _capture_stream(device: int) -> Any:
-    return torch.cuda.Stream(device)  # one for all, as cuBLAS keeps a workspace for each stream
-
-
 class Scratch:
     """The memory that a model's graphs share for their intermediate results."""
 
     first: Any = None  # the graph that opened it, and keeps it open
+
+    def stream(self, device: torch.device) -> Any:
+        """The stream to capture on. Its cuBLAS workspace lies in this memory, so no other model may share it."""
+        if self not in _capture_streams:
+            taken = set(_capture_streams.values())
+            streams = (torch.cuda.Stream(device, priority) for priority in (0, -1) for _ in range(_TORCH_STREAMS))
+            if (free := next((stream for stream in streams if stream not in taken), None)) is None:
+                raise RuntimeError(f"{len(taken)} models hold CUDA graphs. Call qwen_gdn.release_memory on idle ones.")
+            _capture_streams[self] = free
+        return _capture_streams[self]
 
 
 class Replay:
@@ -83,7 +90,7 @@ class Replay:
         graph, collects = torch.cuda.CUDAGraph(), gc.isenabled()
         gc.disable()  # freeing another graph would spoil the capture
         try:
-            with lasting(), torch.cuda.stream(_capture_stream(self.device.index)):
+            with lasting(), torch.cuda.stream(self.scratch.stream(self.device)):
                 graph.capture_begin(self.scratch.first and self.scratch.first.pool(), capture_error_mode="relaxed")
                 try:
                     work()

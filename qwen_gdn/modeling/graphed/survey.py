@@ -15,8 +15,11 @@ from torch.nn.modules import module as torch_modules
 
 _KNOWN = ("torch.nn.modules.", "transformers.activations", "transformers.models.qwen3_", "qwen_gdn.")
 _LORA = "peft.tuners.lora.layer"
+# Transformers leaves these in place for good. They act only on a call that wants inner outputs or gradients.
+_IDLE_HOOKS = ("output_capturing_hook", "make_inputs_require_grads")
 _ADAPTER_STATE = operator.attrgetter("_active_adapter", "_disable_adapters", "merged_adapters", "scaling")
 _TRAINING = operator.attrgetter("training")
+_SHAPE = operator.attrgetter("shape")
 _values = itertools.chain.from_iterable
 
 
@@ -41,6 +44,7 @@ class Snapshot:
         return [
             list(map(id, _values(table.values() for table in self.tables if table))),
             [type(tensor) in (Tensor, nn.Parameter) and tensor.data_ptr() for tensor in self.tensors],
+            list(map(_SHAPE, self.tensors)),
             list(map(type, self.modules)),
             list(map(_TRAINING, self.modules)),
             ["forward" in attributes for attributes in self.attributes],
@@ -71,8 +75,7 @@ def module_obstacle(module: Any) -> str | None:
     name, hooks = type(module).__name__, (*module._forward_hooks.values(), *module._forward_pre_hooks.values())
     if "forward" in vars(module):
         return f"Accelerate or another library has wrapped the forward of a {name}"
-    # Transformers leaves its own hooks in place for good. They are idle unless a call asks for inner outputs.
-    if any(getattr(hook, "__name__", None) != "output_capturing_hook" for hook in hooks):
+    if any(getattr(hook, "__name__", None) not in _IDLE_HOOKS for hook in hooks):
         return f"a {name} has a hook"
     if _is_lora(module):
         return "an adapter is a variant of LoRA" if getattr(module, "lora_variant", None) else None
