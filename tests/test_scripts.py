@@ -73,7 +73,7 @@ def test_the_main_job_learns_and_its_folder_generates(tmp_path):
     assert "> Why?" in run("demo.py", tmp_path, "--prompt", "Why?", "--tokens", 4)
 
 
-@pytest.mark.parametrize("model_type", [None, "gpt2"])
+@pytest.mark.parametrize("model_type", [pytest.param(None, marks=pytest.mark.full), "gpt2"])
 def test_the_main_job_explains_a_wrong_model(tmp_path, model_type):
     if model_type:
         (tmp_path / "config.json").write_text(json.dumps({"model_type": model_type}))
@@ -117,6 +117,7 @@ def test_saved_bytes_counts_each_storage_once():
     assert saved_bytes(lambda: (x[:10] * x[10:20]).exp()) == (100 + 10) * 4
 
 
+@pytest.mark.full
 def test_model_benchmark(tmp_path, tiny_config):
     sizes = ["--prompts", 70, "--decode", 8, "--batch", 2, 70]
     run("bench_model.py", "--config", tiny_config, *sizes, "--stacks", "ours", "stock", "--out", tmp_path)
@@ -132,10 +133,24 @@ def test_training_benchmark(tmp_path, tiny_config):
 
 
 @pytest.mark.full
+def test_generation_benchmark(tmp_path, tiny_config):
+    sizes = ["--prompts", 70, "--decode", 8, "--rows", 2, "--no-9b"]
+    run("bench_generate.py", "--config", tiny_config, *sizes, "--stacks", "ours", "stock", "--out", tmp_path)
+    assert [row["stack"] for row in rows_of(tmp_path / "generate.json") if row["greedy"] > 0] == ["ours", "stock"]
+
+
+@pytest.mark.full
+def test_decoding_accuracy(tmp_path):
+    run("check_generate.py", "--checks", "accuracy", "--training-steps", 30, "--steps", 50, "--out", tmp_path)
+    assert [row["passed"] for row in rows_of(tmp_path / "decoding.json")] == [True]
+
+
+@pytest.mark.full
 def test_packed_training_parity(tmp_path):
     assert "Ours, packed" in run("check_packing.py", "--steps", "16", "--samples", "3", "--out", tmp_path)
 
 
+@pytest.mark.full
 def test_cold_start(tmp_path, tiny_config):
     run("check_cold_start.py", "--config", tiny_config, "--prompt", 70, "--batch", 2, 70, "--out", tmp_path)
     assert [row["job"] for row in rows_of(tmp_path / "cold_start.json")] == ["generate()", "training step"]
@@ -167,6 +182,7 @@ def test_the_tensor_list_is_the_released_one():
     assert checkpoints.tensor_list(models.read_config()) == released
 
 
+@pytest.mark.full
 def test_training_parity(tmp_path):
     run("check_training.py", "--steps", 40, "--rows", 4, "--out", tmp_path)
     assert [len(row["losses"]) for row in rows_of(tmp_path / "training.json") if "run" in row] == [40] * 3

@@ -111,7 +111,7 @@ def _card_has_flash(device: torch.device) -> bool:
 
 
 @torch.compiler.assume_constant_result
-def _has_flash(device: torch.device, dtype: torch.dtype, head_dim: int) -> bool:
+def has_flash(device: torch.device, dtype: torch.dtype, head_dim: int) -> bool:
     """Whether torch's own FlashAttention kernels take such heads."""
     fits = dtype in (torch.bfloat16, torch.float16) and head_dim % 8 == 0 and head_dim <= 256
     return fits and device.type == "cuda" and _card_has_flash(device)
@@ -151,7 +151,7 @@ def _attend(query: Tensor, key: Tensor, value: Tensor, scale: float, dropout: fl
     """Causal attention of whole sequences, or of one new token, on [B, heads, T, D]."""
     if _must_widen(query.device, query.dtype):
         return _in_fp32(_attend, query, key, value, scale, dropout)
-    width, flash = query.shape[2], _has_flash(query.device, query.dtype, operator.index(query.shape[3]))
+    width, flash = query.shape[2], has_flash(query.device, query.dtype, operator.index(query.shape[3]))
     grouped = flash or not query.is_cuda  # CUDA's other fused kernel takes no grouped heads, and its fallback is T x T
     if not grouped:
         key, value = (part.repeat_interleave(query.shape[1] // part.shape[1], dim=1) for part in (key, value))
@@ -173,7 +173,7 @@ def _attend_after(query: Tensor, key: Tensor, value: Tensor, scale: float, dropo
     if _must_widen(query.device, query.dtype):
         return _in_fp32(_attend_after, query, key, value, scale, dropout)
     fused, width, length = _may_use_cudnn(query.device), query.shape[2], key.shape[2]
-    if fused and _has_flash(query.device, query.dtype, operator.index(query.shape[3])):
+    if fused and has_flash(query.device, query.dtype, operator.index(query.shape[3])):
         return torch.ops.aten._scaled_dot_product_flash_attention(query, key, value, dropout, True, scale=scale)[0]
     if query.is_cuda:
         key, value = (part.repeat_interleave(query.shape[1] // part.shape[1], dim=1) for part in (key, value))
@@ -202,12 +202,12 @@ def _attend_by_span(query: Tensor, key: Tensor, value: Tensor, spans: Spans, sca
     if not spans.longest:
         return torch.zeros_like(query)
     q, k, v = spans.gather(query), spans.gather(key), spans.gather(value)
-    if not dropout and _has_flash(q.device, q.dtype, operator.index(q.shape[2])):
+    if not dropout and has_flash(q.device, q.dtype, operator.index(q.shape[2])):
         # Told of a longest sequence of 1, the kernel takes it for decoding, where no sequence is empty.
         cuts, longest = spans.cu_seqlens, max(spans.longest, 2)
         output: Any = varlen_attn(q, k, v, cuts, cuts, longest, longest, scale=scale, window_size=(-1, 0), **_GROUPED)
     else:
-        lengths = [length for length in spans.lengths if length]
+        lengths = [length for length in spans.lengths or spans.cu_seqlens.diff().tolist() if length]
         sequences = zip(*(part.transpose(0, 1)[None].split(lengths, dim=2) for part in (q, k, v)), strict=True)
         output = torch.cat([_attend(q, k, v, scale, dropout)[0].transpose(0, 1) for q, k, v in sequences])
     return spans.scatter(output, *query.shape[:2])

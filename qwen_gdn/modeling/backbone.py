@@ -12,7 +12,8 @@ from transformers.masking_utils import create_causal_mask
 from transformers.modeling_outputs import BaseModelOutputWithPast, MoeModelOutputWithPast
 from transformers.utils.output_capturing import _CAN_RECORD_REGISTRY, _active_collector, capture_outputs
 
-from qwen_gdn.modeling.attention import rotation
+from qwen_gdn import kernels
+from qwen_gdn.modeling.attention import has_flash, rotation
 from qwen_gdn.modeling.cache import open_cache
 from qwen_gdn.modeling.graphed.engine import release_memory, run_graphed
 from qwen_gdn.modeling.graphed.pool import Layers
@@ -58,8 +59,8 @@ class Backbone(Upstream):
         config = self.config
         if kwargs.get("is_causal", getattr(config, "is_causal", None)) is False:
             raise ValueError("is_causal=False is not supported: Gated DeltaNet layers only look back. Leave it unset.")
-        for name in ("cu_seq_lens_k", "max_length_q", "max_length_k"):  # they follow from cu_seq_lens_q
-            kwargs.pop(name, None)
+        # They follow from cu_seq_lens_q.
+        longest, *_ = [kwargs.pop(name, None) for name in ("max_length_q", "max_length_k", "cu_seq_lens_k")]
         hidden = self.embed_tokens(input_ids) if inputs_embeds is None else inputs_embeds
         rows, width, _ = hidden.shape
         if not rows or not width:
@@ -80,11 +81,15 @@ class Backbone(Upstream):
         marks = _marking_positions(position_ids, width)
         if seq_idx is None and cu_seq_lens_q is None and width > 1 and isinstance(given_mask, Tensor) and past == 0:
             seq_idx = sequences_in_mask(given_mask, rows, width)
+        if use_cache is None:  # a training step seldom wants one, and would pay for the final states
+            use_cache = config.use_cache and not self.training
+        if cu_seq_lens_q is not None and attention_mask is None and cache is None and not use_cache:
+            output = self._run_as_marked(hidden, position_ids, cu_seq_lens_q, longest, kwargs)
+            if output is not None:
+                return self.output_class(last_hidden_state=output)
         spans = None
         if real is not None or marks is not None or seq_idx is not None or cu_seq_lens_q is not None:
             spans = find_spans(hidden, real, marks, seq_idx, cu_seq_lens_q)
-        if use_cache is None:  # a training step seldom wants one, and would pay for the final states
-            use_cache = config.use_cache and not self.training
         if spans is not None and spans.packed:
             _check_packed_call(cache, kwargs.get("output_attentions", config.output_attentions))
         elif use_cache and cache is None and not recomputes:
@@ -133,6 +138,28 @@ class Backbone(Upstream):
             hidden = spans.restore(hidden, batch)
             _restore_collected(spans, batch)
         return self.norm(hidden)
+
+    def _run_as_marked(
+        self, hidden: Tensor, position_ids: Tensor | None, offsets: Any, longest: Any, options: dict[str, Any]
+    ) -> Tensor | None:
+        """Queues the layers for a collator's pack before it waits to read the offsets, so the device never runs dry.
+
+        None if the call is of another kind, or if `longest` turns out to be too small.
+        """
+        config, width = self.config, hidden.shape[1]
+        if torch.compiler.is_compiling() or _collects_outputs() or position_ids is None or len(hidden) > 1:
+            return None
+        if not isinstance(offsets, Tensor) or offsets.device != hidden.device or offsets.ndim != 1 or len(offsets) < 3:
+            return None
+        if type(longest) is not int or longest < 1 or config.attention_dropout:
+            return None
+        if not has_flash(hidden.device, kernels.decoder.product_dtype(hidden), config.head_dim):
+            return None
+        harmless = offsets.clamp(0, width).cummax(0).values.int()
+        layout = Layout(None, Spans(harmless, (), min(longest, width), None, True), attend_by_span=True)
+        output = self.run_layers(hidden, self._rotary_positions(position_ids, width, None), None, layout, **options)
+        spans = find_spans(hidden, None, cu_seqlens=offsets)
+        return output if (width if spans is None else spans.longest) <= longest else None
 
     def _run_in_pieces(self, hidden: Tensor, positions: Tensor, cache: Cache) -> Tensor | None:
         """Bounds the activations of a long, unpadded prompt. None if it is short, or the call is of another kind."""

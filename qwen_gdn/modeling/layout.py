@@ -16,7 +16,7 @@ class Spans(NamedTuple):
     """The sequences of a padded or packed batch. Unless it is packed there is one per row, even if that is empty."""
 
     cu_seqlens: Tensor
-    lengths: tuple[int, ...]
+    lengths: tuple[int, ...]  # empty while the host has not read them
     longest: int
     real: Tensor | None  # the places of the real tokens in the flattened batch; None if there is no padding
     packed: bool

@@ -218,7 +218,7 @@ def test_the_call_of_varlen_attention_with_a_stand_in(monkeypatch):
         ]
         return torch.cat(outputs, dim=1).transpose(0, 1), None, None
 
-    monkeypatch.setattr(attention, "_has_flash", lambda *_: True)
+    monkeypatch.setattr(attention, "has_flash", lambda *_: True)
     monkeypatch.setattr(torch.ops.torch_attn, "_varlen_attn", stand_in)
     ours, stock = make_pair()
     ids, real = tokens(3, 6), bits(["011011", "000000", "111111"]).bool()
@@ -235,7 +235,7 @@ def test_cudnn_is_offered_only_lengths_that_come_again(length, cudnn, monkeypatc
         offered.append(torch.backends.cuda.cudnn_sdp_enabled())
         return attend(*args, **kwargs)
 
-    monkeypatch.setattr(attention, "_has_flash", lambda *_: True)
+    monkeypatch.setattr(attention, "has_flash", lambda *_: True)
     monkeypatch.setattr(attention, "_may_use_cudnn", lambda _: True)
     monkeypatch.setattr(torch.nn.functional, "scaled_dot_product_attention", spy)
     ours, stock = make_pair()
