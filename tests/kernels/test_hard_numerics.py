@@ -17,7 +17,9 @@ from tests.kernels.harness import (
 )
 
 trainable = pytest.mark.parametrize("op", [RULE, MIXER], ids=str)
-every_dtype = pytest.mark.parametrize("shape", BASIC, ids=str)
+every_dtype = pytest.mark.parametrize(
+    "shape", [shape if shape is BF16 else pytest.param(shape, marks=pytest.mark.full) for shape in BASIC], ids=str
+)
 
 
 @trainable
@@ -42,6 +44,7 @@ def test_state_is_carried_when_nothing_fades(backend, op, shape):
     assert torch.cosine_similarity(want["state"].flatten(), inputs["initial_state"].flatten(), 0) > 0.5
 
 
+@pytest.mark.full
 @trainable
 def test_plain_random_cotangents(triton_backend, op):
     """With a released model's heads, chance evens out and the cotangents can be used as they are drawn."""
@@ -100,7 +103,7 @@ def test_fp16_with_loss_scaling_and_large_activations(backend, op, gains, loss_s
     assert max(want[name].abs().max() for name in got if got[name].dtype == torch.float16) > 1000
 
 
-@every_dtype
+@pytest.mark.parametrize("shape", BASIC, ids=str)
 @pytest.mark.parametrize("length", [1e-3, 300], ids=["short", "long"])
 def test_l2norm_of_very_short_and_very_long_vectors(backend, shape, length):
     """The squares of the long ones overflow fp16; for the short ones the 1e-6 under the root matters."""
