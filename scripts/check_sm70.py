@@ -18,9 +18,10 @@ from torch.nn import functional
 from harness import models
 from harness.cases import HEAD_SIZE, Case, Shape, add_shape_options, grid, mixer_case, rule_case
 from harness.contest import WAYS
-from harness.measure import DEVICE, ON_GPU, copy_bandwidth, eager_ms, kernel_times, relative_error
-from harness.report import Report, cell, make_parser, ratio, summarize, table
+from harness.measure import DEVICE, copy_bandwidth, eager_ms, kernel_times, relative_error
+from harness.report import MISSING, Report, cell, make_parser, ratio, summarize, table
 from qwen_gdn import kernels
+from qwen_gdn.kernels.sm70 import support
 
 LIMITS = {torch.float16: 2e-3, torch.bfloat16: 6e-3, torch.float32: 1e-4}  # the mixer gets twice as much
 CHECKED = Shape("16/32", "3x150")
@@ -136,6 +137,14 @@ def time_shape(report: Report, shape: Shape) -> list[str]:
     return [*shape, cell(ours), cell(stock, "{:.1f}"), gains, cell(rules), f"{rules[1] / rules[0]:.1f}x"]
 
 
+def time_if_it_fits(report: Report, shape: Shape) -> list[str]:
+    try:
+        return time_shape(report, shape)
+    except torch.OutOfMemoryError as error:
+        report.add(stack="sm70", shape=str(shape), failure=summarize(error))
+        return [*shape, *[MISSING] * 5]
+
+
 def time_pool(report: Report, shape: Shape) -> str:
     inputs = pool_inputs(shape, POOL_ROWS, torch.float16)
     times = kernel_times(lambda: kernels.gdn_decode_pool(**inputs, backend="sm70"))  # type: ignore[arg-type]
@@ -150,8 +159,8 @@ def main() -> None:
     add_shape_options(parser, ["1x8192", "8x4096"])
     parser.set_defaults(heads=[CHECKED.heads])
     args = parser.parse_args()
-    if not ON_GPU:
-        raise SystemExit("This needs an NVIDIA GPU, and torch sees none.")
+    if reason := support.unusable(DEVICE):  # before a kernel of torch's own fails with "no kernel image"
+        raise SystemExit(f"The sm70 back end cannot run on {DEVICE}: {reason}")
     models.hide_peers()
 
     report, shapes = Report("sm70", args.out), grid(args.heads, args.tokens)
@@ -160,7 +169,7 @@ def main() -> None:
     try:
         header = ["Heads", "Tokens", "Mixer", "Stock", "Speed-up", "Rule, chunked / recurrent", "Speed-up"]
         title = "Wall time in ms in fp16. The mixer's are forward / forward + backward; the rule's are forward:"
-        sections.append(table(title, header, [time_shape(report, shape) for shape in shapes]))
+        sections.append(table(title, header, [time_if_it_fits(report, shape) for shape in shapes]))
         sections += [time_pool(report, shape) for shape in grid(args.heads, args.tokens[:1])]
     finally:
         report.finish(*sections)
