@@ -8,7 +8,7 @@ import torch
 from filelock import FileLock
 
 from qwen_gdn.kernels import dispatch, gdn_decode_pool
-from tests.kernels import oracle, test_streams
+from tests.kernels import oracle, test_sm70_direct, test_streams
 from tests.kernels.calls import CALLS, ON_SM70
 from tests.kernels.cases import BASIC, FP16, Shape, as_slices, dense, pack, pool_inputs
 from tests.kernels.harness import (
@@ -57,6 +57,19 @@ def test_graph_replays_on_new_inputs_and_boundaries(call):
 @pytest.mark.skipif(torch.cuda.device_count() < 2, reason="needs two GPUs")
 def test_a_gpu_that_is_not_the_current_one(call):
     test_streams.test_a_gpu_that_is_not_the_current_one("sm70", call)
+
+
+@pytest.mark.parametrize("name", ["DENSE", "VARLEN", "POOL", "TREE"], ids=str.lower)
+def test_direct_entry_points_replay_in_a_graph(name):
+    function = getattr(test_sm70_direct, name)
+    options = {"validate_cu_seqlens": False} if name == "VARLEN" else {}
+    eager, static = (test_sm70_direct.arguments(function) for _ in range(2))
+    want, graph = function(**eager, **options), torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph):
+        got = function(**static, **options)
+    graph.replay()
+    assert_same(dict(enumerate(got)), dict(enumerate(want)))
+    assert_same(static, eager)  # a pool has taken one step, not two
 
 
 def test_a_thread_that_has_not_used_the_gpu():

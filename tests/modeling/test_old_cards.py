@@ -98,3 +98,26 @@ def test_decoding_replays_a_graph_without_triton(monkeypatch, capability):
             assert torch.equal(ours.generate(prompt, **options), want)
         assert "CUDA graph of the model's modules" in qwen_gdn.describe(ours)
     assert launches.call_count < options["max_new_tokens"]
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("capability", [70, 75])
+@torch.no_grad()
+def test_a_prompt_and_its_steps_replay_in_fp16(monkeypatch, capability):
+    """Only a single row's prompt has a graph. The first pass captures it, and the second launches nothing."""
+    monkeypatch.delenv(dispatch.ENVIRONMENT, raising=False)
+    (ours, stock), row = tiny.make_pair(**HEADS), tokens(1, 40)
+    ours, want = ours.half(), stock(row).logits
+
+    def logits():
+        output = ours(row[:, :35], use_cache=True)
+        cache = tiny.cache_of(output)
+        steps = [ours(token, past_key_values=cache).logits for token in row[:, 35:].split(1, 1)]
+        return torch.cat([output.logits, *steps], 1)
+
+    with old_cards.reported(capability):
+        first = logits()
+        with mock.patch.object(runtime, "run", wraps=runtime.run) as launches:
+            second = logits()
+    assert max(relative_error(got, want) for got in (first, second)) < 1e-2
+    assert not launches.called
