@@ -49,6 +49,12 @@ def _is_old(device: torch.device) -> bool:
     return device.type == "cuda" and load("sm70").is_home(device)
 
 
+def check_torch(device: torch.device) -> None:
+    """Raises if torch has no code for the card. Its own error, at the first launch, does not say what to install."""
+    if _is_old(device) and (reason := load("sm70").wrong_torch(device)):
+        raise RuntimeError(f"qwen_gdn cannot run on {device}: {reason}")
+
+
 def _warn_once(cause: str, message: str) -> None:
     if cause not in _warned:
         _warned.add(cause)
@@ -79,9 +85,7 @@ def choose(
 ) -> str:
     """The name of the back end to run. A named one runs or raises; a slower one than expected warns once."""
     request = Request(op, device, dtype, key_dim, value_dim)
-    old = _is_old(device)
-    if old and (reason := load("sm70").wrong_torch(device)):
-        raise RuntimeError(f"qwen_gdn cannot run on {device}: {reason}")
+    check_torch(device)
     if backend is not None:
         if backend not in BACKENDS:
             raise ValueError(f"backend is {backend!r}, but must be None or one of {', '.join(BACKENDS)}.")
@@ -96,7 +100,7 @@ def choose(
     if choice.declined and (device.type == "cuda" or os.environ.get(ENVIRONMENT)):
         reasons = "; ".join(f"{name!r} declined: {reason}" for name, reason in choice.declined.items())
         _warn_once(reasons, f"qwen_gdn runs {op} on its {choice.backend!r} back end; {reasons}.")
-    if old and dtype == torch.bfloat16 and choice.backend == "sm70":
+    if choice.backend == "sm70" and dtype == torch.bfloat16 and _is_old(device):
         _warn_once(
             "bfloat16",
             f"{device} has no bfloat16 arithmetic, so qwen_gdn computes in float32 there, without tensor cores. "
@@ -106,4 +110,4 @@ def choose(
 
 
 # What torch.compiler.assume_constant_result sets. Calling it would import Dynamo, and with it Triton.
-choose._dynamo_marked_constant = True  # type: ignore[attr-defined]
+choose._dynamo_marked_constant = check_torch._dynamo_marked_constant = True  # type: ignore[attr-defined]

@@ -77,6 +77,10 @@ class Attention(Mixin):
     ) -> tuple[Tensor, Tensor | None]:
         """From [B, heads, T, D] to [B, T, heads, D], and the attention weights if there are any."""
         implementation, width = self.config._attn_implementation, query.shape[2]
+        if implementation == "sdpa" and mask is not None and _must_widen(query.device, query.dtype):
+            q, k, v, mask = (part.float() if part.is_floating_point() else part for part in (query, keys, values, mask))
+            with torch.autocast(query.device.type, enabled=False):
+                return self._attend_rows(q, k, v, mask, dropout, layout, options)[0].to(query.dtype), None
         if implementation != "sdpa" or mask is not None:
             attend = ALL_ATTENTION_FUNCTIONS.get_interface(implementation, eager_attention_forward)
             for name in ("cache", "past_key_values"):  # a stock decoder layer passes its own, which is None

@@ -13,6 +13,7 @@ from transformers.modeling_outputs import BaseModelOutputWithPast, MoeModelOutpu
 from transformers.utils.output_capturing import _CAN_RECORD_REGISTRY, _active_collector, capture_outputs
 
 from qwen_gdn import kernels
+from qwen_gdn.kernels.dispatch import check_torch
 from qwen_gdn.modeling.attention import has_flash, rotation
 from qwen_gdn.modeling.cache import open_cache
 from qwen_gdn.modeling.graphed.engine import release_memory, run_graphed
@@ -61,6 +62,8 @@ class Backbone(Upstream):
             raise ValueError("is_causal=False is not supported: Gated DeltaNet layers only look back. Leave it unset.")
         # They follow from cu_seq_lens_q.
         longest, *_ = [kwargs.pop(name, None) for name in ("max_length_q", "max_length_k", "cu_seq_lens_k")]
+        if input_ids is not None:
+            check_torch(input_ids.device)
         hidden = self.embed_tokens(input_ids) if inputs_embeds is None else inputs_embeds
         rows, width, _ = hidden.shape
         if not rows or not width:

@@ -8,6 +8,7 @@ from torch import Tensor
 from transformers.generation import GenerateDecoderOnlyOutput
 from transformers.masking_utils import create_masks_for_generate
 
+from qwen_gdn.kernels.dispatch import check_torch
 from qwen_gdn.modeling.backbone import CACHE_KEYWORD, Backbone
 from qwen_gdn.modeling.cache import StateLayer, open_cache
 from qwen_gdn.modeling.graphed.engine import ready_engine
@@ -26,6 +27,10 @@ class Generating(Mixin):
     """Overrides of `GenerationMixin`."""
 
     _is_stateful = False  # our cache can give back rejected draft tokens
+
+    def _validate_model_kwargs(self, model_kwargs: dict[str, Any]) -> None:
+        check_torch(self.device)
+        super()._validate_model_kwargs(model_kwargs)
 
     def _sample(
         self,
@@ -66,7 +71,7 @@ class Generating(Mixin):
         self, input_ids: Tensor, processors: Any, criteria: Any, config: Any, cache: Any, streamer: Any
     ) -> Loop | None:
         """None unless graphs can do all that the stock loop and the forwards above the backbone would."""
-        backbone = getattr(self.model, "language_model", self.model)
+        backbone: Any = getattr(self.model, "language_model", self.model)
         engine = None if loop_obstacle(self) else ready_engine(backbone, input_ids.device)
         if engine is None or backbone.norm.weight.device != input_ids.device:
             return None

@@ -8,6 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from qwen_gdn.kernels.dispatch import check_torch
 from qwen_gdn.modeling.carried import GATES, Carried, collect, is_spare
 from qwen_gdn.modeling.folder import Stored, missing_tensors, read_headers
 from qwen_gdn.modeling.sharding import Shardable
@@ -23,6 +24,7 @@ class Loading(Mixin):
     _carried = Carried()
     _missing: frozenset[str] = frozenset()  # in the checkpoint's spelling
     _stored_prefix = "model."
+    _no_split_modules: Any
 
     def post_init(self) -> None:
         super().post_init()
@@ -33,6 +35,8 @@ class Loading(Mixin):
     def _load_pretrained_model(
         cls, model: Any, state_dict: Any, checkpoint_files: Any, load_config: Any, *args: Any, **kwargs: Any
     ) -> Any:
+        for place in set((load_config.device_map or {}).values()) - {"disk"}:
+            check_torch(torch.device(place))
         stored = read_headers(Path(file) for file in checkpoint_files or () if str(file).endswith(".safetensors"))
         _check_experts(model, stored)
         if load_config.dtype in (torch.bfloat16, torch.float16):

@@ -245,7 +245,8 @@ def test_cudnn_is_offered_only_lengths_that_come_again(length, cudnn, monkeypatc
     assert_close(got, stock(ids).logits)
 
 
-def test_cards_without_bfloat16_attend_in_fp32(monkeypatch):
+@pytest.mark.parametrize("masked", [False, True], ids=["causal", "under a mask"])
+def test_cards_without_bfloat16_attend_in_fp32(monkeypatch, masked):
     seen, attend = [], torch.nn.functional.scaled_dot_product_attention
     monkeypatch.setattr(attention, "_must_widen", lambda device, dtype: dtype == torch.bfloat16)
     monkeypatch.setattr(
@@ -253,8 +254,9 @@ def test_cards_without_bfloat16_attend_in_fp32(monkeypatch):
         "scaled_dot_product_attention",
         lambda *args, **kwargs: seen.append(attend(*args, **kwargs)) or seen[-1],
     )
+    mask = torch.ones(1, 1, 5, 5, dtype=torch.bool, device=DEVICE).tril() if masked else None
     with torch.autocast(DEVICE, torch.bfloat16):
-        assert tiny.make_ours()(tokens(1, 5)).logits.dtype == torch.bfloat16
+        assert tiny.make_ours()(tokens(1, 5), mask).logits.dtype == torch.bfloat16
     assert [output.dtype for output in seen] == [torch.float32]
 
 

@@ -63,6 +63,21 @@ def test_fp16_gradients_with_loss_scaling_track_fp32(preferred):
     assert relative_error(got / 4096, want) < 1e-2
 
 
+def test_a_torch_without_code_for_the_card_is_named_before_any_launch(monkeypatch, checkpoints):
+    model, folder, batch = tiny.make_ours(), checkpoints("text"), tokens(1, 5)
+    monkeypatch.setattr(dispatch, "_is_old", lambda device: True)
+    monkeypatch.setattr(dispatch.load("sm70"), "wrong_torch", lambda device: "install another build")
+    model.model.embed_tokens.register_forward_pre_hook(lambda *_: pytest.fail("the embedding ran"))
+    monkeypatch.setattr(model, "_prepare_special_tokens", lambda *_, **__: pytest.fail("generate went on"))
+    for call in (
+        lambda: model(batch),
+        lambda: model.generate(batch),
+        lambda: qwen_gdn.QwenGDNForCausalLM.from_pretrained(folder, device_map=tiny.DEVICE),
+    ):
+        with pytest.raises(RuntimeError, match="install another build"):
+            call()
+
+
 @pytest.mark.gpu
 @pytest.mark.parametrize("capability", [70, 75])
 @pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16], ids=str)
