@@ -35,10 +35,11 @@ class Spans(NamedTuple):
         return tokens.unflatten(0, (rows, width))
 
     def restore(self, row: Tensor, batch: Tensor) -> Tensor:
-        """`batch` [B, T, ...], with `row` [1, real tokens, ...] in the places of its real tokens."""
-        if self.real is None:
-            return row.view(batch.shape)
-        return batch.to(row).flatten(0, 1).index_copy(0, self.real.to(row.device), row.squeeze(0)).view(batch.shape)
+        """`row` [1, real tokens, ...] in the shape of `batch` [B, T, ...].
+
+        The last pad on the left usually has a label. From zeros, its loss is bounded and has no gradient.
+        """
+        return self.scatter(row.squeeze(0), *batch.shape[:2])
 
     def confine(self, mask: Tensor, rows: int, width: int) -> Tensor:
         """A 4-D attention mask, narrowed so that no real token sees outside its own sequence."""

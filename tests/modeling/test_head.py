@@ -2,6 +2,7 @@
 
 import copy
 import inspect
+import math
 import pickle
 
 import pytest
@@ -59,6 +60,15 @@ def test_the_options_of_the_stock_loss(fused):
     assert len(fused) == 4
     with pytest.raises(ValueError, match="one label for each"):
         ours(ids, labels=ids[:, 1:])
+
+
+def test_the_label_that_follows_a_pad_has_no_gradient():
+    (ours, stock), ids = training_pair(tied=True), tokens(1, 9)
+    mask = (torch.arange(9, device=DEVICE) >= 3)[None]
+    got = ours(ids, attention_mask=mask, labels=ids.masked_fill(~mask, -100), num_items_in_batch=1).loss
+    want = stock(ids[:, 3:], labels=ids[:, 3:], num_items_in_batch=1).loss
+    assert_close(got, want + math.log(tiny.VOCABULARY))
+    assert_close_gradients(gradients(ours, got), gradients(stock, want))
 
 
 def test_logits_are_not_computed_unless_they_are_read():
