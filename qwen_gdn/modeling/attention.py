@@ -18,6 +18,7 @@ from transformers.models.qwen3_5.modeling_qwen3_5 import eager_attention_forward
 from qwen_gdn import kernels
 from qwen_gdn.modeling.layers import is_fusable_norm
 from qwen_gdn.modeling.layout import Layout, Spans
+from qwen_gdn.modeling.projections import project
 from qwen_gdn.modeling.swap import Mixin
 
 # Torch 2.11 takes grouped heads as they are; later versions want to be told.
@@ -43,11 +44,11 @@ class Attention(Mixin):
         if layout is None:
             return super().forward(hidden_states, position_embeddings, attention_mask, *unnamed, **kwargs)
         shape, spans = hidden_states.shape[:2], layout.spans
-        query, gate = self.q_proj(hidden_states).view(*shape, -1, 2 * self.head_dim).chunk(2, dim=-1)
+        query, key, value = project(hidden_states, self.q_proj, self.k_proj, self.v_proj)
+        query, gate = query.view(*shape, -1, 2 * self.head_dim).chunk(2, dim=-1)
         query = _norm_rotate(self.q_norm, query, *position_embeddings)
-        key = self.k_proj(hidden_states).view(*shape, -1, self.head_dim)
-        key = _norm_rotate(self.k_norm, key, *position_embeddings)
-        value = self.v_proj(hidden_states).view(*shape, -1, self.head_dim)
+        key = _norm_rotate(self.k_norm, key.view(*shape, -1, self.head_dim), *position_embeddings)
+        value = value.view(*shape, -1, self.head_dim)
         if query.dtype != value.dtype or key.dtype != value.dtype:  # an unfused rotation is in fp32 under autocast
             query, key = query.to(value.dtype), key.to(value.dtype)
 

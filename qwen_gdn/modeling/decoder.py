@@ -10,6 +10,7 @@ from qwen_gdn.kernels.spec import WIDEST_RESIDUAL
 from qwen_gdn.modeling.hooks import is_bare
 from qwen_gdn.modeling.layers import is_fusable_norm
 from qwen_gdn.modeling.layout import Layout
+from qwen_gdn.modeling.projections import project
 from qwen_gdn.modeling.swap import Mixin
 
 
@@ -17,7 +18,7 @@ class MLP(Mixin):
     """down(silu(gate(x)) up(x))."""
 
     def forward(self, x: Tensor) -> Tensor:
-        gate, up, activation = self.gate_proj(x), self.up_proj(x), self.act_fn
+        (gate, up), activation = project(x, self.gate_proj, self.up_proj), self.act_fn
         fuses = type(activation).__name__ in ("SiLU", "SiLUActivation") and is_bare(activation)
         return self.down_proj(kernels.decoder.gated(up, gate, True) if fuses else activation(gate) * up)
 

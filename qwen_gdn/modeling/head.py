@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from transformers.loss.loss_utils import ForCausalLMLoss
 
 from qwen_gdn import kernels
-from qwen_gdn.modeling.hooks import SHARDING, is_bare, is_watched
+from qwen_gdn.modeling.hooks import SHARDING, is_bare, is_eager, is_watched
 from qwen_gdn.modeling.logits import lazy_logits
 from qwen_gdn.modeling.swap import Mixin
 
@@ -50,22 +50,12 @@ def _forward_of(cls: Any, upstream: Callable) -> Callable:
         if labels is not None:
             if _checked(return_logits) is None:
                 return_logits = self._return_logits if self.training else True
-            fuses = _is_eager() if return_logits is None else not return_logits
+            fuses = is_eager() if return_logits is None else not return_logits
             if fuses and self.loss_function is ForCausalLMLoss and _is_linear(self.lm_head):
                 return upstream(_Fusing(self, labels, kwargs, return_logits is None), *args, **kwargs)
         return super(cls, self).forward(*args, **kwargs)
 
     return functools.update_wrapper(forward, upstream, updated=())
-
-
-def _is_eager() -> bool:
-    """A graph cannot return a tensor that it has not computed, and function transforms need PyTorch's own ops."""
-    return not (
-        torch.compiler.is_compiling()
-        or torch._C._is_tracing()
-        or torch._C._are_functorch_transforms_active()
-        or torch.autograd.forward_ad._current_level >= 0
-    )
 
 
 def _is_linear(head: Any) -> bool:

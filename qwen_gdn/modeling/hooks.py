@@ -1,11 +1,22 @@
 """Whether anything else has a stake in a module's call: a fused step stands in only for calls that nobody watches."""
 
+import torch
 from torch import nn
 from torch.nn.modules import module as _every_module
 
 # Their hooks move weights or note outputs, and take tensors of any shape.
 SHARDING = ("torch.distributed.fsdp",)
 _INDIFFERENT = (*SHARDING, "transformers.utils.output_capturing")
+
+
+def is_eager() -> bool:
+    """Whether no compiler, tracer or function transform follows the call. Those need PyTorch's own ops."""
+    return not (
+        torch.compiler.is_compiling()
+        or torch._C._is_tracing()
+        or torch._C._are_functorch_transforms_active()
+        or torch.autograd.forward_ad._current_level >= 0
+    )
 
 
 def is_bare(module: nn.Module) -> bool:
@@ -18,6 +29,8 @@ def is_bare(module: nn.Module) -> bool:
         or "forward" in module.__dict__
         or _every_module._global_forward_hooks
         or _every_module._global_forward_pre_hooks
+        or _every_module._global_backward_hooks
+        or _every_module._global_backward_pre_hooks
     )
 
 

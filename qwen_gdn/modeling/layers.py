@@ -14,6 +14,7 @@ from qwen_gdn import kernels
 from qwen_gdn.modeling.cache import States, adopt
 from qwen_gdn.modeling.hooks import is_bare
 from qwen_gdn.modeling.layout import Layout, Spans, find_spans
+from qwen_gdn.modeling.projections import project
 from qwen_gdn.modeling.sharding import Shardable
 from qwen_gdn.modeling.swap import Mixin
 
@@ -35,13 +36,13 @@ def is_fusable_norm(norm: Any) -> bool:
 class GatedDeltaNet(Shardable):
     """Projections, one fused mixer, output projection.
 
-    Each projection is called as a module, so adapters, quantised layers and hooks take effect. Padding is taken out
-    beforehand: zeroing it, as upstream does, would still decay the state and shift the convolution's window.
+    Padding is taken out beforehand: zeroing it, as upstream does, would still decay the state and shift the
+    convolution's window.
     """
 
     def project(self, hidden: Tensor) -> Projections:
-        z = self.in_proj_z(hidden).unflatten(-1, (self.num_v_heads, self.head_v_dim))
-        return self.in_proj_qkv(hidden), z, self.in_proj_a(hidden), self.in_proj_b(hidden)
+        x, z, a, b = project(hidden, self.in_proj_qkv, self.in_proj_z, self.in_proj_a, self.in_proj_b)
+        return x, z.unflatten(-1, (self.num_v_heads, self.head_v_dim)), a, b
 
     @force_accelerate_hooks(["conv1d", "norm"])  # their weights are read without a call, and may be offloaded
     def forward(self, hidden_states: Tensor, *unnamed: Any, layout: Layout | None = None, **kwargs: Any) -> Tensor:
