@@ -122,7 +122,7 @@ class Backbone(Upstream):
     def run_layers(self, hidden: Tensor, positions: Tensor, mask: Any, layout: Layout, **kwargs: Any) -> Tensor:
         """The decoder layers and the final norm, at `positions` [B, T] or [3, B, T]. Never waits for the device.
 
-        Padding goes round the layers, unless a hook in them may count on [B, T, ...].
+        Padding goes round the layers, unless a hook, or a gradient of their outputs, may count on [B, T, ...].
         """
         if positions.ndim == 2 and self.rotary_axes:
             positions = positions.expand(self.rotary_axes, -1, -1)
@@ -132,6 +132,8 @@ class Backbone(Upstream):
             raise ValueError(f"position_ids has {positions.shape[-2]} rows, but the input has {rows}.")
         cos, sin = rotation(*self.rotary_emb(hidden, positions))
         real = None if spans is None or not spans.longest else spans.real
+        if torch.is_grad_enabled() and _collects_outputs() and "hidden_states" in _active_collector.get():
+            real = None
         if spans is not None and real is not None and not any(is_watched(layer, depth=2) for layer in layers):
             hidden, cos, sin = (spans.gather(x.expand(rows, *x.shape[1:]))[None] for x in (hidden, cos, sin))
             layout = layout._replace(compacted=(rows, width))

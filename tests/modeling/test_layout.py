@@ -202,6 +202,13 @@ def test_packs_and_padding_on_the_triton_kernels(monkeypatch):
     assert_close(torch.cat(logits, 1)[real], alone(stock, ids[real].split([3, 2])))
 
 
+def test_the_hidden_states_of_a_padded_batch_have_gradients():
+    (ours, stock), ids, real = make_pair(), tokens(1, 9), bits(["000111111"]).bool()
+    outputs = ours(ids, attention_mask=real, output_hidden_states=True), stock(ids[:, 3:], output_hidden_states=True)
+    got, want = (torch.autograd.grad(x.logits[:, -6:].square().sum(), x.hidden_states[1])[0] for x in outputs)
+    assert_close(got[:, 3:], want)
+
+
 def test_the_call_of_varlen_attention_with_a_stand_in(monkeypatch):
     """Torch's op has no CPU kernel. Its public wrapper still runs, and checks our arguments."""
     calls = []
