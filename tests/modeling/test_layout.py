@@ -98,6 +98,7 @@ def test_padding_changes_nothing(name, implementation):
     assert_same_with_gradients(ours, logits[real], stock, want)
 
 
+@torch.no_grad()
 def test_padding_goes_round_the_layers_unless_they_are_hooked(monkeypatch):
     ours, mask, seen, gated = tiny.make_ours(), bits(MASKS["middle"]), [], decoder.gated
     monkeypatch.setattr(decoder, "gated", lambda *args: seen.append(tuple(args[0].shape[:2])) or gated(*args))
@@ -106,6 +107,14 @@ def test_padding_goes_round_the_layers_unless_they_are_hooked(monkeypatch):
     ours.model.layers[2].mlp.up_proj.register_forward_hook(lambda *_: None)
     assert_close(ours(ids, attention_mask=mask).logits[mask.bool()], compact[mask.bool()])
     assert seen == [(1, 19)] * 4 + [(3, 9)] * 4
+
+
+def test_a_padded_training_step_costs_only_its_real_tokens(monkeypatch):
+    ours, mask, seen, gated = tiny.make_ours().train(), bits(MASKS["middle"]), [], decoder.gated
+    monkeypatch.setattr(decoder, "gated", lambda *args: seen.append(tuple(args[0].shape[:2])) or gated(*args))
+    ids = tokens(*mask.shape)
+    ours(ids, attention_mask=mask, labels=ids).loss.backward()
+    assert seen == [(1, 19)] * 4
 
 
 def test_the_optional_outputs_of_a_padded_batch_match_stock():

@@ -46,24 +46,30 @@ def check_names(op: str, keywords: dict[str, Any]) -> None:
             raise TypeError(f"{op}() got an unexpected keyword argument {name!r}")
 
 
-def apply_gates(g: Tensor, beta: Tensor, keywords: dict[str, Any]) -> tuple[Tensor, Tensor]:
-    """The log decay and beta, from raw values if the keywords say that they are raw."""
+def check_gates(g: Tensor, keywords: dict[str, Any]) -> None:
+    """Raises unless the keywords for raw gates fit each other."""
     A_log, dt_bias = keywords.get("A_log"), keywords.get("dt_bias")
     if keywords.get("use_gate_in_kernel"):
         if A_log is None:
             raise ValueError("use_gate_in_kernel=True needs A_log, of shape [Hv].")
         check("A_log", A_log, "[Hv]", g.shape[2:], g.device)
-        g = g.to(torch.promote_types(g.dtype, torch.float32))
         if dt_bias is not None:
             check("dt_bias", dt_bias, "[Hv]", g.shape[2:], g.device)
-            g = g + dt_bias
-        g = -A_log.to(g.dtype).exp() * F.softplus(g)
     elif A_log is not None or dt_bias is not None:
         raise ValueError("A_log and dt_bias apply only with use_gate_in_kernel=True. Set it, or leave them out.")
+    if keywords.get("allow_neg_eigval") and not keywords.get("use_beta_sigmoid_in_kernel"):
+        raise ValueError("allow_neg_eigval applies only with use_beta_sigmoid_in_kernel=True. Set it, or double beta.")
+
+
+def apply_gates(g: Tensor, beta: Tensor, keywords: dict[str, Any]) -> tuple[Tensor, Tensor]:
+    """The log decay and beta, from raw values if the keywords say that they are raw."""
+    if keywords.get("use_gate_in_kernel"):
+        g = g.to(torch.promote_types(g.dtype, torch.float32))
+        if keywords.get("dt_bias") is not None:
+            g = g + keywords["dt_bias"]
+        g = -keywords["A_log"].to(g.dtype).exp() * F.softplus(g)
     if keywords.get("use_beta_sigmoid_in_kernel"):
         beta = beta.to(torch.promote_types(beta.dtype, torch.float32)).sigmoid()
         if keywords.get("allow_neg_eigval"):
             beta = 2 * beta
-    elif keywords.get("allow_neg_eigval"):
-        raise ValueError("allow_neg_eigval applies only with use_beta_sigmoid_in_kernel=True. Set it, or double beta.")
     return g, beta

@@ -132,6 +132,8 @@ def _run(
     elif initial_state is not None:
         check("initial_state", initial_state, "[N, Hv, K, V] for N sequences", (N, Hv, K, V), device)
     scale = checked_scale(scale, K)
+    if keywords:
+        peer_keywords.check_gates(g, keywords)
     backend = dispatch.choose(backend, op, device, dtype, K, V)
     if keywords:
         g, beta = peer_keywords.apply_gates(g, beta, keywords)
