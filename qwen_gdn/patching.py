@@ -12,6 +12,8 @@ from qwen_gdn.modeling.backbone import Backbone
 from qwen_gdn.modeling.carried import Carried, collect
 from qwen_gdn.modeling.configs import MODEL_TYPES
 from qwen_gdn.modeling.fronts import WithHead
+from qwen_gdn.modeling.others.backbone import OtherBackbone
+from qwen_gdn.modeling.others.families import FAMILIES, check_layers, register_classes
 from qwen_gdn.modeling.swap import OURS, check_config, swap_modules
 
 _Model = TypeVar("_Model", bound=nn.Module)
@@ -20,19 +22,26 @@ _Model = TypeVar("_Model", bound=nn.Module)
 def patch(model: _Model) -> _Model:
     """Run `model`, a stock model or a wrapper of one, on our kernels and with exact packing. Returns `model`.
 
+    Qwen3.5, Qwen3.6 and Qwen3-Next get all that our classes have. The other models with a Gated DeltaNet layer get
+    the mixer, and refuse a packed batch where their stock layers would let it leak.
+
     Parameters, hooks and adapters stay as they are. A second call changes nothing, and a refusal changes nothing.
     """
     if not isinstance(model, nn.Module):
         raise TypeError(f"patch takes a loaded model, not a {type(model).__name__}. To load one, use from_pretrained.")
-    backbones = tuple(stock for stock, ours in OURS.items() if issubclass(ours, Backbone))
+    register_classes(model)
+    backbones = tuple(stock for stock, ours in OURS.items() if issubclass(ours, (Backbone, OtherBackbone)))
     found: list[Any] = [module for module in model.modules() if isinstance(module, backbones)]
     if not found:
+        known = (*MODEL_TYPES, *(family.model_type for family in FAMILIES))
         raise ValueError(
             f"{type(model).__name__} has no Gated DeltaNet layer that qwen_gdn knows. "
-            f"patch takes models of the types {', '.join(MODEL_TYPES)}."
+            f"patch takes models of the types {', '.join(known)}."
         )
     for backbone in found:
         check_config(backbone.config)
+        if issubclass(OURS.get(type(backbone), object), OtherBackbone):
+            check_layers(backbone.config)
         for module in backbone.modules():
             _check_replaceable(module)
     headed = [module for module in model.modules() if issubclass(OURS.get(type(module), object), WithHead)]

@@ -13,9 +13,12 @@ from qwen_gdn.modeling.backbone import Backbone
 from qwen_gdn.modeling.generating import Generating, loop_obstacle
 from qwen_gdn.modeling.graphed.engine import engine_of
 from qwen_gdn.modeling.layers import GatedDeltaNet
+from qwen_gdn.modeling.others.backbone import OtherBackbone, packing_obstacle
+from qwen_gdn.modeling.others.layers import OlmoGatedDeltaNet, OtherGatedDeltaNet, QwenLikeGatedDeltaNet
 
 _PACKAGES = ("qwen-gdn", "torch", "transformers", "triton", "tilelang")
 _MODEL_OPS: tuple[Op, ...] = ("gated_delta_mixer", "norm", "fused_linear_cross_entropy")
+_FORWARDS = (GatedDeltaNet.forward, OlmoGatedDeltaNet.forward, QwenLikeGatedDeltaNet.forward)
 _HEADLESS_OPS = ("chunk_local_cumsum", "group_reduce_vector", "norm", "fused_linear_cross_entropy")
 
 
@@ -37,17 +40,30 @@ def describe(model: nn.Module | None = None) -> str:
     layers: list[Any] = [module for module in model.modules() if type(module).__name__.endswith("GatedDeltaNet")]
     ours = [layer for layer in layers if _runs_our_forward(layer)]
     summary = f"{type(model).__name__}: {len(ours)} of {len(layers)} Gated DeltaNet layers run on qwen_gdn."
-    if any(not isinstance(layer, GatedDeltaNet) for layer in layers):
+    if any(not isinstance(layer, (GatedDeltaNet, OtherGatedDeltaNet)) for layer in layers):
         summary += " Call qwen_gdn.patch(model) to change that."
     elif len(ours) < len(layers):
         summary += " Another library has replaced the forward of the others."
     lines.append(summary)
-    for setting in dict.fromkeys(map(_setting, ours)):
-        lines += _back_ends(_MODEL_OPS, *setting)
+    for ops, setting in dict.fromkeys((_ops(layer), _setting(layer)) for layer in ours):
+        lines += _back_ends(ops, *setting)
+    lines += [_extent(module.config) for module in model.modules() if isinstance(module, OtherBackbone)]
     lines += [_decoding(module) for module in model.modules() if isinstance(module, Backbone)]
     obstacles = (loop_obstacle(module) for module in model.modules() if isinstance(module, Generating))
     lines += [f"generate() takes Transformers' slower loop: {obstacle}." for obstacle in obstacles if obstacle]
     return "\n".join(lines)
+
+
+def _ops(layer: nn.Module) -> tuple[Op, ...]:
+    return _MODEL_OPS if isinstance(layer, GatedDeltaNet) else ("gated_delta_mixer",)
+
+
+def _extent(config: Any) -> str:
+    obstacle = packing_obstacle(config)
+    return (
+        f"In {config.model_type} only those layers are patched: attention, norms, the loss and decoding are stock.\n"
+        f"Packed batches are {f'refused: {obstacle}' if obstacle else 'exact'}."
+    )
 
 
 def _decoding(backbone: Backbone) -> str:
@@ -68,7 +84,7 @@ def _version(package: str) -> str:
 
 def _runs_our_forward(layer: nn.Module) -> bool:
     forward = getattr(layer, "_old_forward", layer.forward)  # behind Accelerate's hook
-    return getattr(forward, "__func__", None) is GatedDeltaNet.forward
+    return getattr(forward, "__func__", None) in _FORWARDS
 
 
 def _setting(layer: Any) -> tuple[torch.device, torch.dtype, int, int]:

@@ -6,14 +6,16 @@ from importlib.metadata import version
 from torch import nn
 from transformers.utils import is_peft_available
 
+from qwen_gdn.modeling.others.families import register_classes
 from qwen_gdn.modeling.swap import OURS
 
 
 def lora_targets(model: nn.Module) -> list[str]:
     """PEFT's `target_modules` for the attention, Gated DeltaNet and MLP projections of the language model.
 
-    `model` may be ours or stock. The vision tower, the head, routers and routed experts are left out.
+    `model` may be ours, or any that `patch` takes. The vision tower, the head, routers and routed experts are left out.
     """
+    register_classes(model)
     targets, model_types = set(), set()
     for backbone in model.modules():
         if isinstance(backbone, tuple(OURS)) and hasattr(backbone, "embed_tokens"):
@@ -27,7 +29,8 @@ def lora_targets(model: nn.Module) -> list[str]:
                     targets.add(f"{owner}.{name}")
     if not targets:
         raise ValueError(
-            f"{type(model).__name__} holds no Qwen3.5 or Qwen3-Next language model. Name its targets yourself."
+            f"{type(model).__name__} holds no Qwen3.5 or Qwen3-Next language model, nor another that patch takes. "
+            f"Name its targets yourself."
         )
     if "qwen3_next" in model_types and _peft_predates((0, 22)):
         warnings.warn(

@@ -1,7 +1,9 @@
 """`patch` and `describe`."""
 
+import contextlib
 import copy
 import shutil
+from unittest import mock
 
 import pytest
 import torch
@@ -9,6 +11,9 @@ import transformers
 from accelerate import cpu_offload
 
 import qwen_gdn
+from qwen_gdn.modeling.graphed import engine, loop
+from tests.finetuning.conftest import fresh_accelerate, models  # noqa: F401
+from tests.finetuning.helpers import STEP, pairs
 from tests.modeling import tiny
 from tests.modeling.tiny import DEVICE, assert_close, make_stock, tokens
 
@@ -52,6 +57,56 @@ def test_patch_reaches_behind_the_hooks_of_accelerate():
     model = cpu_offload(make_stock().cpu(), execution_device=torch.device(DEVICE))
     assert_packs_exactly(qwen_gdn.patch(model), make_stock())
     assert "2 of 2" in qwen_gdn.describe(model) and f"On {DEVICE}" in qwen_gdn.describe(model)
+
+
+def paths_taken(model):
+    """The calls that a training step and four greedy tokens make, their results, and the report."""
+    watched = {
+        "mixer": (qwen_gdn.kernels, "gated_delta_mixer"),
+        "norm": (qwen_gdn.kernels, "norm"),
+        "fused loss": (qwen_gdn.kernels, "fused_linear_cross_entropy"),
+        "graphed step": (engine.Slot, "step"),
+        "graphed loop": (loop.Loop, "run"),
+    }
+    ids = torch.arange(1, 7, device=DEVICE)[None]
+    with contextlib.ExitStack() as stack:
+        stack.enter_context(mock.patch.object(engine, "DEVICES", ("cuda", "cpu")))
+        spies = {
+            name: stack.enter_context(mock.patch.object(*place, autospec=True, side_effect=getattr(*place)))
+            for name, place in watched.items()
+        }
+        model.to(DEVICE).train()(ids, labels=ids)
+        drawn = tiny.greedy(model.eval(), ids, 4, use_cache=True, eos_token_id=None).tolist()
+        return {name: spy.call_count for name, spy in spies.items()} | {
+            "tokens": drawn,
+            "report": qwen_gdn.describe(model),
+        }
+
+
+@pytest.mark.parametrize("kind", ["text", "multimodal", "moe_text"])
+def test_a_patched_model_takes_the_paths_of_a_loaded_one(kind, checkpoints):
+    want = paths_taken(tiny.front_class(kind).from_pretrained(checkpoints(kind)))
+    assert paths_taken(qwen_gdn.patch(tiny.auto_class(kind).from_pretrained(checkpoints(kind)))) == want
+    assert want["mixer"] and want["fused loss"] == 1
+    assert "moe" in kind or want["graphed loop"] == 1
+
+
+def test_a_model_that_trl_loaded_takes_the_paths_of_a_loaded_one(models, tmp_path):  # noqa: F811
+    trl, datasets = pytest.importorskip("trl"), pytest.importorskip("datasets")
+
+    def held_by_trl(model):
+        arguments = trl.SFTConfig(tmp_path, **STEP, use_cpu=DEVICE == "cpu", bf16=False, gradient_checkpointing=False)
+        arguments._n_gpu = min(arguments.n_gpu, 1)
+        return trl.SFTTrainer(model, arguments, train_dataset=datasets.Dataset.from_list(pairs(2))).model
+
+    source, load = str(models("text")), qwen_gdn.QwenGDNForCausalLM.from_pretrained
+    patched = qwen_gdn.patch(held_by_trl(source))
+    got, want = paths_taken(patched), paths_taken(held_by_trl(load(source)))
+    # TRL trains with its own loss. For other calls with labels, its wrapper holds on to the forward that it found.
+    assert got == want | {"fused loss": 0} and got["graphed step"] == 3
+    del patched.forward
+    got = paths_taken(patched)
+    assert got == paths_taken(load(source)) and got["fused loss"] == got["graphed loop"] == 1
 
 
 def test_a_patched_model_saves_what_stock_loading_dropped(checkpoints, tmp_path):
