@@ -1,29 +1,35 @@
 """Turns an upstream checkpoint into a folder that `trust_remote_code=True` opens with our classes."""
 
+import errno
 import os
 import re
 import shutil
+import sys
 from pathlib import Path
 from typing import Any
 
 import torch
 from huggingface_hub import hf_hub_download, snapshot_download
+from huggingface_hub.utils import tqdm
 from transformers import AutoConfig
 
-from qwen_gdn.modeling import QwenGDNForCausalLM, folder
+from qwen_gdn.modeling import QwenGDNForCausalLM, folder, quantised
 from qwen_gdn.modeling.carried import HEAD
 from qwen_gdn.modeling.configs import check_model_type
 
 # Weights in other formats, and a trainer's state.
 _NOT_COPIED = (".safetensors", ".bin", ".pt", ".pth", ".gguf", ".onnx", ".index.json")
 _TEMPLATES = "additional_chat_templates"
+_UNQUANTISED = ("BF16", "F16", "F32", "F64")
+_BLOCK_BYTES = 4 * 2**20
 
 
-def convert(source: str | os.PathLike, destination: str | os.PathLike) -> Path:
+def convert(source: str | os.PathLike, destination: str | os.PathLike, *, standalone: bool = False) -> Path:
     """Copy the checkpoint `source`, a folder or a Hub name, to `destination`, and add `auto_map` and the stub.
 
     The weights are checked by their headers and copied byte for byte, with the tokenizer and processor files.
     `destination` must be new or empty, and gets its files only once all are there. Returns its path.
+    With `standalone`, the stub holds the whole package, and the folder loads where that is not installed.
     """
     target = Path(destination).expanduser()
     if target.exists() and not (target.is_dir() and _is_empty(target)):
@@ -34,18 +40,23 @@ def convert(source: str | os.PathLike, destination: str | os.PathLike) -> Path:
     config = _read_config(origin / folder.CONFIG, source)
     shards = folder.find_shards(origin)
     if not shards:
+        _refuse_gguf(origin)
         raise FileNotFoundError(
             f"{source} has neither {folder.WEIGHTS} nor {folder.INDEX}. Give a checkpoint in safetensors format."
         )
     _check_tensors(origin, folder.read_headers(shards), source)
 
     index = [] if shards == [origin / folder.WEIGHTS] else [origin / folder.INDEX]
-    with folder.staged(target) as scratch:
-        # Copies, not links: a later save that writes into one of these files must not reach the source.
-        for path in (*shards, *index):
-            shutil.copyfile(path, scratch / path.name)
-        copy_companions(origin, scratch)
-        folder.write_entry_points(scratch, config)
+    try:
+        with folder.staged(target) as scratch:
+            _copy_weights([*shards, *index], scratch)
+            copy_companions(origin, scratch)
+            folder.write_entry_points(scratch, config, standalone)
+    except OSError as error:
+        if error.errno not in (errno.ENOSPC, errno.EDQUOT):
+            raise
+        remedy = "Make room there for a copy of the checkpoint, or choose another destination."
+        raise OSError(error.errno, f"Cannot write {target}: {error.strerror}. {remedy}") from None
     return target
 
 
@@ -53,10 +64,21 @@ def _is_empty(path: Path) -> bool:
     return all(entry.name.startswith(folder.STAGING_PREFIX) for entry in path.iterdir())
 
 
+def _copy_weights(paths: list[Path], target: Path) -> None:
+    """Copies, not links: a later save that writes into one of these files must not reach the source."""
+    total = sum(path.stat().st_size for path in paths)
+    pause = 0.1 if sys.stderr.isatty() else 10  # a log keeps every update
+    with tqdm(desc="Copying weights", total=total, unit="B", unit_scale=True, mininterval=pause) as bar:
+        for path in paths:
+            with path.open("rb") as original, (target / path.name).open("wb") as copy:
+                while block := original.read(_BLOCK_BYTES):
+                    bar.update(copy.write(block))
+
+
 def copy_companions(origin: Path, target: Path) -> None:
-    """Copy all but the weights: the config, the tokenizer and processor files, the licence."""
+    """Copy all but the weights and the stub: the config, the tokenizer and processor files, the licence."""
     for path in origin.iterdir():
-        if path.is_file() and not path.name.endswith(_NOT_COPIED):
+        if path.is_file() and not path.name.endswith(_NOT_COPIED) and path.name != folder.STUB_FILE:
             shutil.copyfile(path, target / path.name)
     if (origin / _TEMPLATES).is_dir():
         shutil.copytree(origin / _TEMPLATES, target / _TEMPLATES, copy_function=shutil.copyfile)
@@ -65,6 +87,8 @@ def copy_companions(origin: Path, target: Path) -> None:
 def check_source(source: str | os.PathLike) -> None:
     """Refuse a folder or Hub name that is not a checkpoint of a model that we run. Only its config is fetched."""
     path = Path(source).expanduser()
+    if not (path / folder.CONFIG).is_file():
+        _refuse_gguf(path)
     if path.is_dir():
         _read_config(path / folder.CONFIG, source)
         return
@@ -93,7 +117,14 @@ def _read_config(path: Path, source: object) -> dict[str, Any]:
         raise FileNotFoundError(f"{source} has no {folder.CONFIG}. Give the folder of a checkpoint, or its Hub name.")
     config = folder.read_json(path)
     check_model_type(config.get("model_type"), source)
+    quantised.check_quantisation(config, source)
     return config
+
+
+def _refuse_gguf(path: Path) -> None:
+    for file in sorted(path.iterdir()) if path.is_dir() else [path]:
+        if file.suffix == ".gguf" and file.is_file():
+            raise ValueError(f"{file} is in GGUF format, but qwen_gdn reads only safetensors. {quantised.REMEDY}")
 
 
 def _check_tensors(origin: Path, stored: dict[str, folder.Stored], source: object) -> None:
@@ -117,6 +148,11 @@ def _check_tensors(origin: Path, stored: dict[str, folder.Stored], source: objec
         modules = {name.rpartition(".")[0] for name in stored}
         wanted = {name: shape for name, shape in wanted.items() if name.removesuffix(".weight") not in modules}
         stored = {name: entry._replace(shape=wanted.get(name, ())) for name, entry in stored.items()}
+    elif coded := [name for name in wanted if name in stored and stored[name].dtype not in _UNQUANTISED]:
+        raise ValueError(
+            f"{coded[0]} in {stored[coded[0]].file} is quantised to {stored[coded[0]].dtype}, but {folder.CONFIG} has "
+            f"no quantization_config that says how. {quantised.REMEDY}"
+        )
     if missing := wanted.keys() - stored.keys():
         raise folder.missing_tensors(source, missing)
     for name, shape in wanted.items():

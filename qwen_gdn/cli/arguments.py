@@ -73,6 +73,9 @@ def make_parser() -> argparse.ArgumentParser:
 def _convert(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("model", metavar="MODEL", help=_MODEL)
     parser.add_argument("out", metavar="OUT", type=Path, help="a new or empty folder")
+    parser.add_argument(
+        "--standalone", action="store_true", help="put the package in OUT, so that it loads where that is not installed"
+    )
 
 
 def _generate(parser: argparse.ArgumentParser) -> None:

@@ -11,6 +11,8 @@ from typing import Any, NamedTuple
 
 from safetensors import SafetensorError, safe_open
 
+from qwen_gdn.modeling.standalone import make_stub, package_files
+
 CONFIG = "config.json"
 WEIGHTS = "model.safetensors"
 INDEX = "model.safetensors.index.json"
@@ -19,6 +21,7 @@ STAGING_PREFIX = ".qwen_gdn-unfinished-"
 # Saved checkpoints contain this text and these names, so both must work with every later version of the package.
 # The import is inside `try` because Transformers otherwise tells the user to install a package of that name.
 STUB_MODULE = "modeling_qwen_gdn"
+STUB_FILE = f"{STUB_MODULE}.py"
 STUB = '''"""Opens this checkpoint with the qwen_gdn package."""
 
 try:
@@ -92,12 +95,12 @@ def missing_tensors(source: object, names: Iterable[str]) -> ValueError:
     return ValueError(f"The checkpoint {source} lacks {', '.join(listed[:8])}{more}. {remedy}")
 
 
-def write_entry_points(folder: Path, config: dict[str, Any]) -> None:
-    """Write the stub, and `config` with an `auto_map` that points at it."""
+def write_entry_points(folder: Path, config: dict[str, Any], standalone: bool = False) -> None:
+    """Write the stub, with the package inside if `standalone`, and `config` with an `auto_map` that points at it."""
     classes = {"AutoModel": "QwenGDNModel", "AutoModelForCausalLM": "QwenGDNForCausalLM"}
     if "text_config" in config:
         classes["AutoModelForImageTextToText"] = "QwenGDNForConditionalGeneration"
-    (folder / f"{STUB_MODULE}.py").write_text(STUB, encoding="utf-8")
+    (folder / STUB_FILE).write_text(make_stub(package_files()) if standalone else STUB, encoding="utf-8")
     write_json(
         folder / CONFIG, {**config, "auto_map": {auto: f"{STUB_MODULE}.{ours}" for auto, ours in classes.items()}}
     )

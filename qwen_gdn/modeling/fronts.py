@@ -14,6 +14,7 @@ from qwen_gdn.modeling.generating import Generating
 from qwen_gdn.modeling.head import FusedLoss
 from qwen_gdn.modeling.loading import Loading, fit_state_dict
 from qwen_gdn.modeling.pieces import detach_cache
+from qwen_gdn.modeling.quantised import check_quantisation
 from qwen_gdn.modeling.saving import Saving
 from qwen_gdn.modeling.swap import OURS, Upstream, check_config, swap_modules
 
@@ -61,6 +62,7 @@ class WithHead(Front, FusedLoss, Generating, Loading, Saving):
 
     @classmethod
     def _load(cls, source: Any, config: Any, args: tuple, options: dict, optional: tuple[str, ...] = ()) -> Any:
+        check_quantisation(config.to_dict(), source)
         concrete, config = cls._choose(config)
         options.setdefault("use_kernels", False)  # kernels from the Hub would take the place of our forwards
         loaded = super(WithHead, concrete).from_pretrained(source, *args, config=config, **options)

@@ -10,6 +10,7 @@ from torch import Tensor
 
 from qwen_gdn.modeling import folder
 from qwen_gdn.modeling.carried import HEAD
+from qwen_gdn.modeling.standalone import is_standalone, runs_from_copy
 from qwen_gdn.modeling.swap import Mixin
 
 _HUB_OPTIONS = ("commit_message", "private", "create_pr")
@@ -26,7 +27,10 @@ class Saving(Mixin):
         push_to_hub: bool = False,
         **kwargs: Any,
     ) -> None:
-        """Save as upstream does, plus every tensor of the source that the model does not use."""
+        """Save as upstream does, plus every tensor of the source that the model does not use.
+
+        The folder is standalone if it already was, or if the package is not installed and a plain one would not load.
+        """
         destination = Path(save_directory)
         if destination.exists() and not destination.is_dir():
             raise NotADirectoryError(f"{destination} is a file. Give save_pretrained a folder.")
@@ -38,6 +42,7 @@ class Saving(Mixin):
             return
 
         variant = f".{kwargs['variant']}" if kwargs.get("variant") else ""
+        standalone = runs_from_copy() or is_standalone(destination / folder.STUB_FILE)
         # Taken first: upstream's save uses up the state dict, and leaves out a tied head.
         head = (state_dict or self.state_dict()).get(HEAD) if self._carried.stores_head else None
         with folder.staged(destination) as scratch:
@@ -48,7 +53,7 @@ class Saving(Mixin):
                 extra[HEAD] = head.detach().contiguous()
             if extra:
                 _add_shard(scratch, shards, extra, variant)
-            folder.write_entry_points(scratch, _whole_config(scratch, self._carried.outer_config))
+            folder.write_entry_points(scratch, _whole_config(scratch, self._carried.outer_config), standalone)
             written = {path.name for path in scratch.iterdir()}
         _remove_stale_weights(destination, written, variant)
         if push_to_hub:

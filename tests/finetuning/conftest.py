@@ -47,6 +47,20 @@ def models(checkpoints, tmp_path_factory):  # noqa: F811
 
 
 @pytest.fixture
+def real_tokenizer(monkeypatch):
+    from transformers import AutoTokenizer
+
+    monkeypatch.setattr("huggingface_hub.constants.HF_HUB_OFFLINE", False)
+    name = "HuggingFaceTB/SmolLM2-135M-Instruct"
+    for local in (True, False):
+        try:
+            return AutoTokenizer.from_pretrained(name, local_files_only=local)
+        except (OSError, ValueError):
+            continue
+    pytest.skip(f"cannot download {name}")
+
+
+@pytest.fixture
 def cli(capsys):
     """Runs `qwen-gdn` in this process, checks its exit status, and returns what it printed."""
     from qwen_gdn.cli import main

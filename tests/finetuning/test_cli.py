@@ -49,12 +49,13 @@ def test_ctrl_c_leaves_nothing_behind(cli, models, tmp_path, monkeypatch):
 
     source = models()
     monkeypatch.setattr("qwen_gdn.modeling.folder.write_entry_points", interrupt)
-    assert cli("convert", source, tmp_path / "out", status=130).err.strip() == "Interrupted."
+    assert cli("convert", source, tmp_path / "out", status=130).err.endswith("\nInterrupted.\n")
     assert not list(tmp_path.iterdir())
 
 
 def test_convert_gives_a_folder_that_opens_with_our_class(cli, models, tmp_path):
-    cli("convert", models(), tmp_path / "out")
+    printed = cli("convert", models(), tmp_path / "out")
+    assert re.search(r"Copying weights: 100%.* (\d+k)/\1 .*B/s", printed.err) and printed.out.count("\n") == 1
     assert isinstance(
         AutoModelForCausalLM.from_pretrained(tmp_path / "out", trust_remote_code=True), QwenGDNForCausalLM
     )

@@ -6,7 +6,6 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-from transformers import AutoTokenizer
 
 from qwen_gdn.finetuning.batches import count_tokens, hold_out, pack, plan_steps
 from qwen_gdn.finetuning.records import Chat, Pair, Text
@@ -26,18 +25,6 @@ def trained_text(record, tokenizer):
     (sample,) = make_samples([record], tokenizer, 4096, Overlong())
     runs = itertools.groupby(zip(sample.ids.tolist(), sample.trained, strict=True), key=lambda token: token[1])
     return [tokenizer.decode([number for number, _ in run]) for trained, run in runs if trained]
-
-
-@pytest.fixture
-def real_tokenizer(monkeypatch):
-    monkeypatch.setattr("huggingface_hub.constants.HF_HUB_OFFLINE", False)
-    name = "HuggingFaceTB/SmolLM2-135M-Instruct"
-    for local in (True, False):
-        try:
-            return AutoTokenizer.from_pretrained(name, local_files_only=local)
-        except (OSError, ValueError):
-            continue
-    pytest.skip(f"cannot download {name}")
 
 
 def with_qwen_template(name):

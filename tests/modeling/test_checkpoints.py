@@ -4,18 +4,17 @@ import copy
 import json
 import pickle
 import shutil
-from pathlib import Path
-from types import SimpleNamespace
 
 import pytest
 import torch
 import transformers
-from huggingface_hub import ModelCard
 from transformers import AutoConfig, AutoModel, AutoModelForCausalLM, AutoModelForImageTextToText, PreTrainedModel
 
 import qwen_gdn
 from qwen_gdn import QwenGDNForCausalLM, QwenGDNForConditionalGeneration, QwenGDNModel
+from tests.finetuning.helpers import make_tokenizer
 from tests.modeling import tiny
+from tests.modeling.hub import TOKEN, stand_in_hub
 from tests.modeling.tiny import DEVICE, assert_close, assert_same_tensors, greedy, stored_tensors, tokens
 
 FRONTS = {
@@ -201,18 +200,34 @@ def test_loading_options_arrive(front, checkpoints):
     assert changed.config.get_text_config().rms_norm_eps == 0.5
 
 
-def test_saving_with_push_to_hub_uploads_the_whole_checkpoint(checkpoints, tmp_path, monkeypatch):
-    uploads = {}
+@pytest.mark.parametrize("front", FRONTS.values())
+@pytest.mark.parametrize("saving", [False, True])
+def test_push_to_hub_uploads_the_whole_checkpoint(front, saving, checkpoints, tmp_path, monkeypatch):
+    model = front.from_pretrained(checkpoints())
+    with stand_in_hub(tmp_path / "hub", monkeypatch):
+        if saving:
+            model.save_pretrained(tmp_path / "saved", push_to_hub=True, repo_id="tests/tiny", token=TOKEN)
+        else:
+            model.push_to_hub("tests/tiny", token=TOKEN)
+    pushed = tmp_path / "hub" / "tests" / "tiny"
+    assert_same_tensors(stored_tensors(pushed), stored_tensors(checkpoints()))
+    assert is_ours(AutoModelForCausalLM.from_pretrained(pushed, trust_remote_code=True))
 
-    def upload(self, folder, repo_id, *args, **kwargs):
-        uploads[repo_id] = stored_tensors(Path(folder)), (Path(folder) / "modeling_qwen_gdn.py").is_file()
 
-    monkeypatch.setattr("huggingface_hub.HfApi.create_repo", lambda self, name, **_: SimpleNamespace(repo_id=name))
-    monkeypatch.setattr("transformers.utils.hub.create_and_tag_model_card", lambda *_, **__: ModelCard("A card."))
-    monkeypatch.setattr(PreTrainedModel, "_upload_modified_files", upload)
-    QwenGDNForCausalLM.from_pretrained(checkpoints()).save_pretrained(tmp_path, push_to_hub=True, repo_id="tests/tiny")
-    assert uploads["tests/tiny"][1]
-    assert_same_tensors(uploads["tests/tiny"][0], stored_tensors(checkpoints()))
+@pytest.mark.parametrize("kind", ["multimodal", "moe_text"])
+def test_a_pipeline_writes_what_stock_writes(kind, checkpoints, tmp_path):
+    folder = qwen_gdn.convert(checkpoints(kind, tied=False), tmp_path / "converted")
+    make_tokenizer().save_pretrained(folder)
+    ours, stock = (
+        transformers.pipeline("text-generation", str(folder), trust_remote_code=flag) for flag in (True, False)
+    )
+    assert is_ours(ours.model) and not is_ours(stock.model)
+    given = transformers.pipeline("text-generation", ours.model, tokenizer=ours.tokenizer)
+    options = {"max_new_tokens": 5, "do_sample": False, "return_full_text": False, "batch_size": 2}
+    for prompts in (["Hi", "A longer one"], [{"role": "user", "content": "Hi"}]):
+        want = stock(prompts, **options)
+        assert ours(prompts, **options) == given(prompts, **options) == want
+    assert want[0]["generated_text"]
 
 
 @pytest.mark.parametrize("front", FRONTS.values())

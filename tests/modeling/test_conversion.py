@@ -1,9 +1,11 @@
 """`convert`, and the stub that it writes."""
 
+import errno
 import json
 import shutil
 import subprocess
 import sys
+import tracemalloc
 
 import pytest
 import torch
@@ -11,7 +13,9 @@ from transformers import AutoModelForCausalLM
 from transformers.dynamic_module_utils import get_imports
 
 import qwen_gdn
+from qwen_gdn.modeling.folder import STUB, STUB_FILE
 from tests.modeling import tiny
+from tests.modeling.hub import put_in_hub_cache
 from tests.modeling.tiny import assert_same_tensors, stored_tensors
 
 
@@ -69,13 +73,7 @@ def test_later_writes_never_reach_the_source(source, tmp_path):
 
 
 def test_a_hub_name_is_found_in_the_hub_cache(sharded, tmp_path, monkeypatch):
-    repository, commit = tmp_path / "hub" / "models--tests--tiny", "1" * 40
-    for part in ("blobs", "refs", f"snapshots/{commit}"):
-        (repository / part).mkdir(parents=True)
-    (repository / "refs" / "main").write_text(commit)
-    for number, path in enumerate(sharded.iterdir()):
-        shutil.copyfile(path, repository / "blobs" / str(number))
-        (repository / "snapshots" / commit / path.name).symlink_to(f"../../blobs/{number}")
+    put_in_hub_cache(sharded, tmp_path / "hub", "tests/tiny")
     monkeypatch.setattr("huggingface_hub.constants.HF_HUB_CACHE", str(tmp_path / "hub"))
 
     converted = qwen_gdn.convert("tests/tiny", tmp_path / "converted")
@@ -87,6 +85,42 @@ def test_a_hub_name_is_found_in_the_hub_cache(sharded, tmp_path, monkeypatch):
         assert_same_tensors(stored_tensors(tmp_path / name), stored_tensors(sharded))
     with pytest.raises(FileNotFoundError, match="tests/absent is not a folder, and the Hub"):
         qwen_gdn.convert("tests/absent", tmp_path / "other")
+
+
+def test_progress_counts_the_bytes_behind_links_and_memory_stays_small(source, tmp_path, capsys):
+    tiny.write_tensors(source, stored_tensors(source) | {"mtp.large": torch.zeros(48 * 10**6, dtype=torch.uint8)})
+    snapshot = put_in_hub_cache(source, tmp_path / "hub", "tests/tiny")
+    qwen_gdn.convert(source, tmp_path / "first")  # whatever is imported on first use
+    capsys.readouterr()
+    tracemalloc.start()
+    try:
+        qwen_gdn.convert(snapshot, tmp_path / "converted")
+        peak = tracemalloc.get_traced_memory()[1]
+    finally:
+        tracemalloc.stop()
+    printed, size = capsys.readouterr(), f"{(source / 'model.safetensors').stat().st_size / 1e6:.1f}M"
+    assert f"{size}/{size}" in printed.err and not printed.out
+    assert peak < 16 * 10**6
+
+
+def test_standalone_changes_only_the_stub_and_can_be_undone(source, tmp_path):
+    plain = contents(qwen_gdn.convert(source, tmp_path / "plain"))
+    standalone = contents(qwen_gdn.convert(source, tmp_path / "standalone", standalone=True))
+    assert standalone.keys() == plain.keys()
+    assert [name for name in plain if standalone[name] != plain[name]] == [STUB_FILE]
+    assert contents(qwen_gdn.convert(tmp_path / "standalone", tmp_path / "undone")) == plain
+
+
+def test_where_the_package_is_installed_it_runs_a_standalone_folder(source, tmp_path):
+    folder, search_path = qwen_gdn.convert(source, tmp_path / "standalone", standalone=True), set(sys.path)
+    stub = (folder / STUB_FILE).read_text()
+    assert set(get_imports(folder / STUB_FILE)) <= sys.stdlib_module_names
+    model = AutoModelForCausalLM.from_pretrained(folder, trust_remote_code=True)
+    assert isinstance(model, qwen_gdn.QwenGDNForCausalLM)
+    assert not [entry for entry in set(sys.path) - search_path if "qwen_gdn-standalone" in entry]
+    for destination, want in ((tmp_path / "new", STUB), (folder, stub)):
+        model.save_pretrained(destination)
+        assert (destination / STUB_FILE).read_text() == want
 
 
 def test_bad_destinations_are_refused(source, tmp_path):
@@ -107,6 +141,14 @@ def test_an_interrupted_conversion_leaves_nothing(source, monkeypatch):
 
     monkeypatch.setattr("qwen_gdn.modeling.folder.write_entry_points", interrupt)
     assert_refused(source, KeyboardInterrupt, None)
+
+
+def test_a_full_disk_is_named_and_leaves_nothing(source, monkeypatch):
+    def full_disk(*args):
+        raise OSError(errno.ENOSPC, "No space left on device")
+
+    monkeypatch.setattr("qwen_gdn.conversion.copy_companions", full_disk)
+    assert_refused(source, OSError, "Cannot write .*converted: No space left on device. Make room")
 
 
 def test_a_bad_config_is_named(source):
@@ -162,6 +204,39 @@ def test_quantised_tensors_may_have_other_names(source, tmp_path):
         json.dumps(config | {"quantization_config": {"quant_method": "gptq", "bits": 4}})
     )
     assert_same_tensors(stored_tensors(qwen_gdn.convert(source, tmp_path / "converted")), tensors)
+
+
+@pytest.mark.parametrize("nested", [False, True])
+@pytest.mark.parametrize(
+    ("settings", "named"),
+    [
+        ({"quantization_config": {"quant_method": "exl3", "bits": 4}}, "the format 'exl3'"),
+        ({"quantization_config": {"bits": 4}, "quantization": {"bits": 4}}, "MLX's format"),
+        ({"quantization_config": {"quant_algo": "FP8"}}, "a format with no quant_method .*quant_algo"),
+    ],
+)
+def test_a_quantised_format_that_cannot_run_is_named(settings, named, nested, source):
+    config = json.loads((source / "config.json").read_text())
+    (config["text_config"] if nested else config).update(settings)
+    (source / "config.json").write_text(json.dumps(config))
+    assert_refused(source, ValueError, f"quantised in {named}.*16-bit original")
+    with pytest.raises(ValueError, match=f"quantised in {named}"):
+        qwen_gdn.QwenGDNForCausalLM.from_pretrained(source)
+
+
+def test_quantised_weights_that_the_config_does_not_declare_are_named(source):
+    tensors, name = stored_tensors(source), "model.language_model.layers.0.mlp.up_proj.weight"
+    tiny.write_tensors(source, tensors | {name: tensors[name].to(torch.float8_e4m3fn)})
+    assert_refused(source, ValueError, f"{name} .* is quantised to F8_E4M3")
+
+
+def test_gguf_is_named(source, tmp_path):
+    (source / "model-Q4_K_M.gguf").write_bytes(b"GGUF")
+    qwen_gdn.convert(source, tmp_path / "both")
+    for name in ("model.safetensors", "config.json"):
+        (source / name).unlink()
+        assert_refused(source, ValueError, "Q4_K_M.gguf is in GGUF format")
+    assert_refused(source / "model-Q4_K_M.gguf", ValueError, "Q4_K_M.gguf is in GGUF format")
 
 
 def test_without_the_package_the_stub_says_to_install_it_from_a_clone(source, tmp_path):
