@@ -11,7 +11,7 @@ from qwen_gdn.kernels.dispatch import explain
 from qwen_gdn.kernels.spec import Op, Request
 from qwen_gdn.modeling.backbone import Backbone
 from qwen_gdn.modeling.generating import Generating, loop_obstacle
-from qwen_gdn.modeling.graphed.engine import engine_of
+from qwen_gdn.modeling.graphed.engine import MOST_ROUTED_ROWS, engine_of
 from qwen_gdn.modeling.layers import GatedDeltaNet
 from qwen_gdn.modeling.others.backbone import OtherBackbone, packing_obstacle
 from qwen_gdn.modeling.others.layers import OlmoGatedDeltaNet, OtherGatedDeltaNet, QwenLikeGatedDeltaNet
@@ -72,7 +72,8 @@ def _decoding(backbone: Backbone) -> str:
         return f"Decoding runs layer by layer, without a graph: {engine.obstacle}."
     if engine.unfused:
         return f"Decoding replays a CUDA graph of the model's modules, not the fused step: {engine.unfused}."
-    return "Decoding replays a CUDA graph of the fused step."
+    limit = f", for up to {MOST_ROUTED_ROWS} rows" if engine.routes else ""
+    return f"Decoding replays a CUDA graph of the fused step{limit}."
 
 
 def _version(package: str) -> str:

@@ -2,6 +2,7 @@
 
     python scripts/bench_generate.py                 # the tables; run warm_peers.py once before
     python scripts/bench_generate.py --stacks ours
+    python scripts/bench_generate.py --config scripts/harness/Qwen3.5-35B-A3B-8-layers.json --no-9b
 
 "compiled" is stock with a static cache and torch.compile; "peers" is stock with FLA and FlashQLA. The stacks warm up
 side by side, each in its own process, and are timed one at a time once all are ready. Logits of one-token steps are

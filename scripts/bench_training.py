@@ -2,6 +2,7 @@
 
     python scripts/bench_training.py                    # the 0.8B shape; run warm_peers.py --tables model before
     python scripts/bench_training.py --config scripts/harness/Qwen3.5-4B.json --jobs full packed lora
+    python scripts/bench_training.py --config scripts/harness/Qwen3.5-35B-A3B-8-layers.json --jobs full packed
     python scripts/bench_training.py --peers --kernels  # ours alone, with the time of each kernel
 
 Both peer stacks are stock Transformers with FLA, FlashQLA and Liger: "liger" without Liger's fused loss, "liger-fused"

@@ -72,7 +72,7 @@ class Generating(Mixin):
     ) -> Loop | None:
         """None unless graphs can do all that the stock loop and the forwards above the backbone would."""
         backbone: Any = getattr(self.model, "language_model", self.model)
-        engine = None if loop_obstacle(self) else ready_engine(backbone, input_ids.device)
+        engine = None if loop_obstacle(self) else ready_engine(backbone, input_ids.device, len(input_ids))
         if engine is None or backbone.norm.weight.device != input_ids.device:
             return None
         if cache is not None:
@@ -83,12 +83,14 @@ class Generating(Mixin):
         return Loop(engine, backbone, Snapshot([self.lm_head]), course, streamer)
 
     def _prefill(self, input_ids: Tensor, generation_config: Any, model_kwargs: dict, *args: Any, **kwargs: Any) -> Any:
-        outputs = super()._prefill(input_ids, generation_config, model_kwargs, *args, **kwargs)
         mask = model_kwargs.get("attention_mask")
         # Every step would read a mask of ones on the host, only to find no padding. A static cache's masks are made
         # outside the compiled step, and only from a mask.
         compiled = getattr(model_kwargs.get(CACHE_KEYWORD), "is_compileable", False)
-        if isinstance(mask, Tensor) and mask.ndim == 2 and not compiled and mask.all():
+        # Read first: afterwards the host would wait for the whole prompt.
+        needless = isinstance(mask, Tensor) and mask.ndim == 2 and not compiled and bool(mask.all())
+        outputs = super()._prefill(input_ids, generation_config, model_kwargs, *args, **kwargs)
+        if needless:
             model_kwargs["attention_mask"] = None
         return outputs
 

@@ -86,10 +86,13 @@ class InterleavedGatedDeltaNet(GatedDeltaNet):
     """Qwen3-Next has two projections, whose outputs are grouped by key head."""
 
     def project(self, hidden: Tensor) -> Projections:
+        return self.ungroup(self.in_proj_qkvz(hidden), self.in_proj_ba(hidden))
+
+    def ungroup(self, qkvz: Tensor, ba: Tensor) -> Projections:
         heads, group = self.num_k_heads, self.num_v_heads // self.num_k_heads
         sizes = [self.head_k_dim] * 2 + [group * self.head_v_dim] * 2
-        q, k, v, z = self.in_proj_qkvz(hidden).unflatten(-1, (heads, sum(sizes))).split(sizes, dim=-1)
-        b, a = self.in_proj_ba(hidden).unflatten(-1, (heads, 2 * group)).split(group, dim=-1)
+        q, k, v, z = qkvz.unflatten(-1, (heads, sum(sizes))).split(sizes, dim=-1)
+        b, a = ba.unflatten(-1, (heads, 2 * group)).split(group, dim=-1)
         x = torch.cat([q.flatten(2), k.flatten(2), v.flatten(2)], dim=-1)
         return x, z.reshape(*x.shape[:2], self.num_v_heads, self.head_v_dim), a.flatten(2), b.flatten(2)
 

@@ -1,8 +1,10 @@
-"""The 0.8B shape with random weights, and what the model benchmarks ask of it.
+"""Released shapes with random weights, and what the model benchmarks ask of it.
 
 Qwen3.5-0.8B.json is the `config.json` of the Qwen team's Qwen3.5-0.8B, as copied in the GitHub repository
 ohdearquant/lattice (crates/inference/tests/fixtures/qwen35_0_8b_config.json, commit 8dd827d82b). Qwen3.5-4B.json is
 that of Qwen3.5-4B, as quoted in kevinduh/hfmt (features/17_fix_qwen-3.5_loading_float32/request.md, commit 031aa3d7d6).
+Qwen3.5-35B-A3B-8-layers.json is that of Qwen3.5-35B-A3B, as copied in ai-dynamo/aiconfigurator
+(aic-core/src/aiconfigurator_core/model_configs, commit 095f58a51c), cut to its first 8 layers.
 """
 
 import argparse
@@ -28,7 +30,7 @@ def hide_peers() -> None:
 
 
 def add_config_option(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("--config", type=Path, default=RELEASED_CONFIG, help="another dense Qwen3.5 config.json")
+    parser.add_argument("--config", type=Path, default=RELEASED_CONFIG, help="another Qwen3.5 config.json")
 
 
 def read_config(path: Path = RELEASED_CONFIG) -> dict[str, Any]:
@@ -50,7 +52,7 @@ def draw(name: str, size: tuple[int, ...], generator: torch.Generator) -> Tensor
 
 def random_model(text_config: dict[str, Any], ours: bool) -> Any:
     """A bf16 language model built on the device, with the same weights whether ours or stock."""
-    from transformers import AutoModelForCausalLM, Qwen3_5TextConfig
+    from transformers import AutoConfig, AutoModelForCausalLM
 
     maker: Any = AutoModelForCausalLM
     if ours:
@@ -58,7 +60,7 @@ def random_model(text_config: dict[str, Any], ours: bool) -> Any:
 
         maker = QwenGDNForCausalLM
     with DEVICE:
-        model = maker.from_config(Qwen3_5TextConfig(**text_config), dtype=torch.bfloat16)
+        model = maker.from_config(AutoConfig.for_model(**text_config), dtype=torch.bfloat16)
     generator = torch.Generator(DEVICE).manual_seed(0)
     with torch.no_grad():
         for name, parameter in sorted(model.named_parameters()):

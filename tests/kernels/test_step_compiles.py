@@ -16,6 +16,8 @@ import torch
 from tests.kernels.compile_targets import SHARED_BYTES, compile_for, resources
 
 SMALLEST, LARGEST = (1024, 3584), (5120, 17408)  # of the released dense models
+EXPERTS = {1024: (2048, 256, 8, 512), 5120: (4096, 512, 10, 1024)}  # likewise: hidden size, count, top and width
+STREAMING = ("_project", "_regroup", "_route", "_expand", "_contract")  # these may not spill
 VARIANTS = [
     (capability, dtype, rows, *sizes)
     for capability in SHARED_BYTES
@@ -38,9 +40,9 @@ def test_the_step_fits_its_card(variant):
     result = subprocess.run(command, cwd=root, env=environment, capture_output=True, text=True)
     assert result.returncode == 0, result.stderr[-4000:]
     kernels = [json.loads(line) for line in result.stdout.splitlines()]
-    assert {kernel["kernel"] for kernel in kernels} >= {"_project", "_advance", "_attend", "_merge"}
+    assert {kernel["kernel"] for kernel in kernels} >= {"_advance", "_attend", "_merge", *STREAMING}
     assert [kernel for kernel in kernels if kernel["shared"] > SHARED_BYTES[variant[0]]] == []
-    assert [kernel for kernel in kernels if kernel["kernel"] == "_project" and kernel["stack"]] == []
+    assert [kernel for kernel in kernels if kernel["kernel"] in STREAMING and kernel["stack"]] == []
 
 
 def main(capability, dtype, rows, hidden, intermediate):
@@ -65,6 +67,18 @@ def main(capability, dtype, rows, hidden, intermediate):
             projected, new(256), new(256), 1e-6, 0.06, rotary, keys, keys, new(rows, 256, dtype=torch.bool),
             new(1 + 3 * rows, dtype=torch.int64), live, step.attention_scratch(keys, 8), new(rows, 2048),
         )  # fmt: skip
+        step.regroup(projected, new(8224, dtype=torch.int32), convolution, projected)
+        mixture(live, *EXPERTS[hidden])
+
+    def mixture(live, hidden, experts, top, width):
+        residual, logits = new(rows, hidden, dtype=torch.float32), new(rows, experts + 1, dtype=torch.float32)
+        norm, routed = step.Norm(new(hidden), 1e-6, new(rows, hidden)), new(rows, top, width)
+        routing = step.Routing(new(rows, top, dtype=torch.int32), new(rows, top + 1, dtype=torch.float32))
+        step.project_gated(residual, norm, *[new(width, hidden)] * 2, new(rows, width))
+        step.project(residual, norm, [new(experts, hidden), new(1, hidden)], logits, None, first=False)
+        step.route(logits, True, routing)
+        step.expand(residual, norm, new(1, 2 * width, hidden), routing, live, routed)
+        step.contract(routed, new(1, hidden, width), new(rows, width), new(hidden, width), routing, live, residual)
 
     def report(compiled, seconds):
         print(json.dumps({**resources(compiled), "seconds": round(seconds, 1)}), flush=True)

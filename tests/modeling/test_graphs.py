@@ -62,24 +62,30 @@ class Collector:
 
 
 @pytest.mark.parametrize(
-    ("rows", "dtype"),
+    ("kind", "rows", "dtype"),
     [
-        (1, torch.float32),
-        (3, torch.float32),
+        ("text", 1, torch.float32),
+        ("text", 3, torch.float32),
+        ("moe_text", 1, torch.float32),
+        ("next", 3, torch.float32),
         *(
-            pytest.param(rows, dtype, marks=pytest.mark.full)
+            pytest.param(kind, rows, dtype, marks=pytest.mark.full)
+            for kind in ("text", "moe_text", "next")
             for rows, dtype in [(1, torch.bfloat16), (3, torch.bfloat16), (1, torch.float16), (33, torch.float16)]
         ),
     ],
     ids=str,
 )
-def test_the_fused_step_matches_stock(monkeypatch, steps, rows, dtype):
+def test_the_fused_step_matches_stock(monkeypatch, steps, kind, rows, dtype):
     pytest.importorskip("triton")
-    ours, stock = make_pair()
+    # In 16 bits a near tie would send a token to another expert, and swamp the error; there it takes all of them.
+    ours, stock = make_pair(kind, **{} if kind == "text" or dtype == torch.float32 else {"num_experts_per_tok": 4})
     ours.to(dtype)
     prompt, rest = left_padded(rows, 40), tokens(rows, 3)
     mask = torch.cat([prompt["attention_mask"], torch.ones_like(rest)], 1)
-    positions = (mask.cumsum(1) - 1).clamp_min(0) * torch.tensor([1, 2, 3], device=DEVICE)[:, None, None]
+    positions = (mask.cumsum(1) - 1).clamp_min(0)
+    if kind != "next":
+        positions = positions * torch.tensor([1, 2, 3], device=DEVICE)[:, None, None]
     cache = cache_of(ours(**prompt, position_ids=positions[..., :40]))
     monkeypatch.setenv("QWEN_GDN_BACKEND", "triton")
     got = [ours(rest[:, i : i + 1], mask[:, : 41 + i], positions[..., 40 + i : 41 + i], cache).logits for i in range(3)]
@@ -88,7 +94,7 @@ def test_the_fused_step_matches_stock(monkeypatch, steps, rows, dtype):
 
     def stock_logits(row):
         ids, real = torch.cat([prompt["input_ids"], rest], 1)[row], mask[row].bool()
-        return stock(ids[real][None], position_ids=positions[:, row, real][:, None]).logits[:, -3:]
+        return stock(ids[real][None], position_ids=positions[..., row, real].unsqueeze(-2)).logits[:, -3:]
 
     want = torch.cat([stock_logits(row) for row in range(rows)])
     if dtype == torch.float32:

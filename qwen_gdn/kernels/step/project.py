@@ -25,7 +25,7 @@ _RELEASE_OF_ROWS: dict[str, Release] = {"convolve": "end", "store": "end", "gate
 
 
 @triton.jit
-def _times_row(x, norm_weight, eps, left, right, ns, exists, K: tl.constexpr, BK: tl.constexpr, RELEASE: tl.constexpr):
+def times_row(x, norm_weight, eps, left, right, ns, exists, K: tl.constexpr, BK: tl.constexpr, RELEASE: tl.constexpr):
     """(left x, right x) as [BN, 1] tiles. `right` may be None."""
     ks = tl.arange(0, BK)
     inside = within(ks, K)
@@ -67,7 +67,7 @@ def _times_rows(
 
 
 @triton.jit
-def _shift(window, newest):
+def shift(window, newest):
     """`window` [BM, BN, 4] without its first column, and `newest` for its last."""
     even, odd = tl.split(tl.reshape(window, (window.shape[0], window.shape[1], 2, 2)))
     _, third = tl.split(even)
@@ -107,14 +107,14 @@ def _project(
     left = weight + start.to(tl.int64) * K
     right = w1 + start.to(tl.int64) * K if EPILOGUE == "gate" else None
     if BM == 1:
-        result, up = _times_row(x, norm_weight, eps, left, right, ns, exists, K, BK, RELEASE)
+        result, up = times_row(x, norm_weight, eps, left, right, ns, exists, K, BK, RELEASE)
     else:
         result, up = _times_rows(x, left, right, ns, exists, tl.minimum(ms, rows - 1), K, BK, STAGES, RELEASE)
 
     result, up = tl.trans(result), tl.trans(up)
     out += ms[:, None] * (N0 + N1 + N2 + N3) + (column + channels)
     if EPILOGUE == "convolve":
-        window = _shift(window.to(tl.float32), result)
+        window = shift(window.to(tl.float32), result)
         summed = tl.sum(window * weights.to(tl.float32), 2)
         result = tl.where(convolved, summed * sigmoid(summed), result)
         tl.debug_barrier()

@@ -11,7 +11,7 @@ _WARP_BYTES = 8192  # of weights, held in one warp's registers
 def tiles_for(
     device: torch.device, dtype: torch.dtype, rows: int, outputs: int, width: int, gated: bool
 ) -> dict[str, int]:
-    """The constants BM, BN, BK, STAGES and num_warps. A gated product holds two tiles of weights."""
+    """The constants BM, BN, BK, STAGES and Triton's options. A gated product holds two tiles of weights."""
     widens = outputs > width
     if rows == 1:
         row_bytes = padded(width) * dtype.itemsize << gated
@@ -24,10 +24,14 @@ def tiles_for(
         most_rows, block, depth_bytes, stages = 32, 32, 512, 4
     else:  # few outputs need small tiles to fill the card
         most_rows, block, depth_bytes, stages = 16, 16, 512, 6
+    roomy = card(device).shared_bytes >= 227 * 1024
+    if not roomy and dtype.itemsize == 4:  # both halves of a tf32x3 product's operands wait in registers there
+        depth_bytes //= 2
     return {
         "BM": max(min(padded(rows), most_rows), 16),
         "BN": block,
         "BK": max(min(depth_bytes // dtype.itemsize, padded(width)), 16),
-        "STAGES": stages if card(device).shared_bytes >= 227 * 1024 else 3,
+        "STAGES": stages if roomy else 3,
         "num_warps": 4,
+        **({} if roomy else {"maxnreg": 255}),  # left alone, ptxas may stop at 48 registers and spill
     }

@@ -9,14 +9,16 @@ from torch import Tensor, nn
 
 from qwen_gdn.kernels.dispatch import ENVIRONMENT, explain
 from qwen_gdn.kernels.spec import Request
+from qwen_gdn.modeling.graphed.fused import FusedStep, fusion_obstacle
 from qwen_gdn.modeling.graphed.pool import Layers, Loan, Pool
 from qwen_gdn.modeling.graphed.prompts import LONGEST, Prompts
 from qwen_gdn.modeling.graphed.replay import Replay, Scratch, in_turn, lasting
-from qwen_gdn.modeling.graphed.steps import FusedStep, ModuleStep, fusion_obstacle
 from qwen_gdn.modeling.graphed.survey import Snapshot, is_plain_inference
+from qwen_gdn.modeling.graphed.unfused import ModuleStep
 
 SWITCH = "QWEN_GDN_GRAPHS"
 DEVICES = ("cuda",)
+MOST_ROUTED_ROWS = 64  # the step reads each row's experts apart; grouped products read an expert once
 _SPARE_BYTES = 2**30  # of free pools, kept for the next call of their size
 _LEAST_CAPACITY = 256
 _ATTRIBUTE = "_graph_engine"
@@ -67,6 +69,9 @@ class Engine:
         self.unfused = self.obstacle or fusion_obstacle(backbone, self.snapshot)
         if self.unfused and not self.obstacle and backbone.config._attn_implementation not in ("sdpa", "eager"):
             self.obstacle = f"{self.unfused}, and its attention is neither 'sdpa' nor 'eager'"
+        self.routes = bool(self.snapshot.routers)  # its modules may wait for the device, which no graph can
+        if self.unfused and not self.obstacle and self.routes:
+            self.obstacle = f"{self.unfused}, and only the fused step routes tokens to experts"
         self.scratch = Scratch()
         self.slots: list[Slot] = []  # the latest last
         self.loans: weakref.WeakKeyDictionary[Any, tuple[Slot, Loan]] = weakref.WeakKeyDictionary()
@@ -103,7 +108,7 @@ class Engine:
             like = backbone.norm.weight
             with lasting():
                 pool = Pool(backbone.config, rows, capacity, like)
-                step = ModuleStep() if self.unfused else FusedStep(backbone.config, pool)
+                step = ModuleStep() if self.unfused else FusedStep(backbone, pool)
             found = Slot(pool, step, Replay(like.device, self.scratch))
         self.slots.append(found)
         return found
@@ -163,12 +168,12 @@ def release_memory(model: nn.Module) -> None:
         vars(module).pop(_ATTRIBUTE, None)
 
 
-def ready_engine(backbone: Any, device: Any) -> Engine | None:
+def ready_engine(backbone: Any, device: Any, rows: int) -> Engine | None:
     """The engine, if a graph may serve the call that is being made on `device`."""
     if device.type not in DEVICES or not is_plain_inference(device):
         return None
     engine = engine_of(backbone)
-    return None if engine.obstacle else engine
+    return None if engine.obstacle or (engine.routes and rows > MOST_ROUTED_ROWS) else engine
 
 
 def run_graphed(backbone: Any, hidden: Tensor, positions: Tensor, padding: Tensor | None, cache: Any) -> Tensor | None:
@@ -189,11 +194,13 @@ def run_graphed(backbone: Any, hidden: Tensor, positions: Tensor, padding: Tenso
     like = backbone.norm.weight
     if (hidden.device, hidden.dtype) != (like.device, like.dtype) or positions.shape[-2] not in (1, rows):
         return None
-    if (width == 1 and len(layers.attention[0].keys) != rows) or not (engine := ready_engine(backbone, like.device)):
+    if width == 1 and len(layers.attention[0].keys) != rows:
+        return None
+    if not (engine := ready_engine(backbone, like.device, rows)):
         return None
     with in_turn(like.device):
         if width > 1:
-            if backbone.config._attn_implementation != "sdpa":
+            if engine.routes or backbone.config._attn_implementation != "sdpa":
                 return None
             if engine.prompts is None:
                 with lasting():

@@ -49,7 +49,8 @@ class Prompts:
     def _work(self, backbone: Any, width: int) -> None:
         cache: Any = _Collector(backbone.config)
         layout = Layout(cache, Spans(self.cuts, (width, 0), width, None, False))
-        self.hidden[:, :width] = backbone.run_layers(self.hidden[:, :width], self.positions[..., :width], None, layout)
+        positions = (self.positions if backbone.rotary_axes else self.positions[0])[..., :width]
+        self.hidden[:, :width] = backbone.run_layers(self.hidden[:, :width], positions, None, layout)
         torch._foreach_copy_(unstack(self.stores.part(1, width)), [*cache.convs, *cache.states, *cache.pairs])
 
 

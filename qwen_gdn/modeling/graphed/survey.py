@@ -38,6 +38,7 @@ class Snapshot:
             self.tables += module._modules, module._parameters, module._buffers
             self.tables += module._forward_hooks, module._forward_pre_hooks
         self.adapters = [module for module in self.modules if _is_lora(module)]
+        self.routers: list[Any] = [module for module in self.modules if type(module).__name__.endswith("Router")]
         self.reading = self._read()
 
     def _read(self) -> list[Any]:
@@ -50,6 +51,7 @@ class Snapshot:
             ["forward" in attributes for attributes in self.attributes],
             [tensor.dtype for tensor in self.tensors[:1]],
             repr(list(map(_ADAPTER_STATE, self.adapters))),
+            list(map(routing_rule, self.routers)),
         ]
 
     def holds(self, roots: Iterable[nn.Module]) -> bool:
@@ -64,6 +66,11 @@ class Snapshot:
         if any(type(tensor) not in (Tensor, nn.Parameter) or tensor.itemsize < 2 for tensor in self.tensors):
             return "its weights are quantised or sharded"
         return next(filter(None, map(module_obstacle, self.modules)), None)
+
+
+def routing_rule(router: Any) -> tuple[int, bool]:
+    """How many experts a token takes, and whether their shares are made to sum to 1."""
+    return router.top_k, bool(getattr(router, "norm_topk_prob", True))
 
 
 def _is_lora(module: nn.Module) -> bool:
@@ -81,8 +88,6 @@ def module_obstacle(module: Any) -> str | None:
         return "an adapter is a variant of LoRA" if getattr(module, "lora_variant", None) else None
     if not type(module).__module__.startswith(_KNOWN):
         return f"it holds a {type(module).__module__}.{name}"
-    if name.endswith("Experts"):
-        return "it routes tokens to experts"
     if module.training and (module.p if isinstance(module, nn.Dropout) else getattr(module, "attention_dropout", 0)):
         return "dropout is on; call model.eval()"
     if getattr(module, "rope_type", "default") not in ("default", "yarn", "linear", "llama3"):
