@@ -125,7 +125,7 @@ def start(stack: str, args: argparse.Namespace) -> None:
     forbid_fallback()
     if stack in PEERS:
         peers.equip_transformers()
-        peers.apply_liger(fused_loss=stack == "liger-fused")
+        peers.apply_liger(models.read_config(args.config)["model_type"], fused_loss=stack == "liger-fused")
     else:
         models.hide_peers()
     vocabulary = min(models.read_config(args.config)["text_config"]["vocab_size"], 2**15)

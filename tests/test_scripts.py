@@ -133,6 +133,22 @@ def test_training_benchmark(tmp_path, tiny_config):
 
 
 @pytest.mark.full
+def test_benchmarks_of_a_mixture_of_experts(tmp_path, tiny_config):
+    config = models.read_config(models.RELEASED_CONFIG.with_name("Qwen3.5-35B-A3B-8-layers.json"))
+    dense = models.read_config(tiny_config)["text_config"]
+    config["text_config"] |= {
+        name: dense[name] for name in dense.keys() & config["text_config"].keys() - {"model_type"}
+    }
+    config["text_config"] |= {"num_experts": 8, "moe_intermediate_size": 32, "shared_expert_intermediate_size": 32}
+    tiny_config.write_text(json.dumps(config))
+    common = ["--config", tiny_config, "--out", tmp_path]
+    run("bench_generate.py", *common, "--prompts", 70, "--decode", 8, "--rows", 2, "--no-9b", "--stacks", "ours")
+    run("bench_training.py", *common, "--batch", 2, 70, "--jobs", "full", "packed", "--peers")
+    assert rows_of(tmp_path / "generate.json")[0]["greedy"] > 0
+    assert [row["shape"] for row in rows_of(tmp_path / "step.json") if row["ms"] > 0] == ["full", "packed"]
+
+
+@pytest.mark.full
 def test_generation_benchmark(tmp_path, tiny_config):
     sizes = ["--prompts", 70, "--decode", 8, "--rows", 2, "--no-9b"]
     run("bench_generate.py", "--config", tiny_config, *sizes, "--stacks", "ours", "stock", "--out", tmp_path)

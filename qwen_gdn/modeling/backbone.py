@@ -19,7 +19,8 @@ from qwen_gdn.modeling.cache import open_cache
 from qwen_gdn.modeling.graphed.engine import release_memory, run_graphed
 from qwen_gdn.modeling.graphed.pool import Layers
 from qwen_gdn.modeling.hooks import is_watched
-from qwen_gdn.modeling.layout import Layout, Spans, allowed, find_spans, real_tokens, sequences_in_mask
+from qwen_gdn.modeling.inputs import check_packed_call, default_positions, marking_positions, read_mask
+from qwen_gdn.modeling.layout import Layout, Spans, find_spans, sequences_in_mask
 from qwen_gdn.modeling.pieces import Repeatable
 from qwen_gdn.modeling.swap import Upstream
 
@@ -80,8 +81,8 @@ class Backbone(Upstream):
                 attention_mask = attention_mask[:, : int(past) + width]  # it may span the whole allocation
             given_mask = attention_mask.cpu()  # one wait for the device serves both padding and packs
 
-        real, ready_mask, padded = _read_mask(given_mask, rows, width, past)
-        marks = _marking_positions(position_ids, width)
+        real, ready_mask, padded = read_mask(given_mask, rows, width, past)
+        marks = marking_positions(position_ids, width)
         if seq_idx is None and cu_seq_lens_q is None and width > 1 and isinstance(given_mask, Tensor) and past == 0:
             seq_idx = sequences_in_mask(given_mask, rows, width)
         if use_cache is None:  # a training step seldom wants one, and would pay for the final states
@@ -94,14 +95,14 @@ class Backbone(Upstream):
         if real is not None or marks is not None or seq_idx is not None or cu_seq_lens_q is not None:
             spans = find_spans(hidden, real, marks, seq_idx, cu_seq_lens_q)
         if spans is not None and spans.packed:
-            _check_packed_call(cache, kwargs.get("output_attentions", config.output_attentions))
+            check_packed_call(cache, kwargs.get("output_attentions", config.output_attentions))
         elif use_cache and cache is None and not recomputes:
             cache = DynamicCache(config=config)
             open_cache(cache, config)
 
         padding: Any = attention_mask if padded else None
         if position_ids is None:
-            position_ids = _default_positions(hidden, past, spans, padding)
+            position_ids = default_positions(hidden, past, spans, padding)
         positions = self._rotary_positions(position_ids, width, attention_mask)
         if spans is None and ready_mask is None and cache is not None and not _collects_outputs():
             output = run_graphed(self, hidden, positions, padding, cache)
@@ -234,46 +235,3 @@ def _restore_collected(spans: Spans, batch: Tensor) -> None:
         states[:] = [None if state is None else spans.restore(state, batch) for state in states]
     if logits := collected.get("router_logits"):
         logits[:] = [spans.scatter(layer, *batch.shape[:2]).flatten(0, 1) for layer in logits]
-
-
-def _read_mask(mask: Any, rows: int, width: int, past: Any) -> tuple[Tensor | None, Any, bool]:
-    """Which new tokens are real, the attention layers' mask if the caller made it, and whether a 2-D mask has pads."""
-    if mask is None:
-        return None, None, False
-    if isinstance(mask, dict):
-        return mask.get("linear_attention"), mask.get("full_attention"), False
-    if mask.ndim == 4:  # padding is what may not attend to itself
-        return allowed(mask[:, 0].expand(rows, width, -1).diagonal(int(past), 1, 2)), mask, False
-    real = real_tokens(mask, rows, width, int(past))
-    if real.all():
-        return None, None, False
-    new = real[:, -width:]
-    return (None if new.all() else new), None, True
-
-
-def _marking_positions(positions: Tensor | None, width: int) -> Tensor | None:
-    """The positions that may mark boundaries. Of four axes, the first counts tokens."""
-    if positions is None or width == 1:
-        return None
-    if positions.ndim != 3:
-        return positions
-    return (positions[0] if positions.shape[0] == 4 else positions)[..., -width:]
-
-
-def _default_positions(hidden: Tensor, past: Any, spans: Spans | None, padding: Any) -> Tensor:
-    """Positions that restart with each packed sequence and do not count padding."""
-    rows, width, _ = hidden.shape
-    if spans is not None and spans.packed:
-        return spans.positions(rows, width)
-    if padding is not None:
-        counts = padding.to(hidden.device, torch.bool).cumsum(1)
-        return (counts[:, -width:] - 1).clamp_min(0)
-    return (torch.arange(width, device=hidden.device) + past)[None]
-
-
-def _check_packed_call(cache: Cache | None, output_attentions: bool) -> None:
-    marks = "The rows are packed (position_ids restart, or seq_idx, cu_seq_lens_q or the mask marks a boundary)"
-    if cache is not None:
-        raise ValueError(f"{marks}, but a cache holds one sequence a row. Pass no cache, or pad instead of packing.")
-    if output_attentions:
-        raise ValueError(f"{marks}, so no T x T attention weights exist. Pad instead of packing to get them.")

@@ -47,39 +47,10 @@ class GatedDeltaNet(Shardable):
     @force_accelerate_hooks(["conv1d", "norm"])  # their weights are read without a call, and may be offloaded
     def forward(self, hidden_states: Tensor, *unnamed: Any, layout: Layout | None = None, **kwargs: Any) -> Tensor:
         if layout is None:
-            layout = _layout_of_lone_call(hidden_states, *unnamed, **kwargs)
-        if "base_layer" in self.conv1d._modules:
-            raise ValueError("An adapter on conv1d would have no effect. Take it out of target_modules, or merge it.")
-        cache, spans = layout.cache, layout.spans
-        rows, width = layout.compacted or hidden_states.shape[:2]
-        gathers = spans is not None and layout.compacted is None
-        inputs = self.project(spans.gather(hidden_states)[None] if spans is not None and gathers else hidden_states)
-        mixer = functools.partial(
-            kernels.gated_delta_mixer,
-            conv_weight=self.conv1d.weight.squeeze(1),
-            A_log=self.A_log,
-            dt_bias=self.dt_bias,
-            norm_weight=self.norm.weight,
-            eps=self.layer_norm_epsilon,
-            key_dim=self.head_k_dim,
+            layout = layout_of_lone_call(hidden_states, *unnamed, **kwargs)
+        return mix(
+            self, self.out_proj, hidden_states, layout, norm_weight=self.norm.weight, eps=self.layer_norm_epsilon
         )
-        cu_seqlens = None if spans is None else spans.cu_seqlens
-        if cache is None:
-            mixed = mixer(*inputs, cu_seqlens=cu_seqlens)[0]
-        else:
-            stored: Any = cache.layers[self.layer_idx]
-            before = stored.read()
-            if before[1] is not None and len(before[1]) != rows:
-                raise ValueError(
-                    f"The cache holds {len(before[1])} rows, but the input has {rows}. Pass a new cache, or fit this "
-                    f"one with batch_repeat_interleave or batch_select_indices."
-                )
-            mixed, states = _advance(mixer, inputs, cu_seqlens, before)
-            if stored.record_past:
-                stored.record(width, functools.partial(_replay, mixer, inputs, spans, width))
-            stored.write(states, width)
-        output = self.out_proj(mixed.flatten(2))
-        return spans.scatter(output.squeeze(0), rows, width) if spans is not None and gathers else output
 
 
 class InterleavedGatedDeltaNet(GatedDeltaNet):
@@ -95,6 +66,41 @@ class InterleavedGatedDeltaNet(GatedDeltaNet):
         b, a = ba.unflatten(-1, (heads, 2 * group)).split(group, dim=-1)
         x = torch.cat([q.flatten(2), k.flatten(2), v.flatten(2)], dim=-1)
         return x, z.reshape(*x.shape[:2], self.num_v_heads, self.head_v_dim), a.flatten(2), b.flatten(2)
+
+
+def mix(layer: Any, out_proj: Callable, hidden: Tensor, layout: Layout, **options: Any) -> Tensor:
+    """The output of a Gated DeltaNet layer. `options` are the mixer's arguments that differ among families."""
+    if "base_layer" in layer.conv1d._modules:
+        raise ValueError("An adapter on conv1d would have no effect. Take it out of target_modules, or merge it.")
+    cache, spans = layout.cache, layout.spans
+    rows, width = layout.compacted or hidden.shape[:2]
+    gathers = spans is not None and layout.compacted is None
+    inputs = layer.project(spans.gather(hidden)[None] if spans is not None and gathers else hidden)
+    mixer = functools.partial(
+        kernels.gated_delta_mixer,
+        conv_weight=layer.conv1d.weight.squeeze(1),
+        A_log=layer.A_log,
+        dt_bias=layer.dt_bias,
+        key_dim=layer.head_k_dim,
+        **options,
+    )
+    cu_seqlens = None if spans is None else spans.cu_seqlens
+    if cache is None:
+        mixed = mixer(*inputs, cu_seqlens=cu_seqlens)[0]
+    else:
+        stored: Any = cache.layers[layer.layer_idx]
+        before = stored.read()
+        if before[1] is not None and len(before[1]) != rows:
+            raise ValueError(
+                f"The cache holds {len(before[1])} rows, but the input has {rows}. Pass a new cache, or fit this "
+                f"one with batch_repeat_interleave or batch_select_indices."
+            )
+        mixed, states = _advance(mixer, inputs, cu_seqlens, before)
+        if stored.record_past:
+            stored.record(width, functools.partial(_replay, mixer, inputs, spans, width))
+        stored.write(states, width)
+    output = out_proj(mixed.flatten(2))
+    return spans.scatter(output.squeeze(0), rows, width) if spans is not None and gathers else output
 
 
 def _advance(mixer: Callable, inputs: Any, cu_seqlens: Tensor | None, before: States) -> tuple[Tensor, States]:
@@ -113,7 +119,7 @@ def _replay(mixer: Callable, inputs: Projections, spans: Spans | None, width: in
     return _advance(mixer, [part[:, stays] for part in inputs], cu_seqlens, before)[1]
 
 
-def _layout_of_lone_call(
+def layout_of_lone_call(
     hidden: Tensor, cache: Cache | None = None, attention_mask: Tensor | None = None, **kwargs: Any
 ) -> Layout:
     """For a layer that is called with upstream's arguments, outside our backbone."""

@@ -82,7 +82,7 @@ def equip_transformers() -> None:
     modeling.causal_conv1d_fn = convolve
 
 
-def apply_liger(fused_loss: bool) -> None:
+def apply_liger(model_type: str, fused_loss: bool) -> None:
     """Gives the stock Qwen3.5 models built from now on Liger's norms, SwiGLU, rotation and one of its two losses."""
-    apply = _find("liger_kernel.transformers", "apply_liger_kernel_to_qwen3_5")
+    apply = _find("liger_kernel.transformers", f"apply_liger_kernel_to_{model_type}")
     apply(cross_entropy=not fused_loss, fused_linear_cross_entropy=fused_loss)

@@ -16,7 +16,17 @@ import transformers
 
 import qwen_gdn
 from qwen_gdn.modeling.graphed import engine, loop, replay
-from tests.modeling.tiny import DEVICE, assert_close, cache_of, error, greedy, image_prompt, make_pair, tokens
+from tests.modeling.tiny import (
+    DEVICE,
+    assert_close,
+    cache_of,
+    error,
+    greedy,
+    image_prompt,
+    make_pair,
+    tokens,
+    video_prompt,
+)
 
 
 @pytest.fixture(autouse=True)
@@ -118,6 +128,13 @@ def test_positions_after_an_image(loops, length):
     ours, stock = make_pair("multimodal")
     prompt = image_prompt()
     prompt |= {name: prompt[name][:, : length + 1] for name in ("input_ids", "mm_token_type_ids")}
+    assert torch.equal(greedy(ours, **prompt), greedy(stock, **prompt))
+    assert loops.call_count == 1
+
+
+def test_positions_after_a_video(loops):
+    ours, stock = make_pair("multimodal")
+    prompt = video_prompt()
     assert torch.equal(greedy(ours, **prompt), greedy(stock, **prompt))
     assert loops.call_count == 1
 

@@ -190,7 +190,7 @@ def test_other_ways_to_generate_match_stock(family, options):
 def test_rejected_drafts_leave_no_trace(family):
     ours, stock = make_pair(family)
     ids = tokens(1, 40).repeat(1, 2)[:, :45]
-    if stock._is_stateful:
+    if getattr(stock, "_is_stateful", False):  # Transformers 5.17 refuses drafts for these models
         with pytest.raises(ValueError, match="stateful"):
             greedy(ours, ids, prompt_lookup_num_tokens=3)
         return

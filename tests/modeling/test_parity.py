@@ -22,9 +22,10 @@ def test_logits_gradients_and_tokens_match_stock(kind):
 
 
 @pytest.mark.parametrize("kind", ["multimodal", "moe_multimodal"])
-def test_an_image_prompt_matches_stock(kind):
+@pytest.mark.parametrize("make_prompt", [tiny.image_prompt, tiny.video_prompt])
+def test_an_image_or_a_video_prompt_matches_stock(kind, make_prompt):
     ours, stock = make_pair(kind)
-    prompt = tiny.image_prompt()
+    prompt = make_prompt()
     got, want = (model(**prompt, labels=prompt["input_ids"]) for model in (ours, stock))
     assert_close(got.logits, want.logits)
     assert_close_gradients(gradients(ours, got.loss), gradients(stock, want.loss))

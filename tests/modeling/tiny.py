@@ -155,6 +155,18 @@ def image_prompt():
     }
 
 
+def video_prompt():
+    """Two frames of 4 x 4 patches, each behind the text of its time stamp."""
+    frame = torch.tensor([[VISION_START, *[IMAGE + 1] * 4, VISION_END]], device=DEVICE)
+    ids = torch.cat([tokens(1, 3), frame, tokens(1, 2), frame, tokens(1, 4)], dim=1)
+    return {
+        "input_ids": ids,
+        "mm_token_type_ids": 2 * (ids == IMAGE + 1).int(),
+        "pixel_values_videos": torch.randn(32, 3 * 2 * 4 * 4).to(DEVICE),
+        "video_grid_thw": torch.tensor([[2, 4, 4]], device=DEVICE),
+    }
+
+
 def error(got, want):
     assert got.shape == want.shape
     return ((got.double() - want.double()).norm() / want.double().norm().clamp_min(1e-30)).item()

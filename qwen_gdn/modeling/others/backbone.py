@@ -9,13 +9,8 @@ from transformers import Cache, StaticCache
 from transformers.utils.output_capturing import _CAN_RECORD_REGISTRY
 
 from qwen_gdn.kernels.dispatch import check_torch
-from qwen_gdn.modeling.backbone import (
-    CACHE_KEYWORD,
-    _check_packed_call,
-    _default_positions,
-    _marking_positions,
-    _read_mask,
-)
+from qwen_gdn.modeling.backbone import CACHE_KEYWORD
+from qwen_gdn.modeling.inputs import check_packed_call, default_positions, marking_positions, read_mask
 from qwen_gdn.modeling.layout import Layout, Spans, find_spans, sequences_in_mask
 from qwen_gdn.modeling.others.cache import open_shared_cache
 from qwen_gdn.modeling.swap import Upstream
@@ -69,8 +64,8 @@ class OtherBackbone(Upstream):
             if width > 1 and past == 0 and (numbers := sequences_in_mask(mask, rows, width)) is not None:
                 seq_idx = numbers if seq_idx is None else seq_idx
                 attention_mask = attention_mask.bool() if mask.ndim == 2 else attention_mask
-        real, _, padded = _read_mask(mask, rows, width, past)
-        marks, spans = (real, _marking_positions(position_ids, width), seq_idx, cu_seq_lens_q), None
+        real, _, padded = read_mask(mask, rows, width, past)
+        marks, spans = (real, marking_positions(position_ids, width), seq_idx, cu_seq_lens_q), None
         if any(mark is not None for mark in marks):
             spans = find_spans(batch, *marks)
 
@@ -81,12 +76,12 @@ class OtherBackbone(Upstream):
                     f"The rows are packed (position_ids restart, or seq_idx, cu_seq_lens_q or the mask marks a "
                     f"boundary), but the sequences would see each other: {obstacle}."
                 )
-            _check_packed_call(cache, False)
+            check_packed_call(cache, False)
             attention_mask, use_cache = self._packed_masks(spans, attention_mask, rows, width), False
         elif padded or real is not None:
             _check_padding(config, mask, real, width)
         if position_ids is None and (packed or padded):
-            position_ids = _default_positions(batch, past, spans, mask if padded else None)
+            position_ids = default_positions(batch, past, spans, mask if padded else None)
         return super().forward(
             input_ids=input_ids,
             attention_mask=attention_mask,
@@ -128,7 +123,7 @@ def packing_obstacle(config: Any) -> str | None:
     return None
 
 
-def _check_padding(config: Any, mask: Any, real: Tensor | None, width: int) -> None:
+def _check_padding(config: Any, mask: Any, real: Any, width: int) -> None:
     """Refuse padding that a stock layer with a window would take for tokens."""
     embeds = bool(getattr(config, "ple_layer_ids", None))
     if not embeds and "sliding_attention" not in config.layer_types:
