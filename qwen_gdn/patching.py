@@ -5,6 +5,7 @@ from pathlib import Path
 from typing import Any, TypeVar
 
 from torch import nn
+from transformers import GenerationMixin
 from transformers.utils import cached_file
 
 from qwen_gdn.modeling import folder
@@ -12,6 +13,7 @@ from qwen_gdn.modeling.backbone import Backbone
 from qwen_gdn.modeling.carried import Carried, collect
 from qwen_gdn.modeling.configs import MODEL_TYPES
 from qwen_gdn.modeling.fronts import WithHead
+from qwen_gdn.modeling.generating import Generating
 from qwen_gdn.modeling.others.backbone import OtherBackbone
 from qwen_gdn.modeling.others.families import FAMILIES, check_layers, register_classes
 from qwen_gdn.modeling.swap import OURS, check_config, swap_modules
@@ -49,6 +51,9 @@ def patch(model: _Model) -> _Model:
     swap_modules(model)
     for module, rest in zip(headed, carried, strict=True):
         vars(module)["_carried"] = rest
+    for module in model.modules():  # the other models keep their stock head
+        if isinstance(module, GenerationMixin) and any(isinstance(part, OtherBackbone) for part in module.modules()):
+            vars(module)["create_masks_for_generate"] = Generating.create_masks_for_generate
     return model
 
 

@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 
 from safetensors import SafetensorError, safe_open
 
-from qwen_gdn.modeling.standalone import make_stub, package_files
+from qwen_gdn.modeling.standalone import package_stub
 
 CONFIG = "config.json"
 WEIGHTS = "model.safetensors"
@@ -100,7 +100,7 @@ def write_entry_points(folder: Path, config: dict[str, Any], standalone: bool = 
     classes = {"AutoModel": "QwenGDNModel", "AutoModelForCausalLM": "QwenGDNForCausalLM"}
     if "text_config" in config:
         classes["AutoModelForImageTextToText"] = "QwenGDNForConditionalGeneration"
-    (folder / STUB_FILE).write_text(make_stub(package_files()) if standalone else STUB, encoding="utf-8")
+    (folder / STUB_FILE).write_text(package_stub() if standalone else STUB, encoding="utf-8")
     write_json(
         folder / CONFIG, {**config, "auto_map": {auto: f"{STUB_MODULE}.{ours}" for auto, ours in classes.items()}}
     )

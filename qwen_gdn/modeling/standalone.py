@@ -4,6 +4,7 @@ Transformers then fetches the package wherever it fetches the stub, at the same 
 whoever is asked to trust the code can read it.
 """
 
+import functools
 from pathlib import Path
 
 from qwen_gdn.modeling import unpacking
@@ -24,7 +25,13 @@ finally:
 """
 
 
-def package_files() -> dict[str, str]:
+@functools.cache
+def package_stub() -> str:
+    """The stub that holds the running package."""
+    return make_stub(_package_files())
+
+
+def _package_files() -> dict[str, str]:
     """The text of each file of the running package, by its path within it."""
     names = sorted(path.relative_to(PACKAGE).as_posix() for path in PACKAGE.rglob("*") if path.suffix in _SUFFIXES)
     if "__init__.py" not in names:
@@ -54,3 +61,7 @@ def is_standalone(stub: Path) -> bool:
 def runs_from_copy() -> bool:
     """Whether this package came out of a standalone checkpoint, for want of an installed one."""
     return PACKAGE.parent.name.startswith(unpacking.COPY_PREFIX)
+
+
+if runs_from_copy():  # read now: the cache that holds the copy may be cleared before a save
+    package_stub()

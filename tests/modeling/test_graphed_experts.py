@@ -79,3 +79,14 @@ def test_what_the_fused_step_cannot_serve_runs_layer_by_layer(steps, monkeypatch
     peft.get_peft_model(ours, peft.LoraConfig(r=4, target_modules=["q_proj"])).eval()
     assert "without a graph: it has adapters" in qwen_gdn.describe(ours)
     assert not steps.called
+
+
+def test_a_callers_router_is_called(steps, monkeypatch):
+    class OwnRouter(torch.nn.Sequential):
+        pass
+
+    ours, stock = make_pair("moe_text")
+    ours.model.layers[0].mlp.gate = OwnRouter(ours.model.layers[0].mlp.gate)
+    check_a_step(ours, stock, monkeypatch)
+    assert "OwnRouter" in qwen_gdn.describe(ours)
+    assert not steps.called

@@ -239,6 +239,16 @@ def test_padding_between_tokens_is_exact_or_refused(family):
     assert_close(got[mask.bool()], stock(ids[mask.bool()][None]).logits[0])
 
 
+@families("olmo_hybrid", "qwen4")
+def test_padding_in_a_piece_of_one_token_is_skipped(family):
+    ours, stock = make_pair(family)
+    ids, mask = tokens(1, 6), torch.tensor([[0, 0, 1, 1, 1, 1]], device=DEVICE)
+    options = {"return_dict_in_generate": True, "output_logits": True}
+    pieces = {"prefill_chunk_size": 1, "cache_implementation": "static", "disable_compile": True}
+    got, want = greedy(ours, ids, 2, attention_mask=mask, **pieces, **options), greedy(stock, ids[:, 2:], 2, **options)
+    assert_close(torch.stack(got.logits), torch.stack(want.logits))
+
+
 def test_padding_that_the_per_layer_embedding_is_not_told_of_is_refused():
     ours = qwen_gdn.patch(make_stock("qwen4_exp"))
     with pytest.raises(ValueError, match=r"per-layer embedding.*more than one token"):
@@ -260,7 +270,7 @@ def pack_marks():
 @packing_families
 @torch.no_grad()
 def test_packed_sequences_equal_their_runs_alone(family):
-    ours, stock = make_pair(family, sliding_window=7)
+    ours, stock = make_pair(family)
     ids = tokens(1, 12)
     want = torch.cat([stock(part).logits for part in ids.split(7, 1)], 1)
     for name, marks in pack_marks()[1].items():

@@ -67,12 +67,15 @@ def main(first, second, other_version, out):
             model, warned = load(auto, name)
             assert greedy(model) == want and not warned, warned
     assert greedy(pickle.loads(pickle.dumps(model))) == want
+    home = Path(sys.modules["qwen_gdn"].__file__).parent
+    home.rename(home.with_name("cleared"))  # a save does not need the modules cache
     model.save_pretrained(out)
+    home.with_name("cleared").rename(home)
 
     model, (warned,) = load(AutoModelForCausalLM, other_version)
     assert "another version of qwen_gdn" in warned and greedy(model) == want
     check_back_ends()
-    print("Imported", Path(sys.modules["qwen_gdn"].__file__).parent)
+    print("Imported", home)
 
 
 if __name__ == "__main__":

@@ -69,7 +69,9 @@ def _terms(weight, x, ns, exists, K: tl.constexpr, BK: tl.constexpr):
     ks = tl.arange(0, BK)
     inside = within(ks, K)[None, :]
     tile = tl.load(weight + (ns[:, None] * K + ks[None, :]), mask=exists[:, None] & inside, other=0.0)
-    return tile.to(tl.float32) * tl.load(x + ks[None, :], mask=inside, other=0.0).to(tl.float32)
+    # Loaded in the tile's own layout: a conversion would put a barrier between one expert's loads and the next's.
+    row = tl.load(x + tl.broadcast_to(ks[None, :], tile.shape), mask=inside, other=0.0)
+    return tile.to(tl.float32) * row.to(tl.float32)
 
 
 @triton.jit

@@ -38,7 +38,7 @@ class Snapshot:
             self.tables += module._modules, module._parameters, module._buffers
             self.tables += module._forward_hooks, module._forward_pre_hooks
         self.adapters = [module for module in self.modules if _is_lora(module)]
-        self.routers: list[Any] = [module for module in self.modules if type(module).__name__.endswith("Router")]
+        self.routers: list[Any] = [module for module in self.modules if _is_router(module)]
         self.reading = self._read()
 
     def _read(self) -> list[Any]:
@@ -71,6 +71,10 @@ class Snapshot:
 def routing_rule(router: Any) -> tuple[int, bool]:
     """How many experts a token takes, and whether their shares are made to sum to 1."""
     return router.top_k, bool(getattr(router, "norm_topk_prob", True))
+
+
+def _is_router(module: nn.Module) -> bool:
+    return type(module).__module__.startswith(_KNOWN) and type(module).__name__.endswith("Router")
 
 
 def _is_lora(module: nn.Module) -> bool:

@@ -101,10 +101,11 @@ class OtherBackbone(Upstream):
             mask = given.get(kind) if isinstance(given, dict) else given
             if mask is None or mask.ndim != 4:
                 mask = place >= place.mT
-                if kind == "sliding_attention":
-                    mask &= place - self.config.sliding_window < place.mT
                 if self.config._attn_implementation == "eager":  # it adds its mask to the scores
                     mask = torch.zeros_like(mask, dtype=self.dtype).masked_fill_(~mask, torch.finfo(self.dtype).min)
+            if kind == "sliding_attention":
+                near = place - self.config.sliding_window < place.mT
+                mask = mask.where(near, torch.finfo(mask.dtype).min) if mask.is_floating_point() else mask & near
             masks[kind] = spans.confine(mask, rows, width)
         return masks
 
