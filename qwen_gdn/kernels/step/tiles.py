@@ -25,7 +25,7 @@ def tiles_for(
     else:  # few outputs need small tiles to fill the card
         most_rows, block, depth_bytes, stages = 16, 16, 512, 6
     roomy = card(device).shared_bytes >= 227 * 1024
-    if not roomy and dtype.itemsize == 4:  # both halves of a tf32x3 product's operands wait in registers there
+    if dtype.itemsize == 4 and (not roomy or (gated and not widens)):  # the split operands of tf32x3 would spill
         depth_bytes //= 2
     return {
         "BM": max(min(padded(rows), most_rows), 16),
@@ -33,5 +33,5 @@ def tiles_for(
         "BK": max(min(depth_bytes // dtype.itemsize, padded(width)), 16),
         "STAGES": stages if roomy else 3,
         "num_warps": 4,
-        **({} if roomy else {"maxnreg": 255}),  # left alone, ptxas may stop at 48 registers and spill
+        **({"maxnreg": 255} if block < 64 and not roomy else {}),  # left alone, ptxas may stop at 40 and spill
     }
