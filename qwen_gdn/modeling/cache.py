@@ -106,6 +106,15 @@ class StateLayer(LinearAttentionLayer):
             self.write((change(conv), change(state)), 0)
 
 
+def check_rows(states: States, rows: int) -> None:
+    """Refuse the states of a batch of another size."""
+    if states[1] is not None and len(states[1]) != rows:
+        raise ValueError(
+            f"The cache holds {len(states[1])} rows, but the input has {rows}. Pass a new cache, or fit this "
+            f"one with batch_repeat_interleave or batch_select_indices."
+        )
+
+
 def open_cache(cache: Any, config: Any) -> None:
     """Make `cache` ready for the model of `config`, in place. Whatever it holds is kept."""
     layers, first = getattr(cache, "layers", ()), config.layer_types.index("linear_attention")

@@ -11,7 +11,7 @@ from transformers import Cache
 from transformers.integrations.accelerate import force_accelerate_hooks
 
 from qwen_gdn import kernels
-from qwen_gdn.modeling.cache import States, adopt
+from qwen_gdn.modeling.cache import States, adopt, check_rows
 from qwen_gdn.modeling.hooks import is_bare
 from qwen_gdn.modeling.layout import Layout, Spans, find_spans
 from qwen_gdn.modeling.projections import project
@@ -90,11 +90,7 @@ def mix(layer: Any, out_proj: Callable, hidden: Tensor, layout: Layout, **option
     else:
         stored: Any = cache.layers[layer.layer_idx]
         before = stored.read()
-        if before[1] is not None and len(before[1]) != rows:
-            raise ValueError(
-                f"The cache holds {len(before[1])} rows, but the input has {rows}. Pass a new cache, or fit this "
-                f"one with batch_repeat_interleave or batch_select_indices."
-            )
+        check_rows(before, rows)
         mixed, states = _advance(mixer, inputs, cu_seqlens, before)
         if stored.record_past:
             stored.record(width, functools.partial(_replay, mixer, inputs, spans, width))

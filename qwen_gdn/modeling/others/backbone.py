@@ -10,6 +10,7 @@ from transformers.utils.output_capturing import _CAN_RECORD_REGISTRY
 
 from qwen_gdn.kernels.dispatch import check_torch
 from qwen_gdn.modeling.backbone import CACHE_KEYWORD
+from qwen_gdn.modeling.cache import check_rows
 from qwen_gdn.modeling.inputs import check_packed_call, default_positions, marking_positions, read_mask
 from qwen_gdn.modeling.layout import Layout, Spans, find_spans, sequences_in_mask
 from qwen_gdn.modeling.others.cache import open_shared_cache
@@ -55,6 +56,8 @@ class OtherBackbone(Upstream):
         check_torch(batch.device)
         if cache is not None:
             open_shared_cache(cache, config)
+            stored: Any = cache.layers[config.layer_types.index("linear_attention")]
+            check_rows(stored.read(), rows)  # stock code may read the cache before any layer of ours
 
         mask, past = attention_mask, 0
         if isinstance(mask, Tensor):
