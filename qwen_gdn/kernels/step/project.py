@@ -158,7 +158,7 @@ def _launch(
     sizes = [len(weight) for weight in weights[: 1 if gated else None]]
     tiles = tiles_for(x.device, weights[0].dtype, rows, sum(sizes), width, gated)
     if convolution and rows == 1 and tiles["num_warps"] == 2:
-        tiles["maxnreg"] = 168  # left alone, ptxas takes 210, and fewer programs fit on an SM
+        tiles.setdefault("maxnreg", 168)  # left alone, ptxas takes 210, and fewer programs fit on an SM
     release = (_RELEASE_OF_ONE_ROW if rows == 1 else _RELEASE_OF_ROWS)[epilogue]
     launch(
         _project, cdiv(rows, tiles["BM"]) * sum(cdiv(size, tiles["BN"]) for size in sizes),
