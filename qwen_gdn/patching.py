@@ -9,7 +9,7 @@ from transformers import GenerationMixin
 from transformers.utils import cached_file
 
 from qwen_gdn.modeling import folder
-from qwen_gdn.modeling.backbone import Backbone
+from qwen_gdn.modeling.backbone import TextModel
 from qwen_gdn.modeling.carried import Carried, collect
 from qwen_gdn.modeling.configs import MODEL_TYPES
 from qwen_gdn.modeling.fronts import WithHead
@@ -32,7 +32,7 @@ def patch(model: _Model) -> _Model:
     if not isinstance(model, nn.Module):
         raise TypeError(f"patch takes a loaded model, not a {type(model).__name__}. To load one, use from_pretrained.")
     register_classes(model)
-    backbones = tuple(stock for stock, ours in OURS.items() if issubclass(ours, (Backbone, OtherBackbone)))
+    backbones = tuple(stock for stock, ours in OURS.items() if issubclass(ours, TextModel))
     found: list[Any] = [module for module in model.modules() if isinstance(module, backbones)]
     if not found:
         known = (*MODEL_TYPES, *(family.model_type for family in FAMILIES))

@@ -19,7 +19,14 @@ from qwen_gdn.modeling.cache import open_cache
 from qwen_gdn.modeling.graphed.engine import release_memory, run_graphed
 from qwen_gdn.modeling.graphed.pool import Layers
 from qwen_gdn.modeling.hooks import is_watched
-from qwen_gdn.modeling.inputs import check_packed_call, default_positions, marking_positions, read_mask
+from qwen_gdn.modeling.inputs import (
+    check_call,
+    check_packed_call,
+    check_size,
+    default_positions,
+    marking_positions,
+    read_mask,
+)
 from qwen_gdn.modeling.layout import Layout, Spans, find_spans, sequences_in_mask
 from qwen_gdn.modeling.pieces import Repeatable
 from qwen_gdn.modeling.swap import Upstream
@@ -31,16 +38,20 @@ PIECE_TOKENS = 32768  # the most that pass through the layers at once, without g
 _SHORTEST_PIECE = 1024
 
 
-class Backbone(Upstream):
-    """Embedding, decoder layers and final norm."""
-
-    output_class: Any = BaseModelOutputWithPast
-    rotary_axes = 3  # time, height and width; 0 for plain [B, T] positions
+class TextModel(Upstream):
+    """Goes in front of a stock text model, and keeps its hidden states and other optional outputs."""
 
     def __init_subclass__(cls, **kwargs: Any) -> None:
         super().__init_subclass__(**kwargs)
         # Upstream does this in __init__, which a module that is given its class afterwards never runs.
         _CAN_RECORD_REGISTRY.update({str(cls): getattr(cls, "_can_record_outputs", None)})
+
+
+class Backbone(TextModel):
+    """Embedding, decoder layers and final norm."""
+
+    output_class: Any = BaseModelOutputWithPast
+    rotary_axes = 3  # time, height and width; 0 for plain [B, T] positions
 
     @capture_outputs
     def forward(
@@ -56,19 +67,15 @@ class Backbone(Upstream):
         cu_seq_lens_q: Tensor | None = None,
         **kwargs: Any,
     ) -> BaseModelOutputWithPast:
-        if (input_ids is None) == (inputs_embeds is None):
-            raise ValueError("Pass exactly one of input_ids and inputs_embeds.")
         config = self.config
-        if kwargs.get("is_causal", getattr(config, "is_causal", None)) is False:
-            raise ValueError("is_causal=False is not supported: Gated DeltaNet layers only look back. Leave it unset.")
+        check_call(config, input_ids, inputs_embeds, kwargs)
         # They follow from cu_seq_lens_q.
         longest, *_ = [kwargs.pop(name, None) for name in ("max_length_q", "max_length_k", "cu_seq_lens_k")]
         if input_ids is not None:
             check_torch(input_ids.device)
         hidden = self.embed_tokens(input_ids) if inputs_embeds is None else inputs_embeds
         rows, width, _ = hidden.shape
-        if not rows or not width:
-            raise ValueError(f"The input has {rows} rows of {width} tokens. Pass at least one token.")
+        check_size(rows, width)
 
         cache = past_key_values if cache is None else cache
         recomputes = self.gradient_checkpointing and self.training and torch.is_grad_enabled()

@@ -1,4 +1,4 @@
-"""What a text model's forward makes of its mask and its positions."""
+"""What a text model's forward makes of its inputs, its mask and its positions."""
 
 from typing import Any
 
@@ -7,6 +7,18 @@ from torch import Tensor
 from transformers import Cache
 
 from qwen_gdn.modeling.layout import Spans, allowed, real_tokens
+
+
+def check_call(config: Any, input_ids: Tensor | None, inputs_embeds: Tensor | None, kwargs: dict[str, Any]) -> None:
+    if (input_ids is None) == (inputs_embeds is None):
+        raise ValueError("Pass exactly one of input_ids and inputs_embeds.")
+    if kwargs.get("is_causal", getattr(config, "is_causal", None)) is False:
+        raise ValueError("is_causal=False is not supported: Gated DeltaNet layers only look back. Leave it unset.")
+
+
+def check_size(rows: int, width: int) -> None:
+    if not rows or not width:
+        raise ValueError(f"The input has {rows} rows of {width} tokens. Pass at least one token.")
 
 
 def read_mask(mask: Any, rows: int, width: int, past: Any) -> tuple[Tensor | None, Any, bool]:

@@ -79,19 +79,10 @@ def make_config(family, **changes):
 
 
 def build(config, auto=transformers.AutoModelForCausalLM):
-    """Its states fade slowly, so that a lost or leaked one shows, and none of its norms is the identity."""
-    with torch.random.fork_rng(), torch.no_grad():
-        torch.manual_seed(1)
-        model = auto.from_config(config)
-        for name, parameter in model.named_parameters():
-            if name.endswith("A_log"):
-                parameter.normal_(-3, 0.3)
-            elif name.endswith("conv1d.weight"):
-                parameter.normal_(0, 0.5)
-            elif "norm" in name or name.endswith("dt_bias"):
-                parameter.add_(0.2 * torch.randn_like(parameter))
+    with torch.random.fork_rng():
+        model = tiny.build(config, auto)
     model.generation_config.eos_token_id = None
-    return model.to(DEVICE).eval()
+    return model
 
 
 def make_stock(family, **changes):

@@ -80,9 +80,13 @@ def front_class(kind):
 
 
 def make_stock(kind="text", tied=False, **changes):
+    return build(make_config(kind, tied, **changes), auto_class(kind))
+
+
+def build(config, auto):
     """Its states fade slowly, so that a lost or leaked one shows, and none of its norms is the identity."""
     torch.manual_seed(1)
-    model = auto_class(kind).from_config(make_config(kind, tied, **changes))
+    model = auto.from_config(config)
     with torch.no_grad():
         for name, parameter in model.named_parameters():
             if name.endswith("A_log"):

@@ -6,27 +6,27 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 from transformers import Cache, StaticCache
-from transformers.utils.output_capturing import _CAN_RECORD_REGISTRY
 
 from qwen_gdn.kernels.dispatch import check_torch
-from qwen_gdn.modeling.backbone import CACHE_KEYWORD
+from qwen_gdn.modeling.backbone import CACHE_KEYWORD, TextModel
 from qwen_gdn.modeling.cache import check_rows
-from qwen_gdn.modeling.inputs import check_packed_call, default_positions, marking_positions, read_mask
+from qwen_gdn.modeling.inputs import (
+    check_call,
+    check_packed_call,
+    check_size,
+    default_positions,
+    marking_positions,
+    read_mask,
+)
 from qwen_gdn.modeling.layout import Layout, Spans, find_spans, sequences_in_mask
 from qwen_gdn.modeling.others.cache import open_shared_cache
-from qwen_gdn.modeling.swap import Upstream
 
 _MASKED_LAYERS = {"full_attention", "sliding_attention"}  # a mask alone says what their tokens see
 _MASKED_IMPLEMENTATIONS = ("sdpa", "eager")
 
 
-class OtherBackbone(Upstream):
+class OtherBackbone(TextModel):
     """Tells the Gated DeltaNet layers where the sequences lie, and masks the stock attention layers to match."""
-
-    def __init_subclass__(cls, **kwargs: Any) -> None:
-        super().__init_subclass__(**kwargs)
-        # Upstream does this in __init__, which a module that is given its class afterwards never runs.
-        _CAN_RECORD_REGISTRY.update({str(cls): getattr(cls, "_can_record_outputs", None)})
 
     def forward(
         self,
@@ -42,17 +42,13 @@ class OtherBackbone(Upstream):
         cu_seq_lens_q: Tensor | None = None,
         **kwargs: Any,
     ) -> Any:
-        if (input_ids is None) == (inputs_embeds is None):
-            raise ValueError("Pass exactly one of input_ids and inputs_embeds.")
         config, cache = self.config, past_key_values if cache is None else cache
-        if kwargs.get("is_causal", getattr(config, "is_causal", None)) is False:
-            raise ValueError("is_causal=False is not supported: Gated DeltaNet layers only look back. Leave it unset.")
+        check_call(config, input_ids, inputs_embeds, kwargs)
         for name in ("max_length_q", "max_length_k", "cu_seq_lens_k"):  # they follow from cu_seq_lens_q
             kwargs.pop(name, None)
         batch: Any = inputs_embeds if input_ids is None else input_ids[..., None]  # for its shape and device
         rows, width, _ = batch.shape
-        if not rows or not width:
-            raise ValueError(f"The input has {rows} rows of {width} tokens. Pass at least one token.")
+        check_size(rows, width)
         check_torch(batch.device)
         if cache is not None:
             open_shared_cache(cache, config)
