@@ -78,8 +78,9 @@ def equip_transformers() -> None:
     def convolve(x: Tensor, weight: Tensor, bias: Tensor | None = None, activation: Any = None, **_: Any) -> Tensor:
         return torch.transpose(_convolve(x.mT, weight, bias=bias, activation=activation), 1, 2)
 
-    modeling: Any = importlib.import_module("transformers.models.qwen3_5.modeling_qwen3_5")
-    modeling.causal_conv1d_fn = convolve
+    for family in ("qwen3_5", "qwen3_5_moe"):
+        modeling: Any = importlib.import_module(f"transformers.models.{family}.modeling_{family}")
+        modeling.causal_conv1d_fn = convolve
 
 
 def apply_liger(model_type: str, fused_loss: bool) -> None:
