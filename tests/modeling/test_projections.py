@@ -1,10 +1,14 @@
 """Projections that share a backward pass, against the same layers called one by one."""
 
+from unittest import mock
+
 import pytest
 import torch
 from torch import nn
 
+from qwen_gdn.modeling import projections
 from qwen_gdn.modeling.projections import project
+from tests.modeling import tiny
 from tests.modeling.tiny import DEVICE, assert_close
 
 
@@ -52,3 +56,10 @@ def test_anything_but_plain_products_is_called_as_modules(change):
         outputs = project(x, *layers)
         assert all(torch.equal(output, layer(x)) for output, layer in zip(outputs, layers, strict=True))
     assert not is_shared(outputs)
+
+
+def test_a_models_layers_share_their_projections_backward():
+    ids = tiny.tokens(1, 5)
+    with mock.patch.object(projections._Projections, "apply", wraps=projections._Projections.apply) as shared:
+        tiny.make_ours().train()(ids, labels=ids)
+    assert [len(call.args) - 1 for call in shared.call_args_list] == [4, 2, 3, 2, 4, 2]  # each mixer, then its MLP
