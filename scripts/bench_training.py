@@ -2,11 +2,12 @@
 
     python scripts/bench_training.py                    # the 0.8B shape; run warm_peers.py --tables model before
     python scripts/bench_training.py --config scripts/harness/Qwen3.5-4B.json --jobs full packed lora
-    python scripts/bench_training.py --config scripts/harness/Qwen3.5-35B-A3B-8-layers.json --jobs full packed
+    python scripts/bench_training.py --config scripts/harness/Qwen3.5-35B-A3B-8-layers.json
     python scripts/bench_training.py --peers --kernels  # ours alone, with the time of each kernel
 
-Both peer stacks are stock Transformers with FLA, FlashQLA and Liger: "liger" without Liger's fused loss, "liger-fused"
-with it. A step is forward and backward, without an optimizer, timed back to back; peak memory includes the weights.
+The peer stacks are stock Transformers with FLA, FlashQLA and Liger: "liger" without Liger's fused loss, "liger-fused"
+with it. In a mixture both take Liger's experts, and "liger-grouped" is "liger" with Transformers' `grouped_mm` instead.
+A step is forward and backward, without an optimizer, timed back to back; peak memory includes the weights.
 LoRA has PEFT's fp32 adapters under autocast, as in Trainer.
 
 Each job is first run on four layers, and its gradients are compared with those of the fp32 stock model, which takes
@@ -17,7 +18,6 @@ so that is compared with our own pass in pieces. Needs an 80 GB card. Writes ste
 import argparse
 import contextlib
 import functools
-import gc
 import math
 import multiprocessing
 import random
@@ -34,9 +34,10 @@ from harness import models, peers
 from harness.backend import forbid_fallback
 from harness.contest import OURS, PEER_LIMIT
 from harness.measure import DEVICE, ON_GPU, eager_ms, kernel_times, relative_error, seconds
+from harness.models import release
 from harness.report import Report, cell, make_parser, ratio, summarize, table
 
-PEERS = ("liger", "liger-fused")
+PEERS = ("liger", "liger-fused", "liger-grouped")
 JOBS = ("full", "packed", "lora", "long")
 LIMIT, PEERS_LIMIT = 1.5, 4.0  # times stock's own error; the peers' only tells a wrong call
 SAMPLE_LENGTHS = (30, 2000)
@@ -102,18 +103,13 @@ def step(model: Any, job: str, batch: dict[str, Any], trained: list[Tensor]) -> 
 
 
 def gradients(model: Any) -> dict[str, Tensor]:
-    """Those of the first layer, which have passed through all the others, and a slice of the head's."""
+    """Those of the first layer, which have passed through all the others, and of the head. Large ones are sliced."""
     grads = {name: parameter.grad for name, parameter in model.named_parameters() if parameter.requires_grad}
-    found = {"first layer": torch.cat([grads[name].flatten() for name in sorted(grads) if "layers.0." in name])}
+    first = [grads[name][:: 16 if ".experts." in name else 1] for name in sorted(grads) if "layers.0." in name]
+    found = {"first layer": torch.cat([grad.flatten() for grad in first])}
     if model.lm_head.weight.requires_grad:
-        found["head"] = model.lm_head.weight.grad[::16]
+        found["head"] = model.lm_head.weight.grad[::16].contiguous()
     return {name: grad.float() for name, grad in found.items()}
-
-
-def release() -> None:
-    gc.collect()
-    if ON_GPU:
-        torch.cuda.empty_cache()
 
 
 # Each of the next three functions runs in the process of its stack.
@@ -125,12 +121,13 @@ def start(stack: str, args: argparse.Namespace) -> None:
     forbid_fallback()
     if stack in PEERS:
         peers.equip_transformers()
-        peers.apply_liger(models.read_config(args.config)["model_type"], fused_loss=stack == "liger-fused")
+        model_type = models.read_config(args.config)["model_type"]
+        peers.apply_liger(model_type, fused_loss=stack == "liger-fused", swiglu=stack != "liger-grouped")
     else:
         models.hide_peers()
     vocabulary = min(models.read_config(args.config)["text_config"]["vocab_size"], 2**15)
     for job in (job for job in ("full", "lora") if job in args.jobs):
-        model = build(stack, job, args, **first_layers(args), vocab_size=vocabulary, eos_token_id=None)
+        model = build(stack, job, args, **models.one_layer_of_each_kind(vocabulary))
         loss_of(model, job, make_batch(model, job, args)).backward()
         del model
     release()
@@ -140,6 +137,8 @@ def write_truth(job: str, args: argparse.Namespace, truth: Path) -> None:
     """The right gradients, and the errors that ours and the peers may have."""
 
     def by_sequence(model: Any) -> dict[str, Tensor]:
+        if models.has_experts(args.config):  # in fp32, their weights and gradients leave little room
+            model.gradient_checkpointing_enable({"use_reentrant": False})
         lengths = lengths_of(job, args)
         for sample in models.random_tokens(model, 1, sum(lengths)).split(lengths, 1):
             batch = {"input_ids": sample, "labels": sample, "num_items_in_batch": sum(lengths) - len(lengths)}
@@ -222,7 +221,7 @@ def step_table(report: Report, args: argparse.Namespace) -> str:
         errors = (report.get("errors", stack=OURS, shape=job) or {"": None}).values()
         figures = [cell(pair, "{:,.1f}") for pair in zip(times, peaks, strict=True)]
         lines.append([labels[job], *figures, cell([gain], "{:.2f}x"), cell(errors, "{:.1e}")])
-    header = ["", *stacks, "Speed-up over the faster peer", "Our gradients' error: first layer / head"]
+    header = ["", *stacks, "Speed-up over the fastest peer", "Our gradients' error: first layer / head"]
     return table(f"Forward and backward of the shape of {args.config.stem}, ms / peak GiB:", header, lines)
 
 
@@ -239,13 +238,15 @@ def kernel_table(report: Report, job: str) -> str:
 def main() -> None:
     parser = make_parser(__doc__)
     models.add_config_option(parser)
-    parser.add_argument("--jobs", nargs="+", choices=JOBS, default=JOBS)
-    parser.add_argument("--peers", nargs="*", choices=PEERS, default=PEERS, help="name none to run ours alone")
+    parser.add_argument("--jobs", nargs="+", choices=JOBS, help="default: all, or for a mixture full and packed")
+    parser.add_argument("--peers", nargs="*", choices=PEERS, help="name none to run ours alone")
     parser.add_argument("--peer-jobs", nargs="+", choices=JOBS, default=JOBS, help="those that the peers run too")
     parser.add_argument("--batch", nargs=2, type=int, default=models.TRAINING_BATCH, metavar=("ROWS", "TOKENS"))
     parser.add_argument("--long", type=int, default=131072, help="the tokens of the long sequence")
     parser.add_argument("--kernels", action="store_true", help="also print the time of each of our kernels")
     args = parser.parse_args()
+    jobs, stacks = (JOBS[:2], PEERS) if models.has_experts(args.config) else (JOBS, PEERS[:2])
+    args.jobs, args.peers = args.jobs or jobs, stacks if args.peers is None else args.peers
 
     report, spawn = Report("step", args.out), multiprocessing.get_context("spawn")
     with contextlib.ExitStack() as scope:

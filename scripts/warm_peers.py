@@ -1,7 +1,8 @@
 """Compiles and tunes the peers' kernels for the benchmarks, on every core. Run it once per machine.
 
-    python scripts/warm_peers.py                     # for all three tables
+    python scripts/warm_peers.py                     # for all the tables
     python scripts/warm_peers.py --tables rule --heads 16/16
+    python scripts/warm_peers.py --tables model experts --config scripts/harness/Qwen3.5-35B-A3B-8-layers.json
     python scripts/warm_peers.py --stages compile    # the GPU may be busy meanwhile
     python scripts/warm_peers.py --stages tune       # the GPU should be idle: FLA picks its kernels by timing them
 
@@ -12,6 +13,7 @@ and ~/.tilelang, and stays valid on a like machine if it is unpacked at the same
 
 import argparse
 import functools
+import math
 import multiprocessing
 import os
 import time
@@ -26,9 +28,10 @@ import torch
 from harness import models, peers
 from harness.cases import EVEN_TOKENS, HEADS, MEMORY_TOKENS, TOKENS, Case, Op, Shape, grid, mixer_case, rule_case
 from harness.deferred import defer_tilelang, defer_triton
+from harness.measure import DEVICE
 from harness.report import summarize
 
-TABLES = ("rule", "mixer", "model")
+TABLES = ("rule", "mixer", "model", "experts")
 STAGES = ("compile", "tune")
 TUNING_TOKENS = "1x8192"  # FLA tunes on the first length that it meets, so that is a middling one
 START = time.perf_counter()
@@ -47,14 +50,29 @@ def call_op(make_case: Callable[[Shape], Case], shape: Shape, op: Op) -> None:
 
 
 def call_model(config: Path) -> None:
-    """One layer of each kind and a small vocabulary need the same kernels as the whole model."""
     peers.equip_transformers()
-    layers = ["linear_attention", "full_attention"]
-    cut = {"num_hidden_layers": len(layers), "layer_types": layers, "vocab_size": 1024, "eos_token_id": None}
+    cut = models.one_layer_of_each_kind(vocabulary=1024)
     model = models.random_model(models.read_config(config)["text_config"] | cut, ours=False)
     models.train_step(model, models.random_tokens(model, *models.TRAINING_BATCH))
     for length in models.PROMPTS:
         models.generate(model, models.random_tokens(model, 1, length), 3)
+
+
+def experts_workload(config: Path) -> Callable[[], None]:
+    """Liger's experts in a training step. Their routing sizes their buffers, so it is compiled now, never skipped."""
+    text, tokens = models.read_config(config)["text_config"], math.prod(models.TRAINING_BATCH)
+    experts, hidden, inner = text["num_experts"], text["hidden_size"], text["moe_intermediate_size"]
+    chosen = torch.rand(tokens, experts, device=DEVICE).topk(text["num_experts_per_tok"]).indices.int()
+    peers.liger_routing(chosen, experts)
+
+    def call() -> None:
+        x, gate_up, down, shares = (
+            torch.randn(size, device=DEVICE, dtype=torch.bfloat16).mul_(0.02).requires_grad_()
+            for size in [(tokens, hidden), (experts, 2 * inner, hidden), (experts, hidden, inner), chosen.shape]
+        )
+        peers.liger_experts(x, gate_up, down, chosen, shares).backward(torch.randn_like(x))
+
+    return call
 
 
 def list_workloads(tables: list[str], heads: list[str], config: Path) -> Workloads:
@@ -70,6 +88,8 @@ def list_workloads(tables: list[str], heads: list[str], config: Path) -> Workloa
             workloads[f"{op.__name__} {shape}"] = functools.partial(call_op, make_case, shape, op)
     if "model" in tables:
         workloads["model"] = functools.partial(call_model, config)
+    if "experts" in tables and models.has_experts(config):
+        workloads["experts"] = experts_workload(config)
     return workloads
 
 

@@ -8,6 +8,7 @@ Qwen3.5-35B-A3B-8-layers.json is that of Qwen3.5-35B-A3B, as copied in ai-dynamo
 """
 
 import argparse
+import gc
 import json
 import sys
 from pathlib import Path
@@ -16,7 +17,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from harness.measure import DEVICE
+from harness.measure import DEVICE, ON_GPU
 
 RELEASED_CONFIG = Path(__file__).with_name("Qwen3.5-0.8B.json")
 PROMPTS = (512, 8192)
@@ -37,6 +38,23 @@ def read_config(path: Path = RELEASED_CONFIG) -> dict[str, Any]:
     return json.loads(path.read_text(encoding="utf-8"))
 
 
+def has_experts(path: Path) -> bool:
+    return "num_experts" in read_config(path)["text_config"]
+
+
+def one_layer_of_each_kind(vocabulary: int) -> dict[str, Any]:
+    """Changes to a text config that leave a small model with the kernels of the whole."""
+    layers = ["linear_attention", "full_attention"]
+    return {"num_hidden_layers": len(layers), "layer_types": layers, "vocab_size": vocabulary, "eos_token_id": None}
+
+
+def release() -> None:
+    """Leaves the memory that this process no longer uses to the others on the card."""
+    gc.collect()
+    if ON_GPU:
+        torch.cuda.empty_cache()
+
+
 def draw(name: str, size: tuple[int, ...], generator: torch.Generator) -> Tensor:
     """Random fp32 values for a checkpoint's tensor. A state lasts from a few tokens to a thousand, by head."""
     noise = torch.randn(size, generator=generator, device=DEVICE)
@@ -45,7 +63,7 @@ def draw(name: str, size: tuple[int, ...], generator: torch.Generator) -> Tensor
     if name.endswith("conv1d.weight"):
         return noise / 2
     if len(size) > 1:
-        return noise * 0.02
+        return noise.mul_(0.02)
     scales_by_weight = name.endswith("linear_attn.norm.weight") or ("visual" in name and name.endswith("weight"))
     return noise / 10 + float(scales_by_weight)  # the other norms scale by 1 + weight
 
@@ -65,6 +83,7 @@ def random_model(text_config: dict[str, Any], ours: bool) -> Any:
     with torch.no_grad():
         for name, parameter in sorted(model.named_parameters()):
             parameter.copy_(draw(name, tuple(parameter.shape), generator))
+    release()
     return model
 
 

@@ -20,6 +20,7 @@ def pin_caches() -> None:
     """
     home = Path.home() / ".triton"
     os.environ.setdefault("TRITON_CACHE_DIR", str(home / "cache"))
+    os.environ.setdefault("TRITON_CACHE_AUTOTUNING", "1")  # Liger would tune its experts again in every process
     os.environ.setdefault("TORCHINDUCTOR_CACHE_DIR", str(home / "inductor"))
     os.environ.setdefault("TORCHINDUCTOR_COMPILE_THREADS", "1")  # a pool is slower to start than its two kernels
 
@@ -75,15 +76,28 @@ def equip_transformers() -> None:
     _find("flash_qla", "chunk_gated_delta_rule")
     _find("fla.ops.gated_delta_rule", "chunk_gated_delta_rule")
 
-    def convolve(x: Tensor, weight: Tensor, bias: Tensor | None = None, activation: Any = None, **_: Any) -> Tensor:
-        return torch.transpose(_convolve(x.mT, weight, bias=bias, activation=activation), 1, 2)
+    def convolve(x: Tensor, weight: Tensor, bias: Tensor | None = None, activation: Any = None, **marks: Any) -> Tensor:
+        options = {"bias": bias, "activation": activation, "cu_seqlens": marks.get("cu_seq_lens_q")}
+        return torch.transpose(_convolve(x.mT, weight, **options), 1, 2)
 
     for family in ("qwen3_5", "qwen3_5_moe"):
         modeling: Any = importlib.import_module(f"transformers.models.{family}.modeling_{family}")
         modeling.causal_conv1d_fn = convolve
 
 
-def apply_liger(model_type: str, fused_loss: bool) -> None:
-    """Gives the stock Qwen3.5 models built from now on Liger's norms, SwiGLU, rotation and one of its two losses."""
+def apply_liger(model_type: str, fused_loss: bool, swiglu: bool = True) -> None:
+    """Gives the stock Qwen3.5 models built from now on Liger's norms, SwiGLU, rotation and one of its two losses.
+
+    In a mixture, its SwiGLU replaces the routed experts, and with them Transformers' `grouped_mm`.
+    """
     apply = _find("liger_kernel.transformers", f"apply_liger_kernel_to_{model_type}")
-    apply(cross_entropy=not fused_loss, fused_linear_cross_entropy=fused_loss)
+    apply(cross_entropy=not fused_loss, fused_linear_cross_entropy=fused_loss, swiglu=swiglu)
+
+
+def liger_routing(chosen: Tensor, experts: int) -> None:
+    """Runs the kernels that sort [tokens, choices] for Liger's experts."""
+    _find("liger_kernel.ops.fused_moe", "compute_routing_metadata")(chosen, experts)
+
+
+def liger_experts(x: Tensor, gate_up: Tensor, down: Tensor, chosen: Tensor, shares: Tensor) -> Tensor:
+    return _find("liger_kernel.ops.fused_moe", "LigerFusedMoEFunction").apply(x, gate_up, down, chosen, shares)
