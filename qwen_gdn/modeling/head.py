@@ -43,7 +43,10 @@ def _checked(return_logits: Any) -> bool | None:
 
 
 def _forward_of(cls: Any, upstream: Callable) -> Callable:
-    place = list(inspect.signature(upstream).parameters).index("labels") - 1
+    # Each `generate` asks for the signature several times. On the forward itself, wrappers would copy it with `self`.
+    signed: Any = functools.update_wrapper(functools.partial(upstream), upstream, updated=())
+    signed.__signature__ = inspect.signature(upstream)
+    place = list(signed.__signature__.parameters).index("labels") - 1
 
     def forward(self: Any, *args: Any, return_logits: bool | None = None, **kwargs: Any) -> Any:
         labels = args[place] if len(args) > place else kwargs.get("labels")
@@ -55,7 +58,7 @@ def _forward_of(cls: Any, upstream: Callable) -> Callable:
                 return upstream(_Fusing(self, labels, kwargs, return_logits is None), *args, **kwargs)
         return super(cls, self).forward(*args, **kwargs)
 
-    return functools.update_wrapper(forward, upstream, updated=())
+    return functools.update_wrapper(forward, signed, updated=())
 
 
 def _is_linear(head: Any) -> bool:
