@@ -44,9 +44,14 @@ class Attention(Mixin):
         if layout is None:
             return super().forward(hidden_states, position_embeddings, attention_mask, *unnamed, **kwargs)
         shape, spans = hidden_states.shape[:2], layout.spans
-        query, key, value = project(hidden_states, self.q_proj, self.k_proj, self.v_proj)
-        query, gate = query.view(*shape, -1, 2 * self.head_dim).chunk(2, dim=-1)
-        query = _norm_rotate(self.q_norm, query, *position_embeddings)
+        if layout.last_only:
+            last, cos, sin = (part[:, -1:].contiguous() for part in (hidden_states, *position_embeddings))
+            query, key, value = self.q_proj(last), self.k_proj(hidden_states), self.v_proj(hidden_states)
+        else:
+            cos, sin = position_embeddings
+            query, key, value = project(hidden_states, self.q_proj, self.k_proj, self.v_proj)
+        query, gate = query.view(*query.shape[:2], -1, 2 * self.head_dim).chunk(2, dim=-1)
+        query = _norm_rotate(self.q_norm, query, cos, sin)
         key = _norm_rotate(self.k_norm, key.view(*shape, -1, self.head_dim), *position_embeddings)
         value = value.view(*shape, -1, self.head_dim)
         if query.dtype != value.dtype or key.dtype != value.dtype:  # an unfused rotation is in fp32 under autocast

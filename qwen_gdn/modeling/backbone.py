@@ -3,6 +3,8 @@
 import contextlib
 import inspect
 import itertools
+from collections.abc import Iterator
+from contextvars import ContextVar
 from typing import Any, cast
 
 import torch
@@ -18,6 +20,7 @@ from qwen_gdn.modeling.attention import has_flash, rotation
 from qwen_gdn.modeling.cache import open_cache
 from qwen_gdn.modeling.graphed.engine import release_memory, run_graphed
 from qwen_gdn.modeling.graphed.pool import Layers
+from qwen_gdn.modeling.graphed.survey import Snapshot
 from qwen_gdn.modeling.hooks import is_watched
 from qwen_gdn.modeling.inputs import (
     check_call,
@@ -36,6 +39,17 @@ CACHE_KEYWORD = "cache" if "cache" in inspect.signature(create_causal_mask).para
 
 PIECE_TOKENS = 32768  # the most that pass through the layers at once, without gradients
 _SHORTEST_PIECE = 1024
+_prompt_cache: ContextVar[Cache | None] = ContextVar("prompt_cache", default=None)
+
+
+@contextlib.contextmanager
+def reading_last_token(cache: Cache | None) -> Iterator[None]:
+    """Inside, a forward that fills `cache`, a plain growing one, may return only its last hidden state."""
+    previous = _prompt_cache.set(cache)
+    try:
+        yield
+    finally:
+        _prompt_cache.reset(previous)
 
 
 class TextModel(Upstream):
@@ -146,11 +160,21 @@ class Backbone(TextModel):
             hidden, cos, sin = (spans.gather(x.expand(rows, *x.shape[1:]))[None] for x in (hidden, cos, sin))
             layout = layout._replace(compacted=(rows, width))
         for layer in layers:
+            if layer is layers[-1] and width > 1 and mask is None and self._needs_last_only(layers, layout):
+                layout = layout._replace(last_only=True)
             hidden = layer(hidden, position_embeddings=(cos, sin), attention_mask=mask, layout=layout, **kwargs)
         if spans is not None and layout.compacted is not None:
             hidden = spans.restore(hidden, batch)
             _restore_collected(spans, batch)
         return self.norm(hidden)
+
+    def _needs_last_only(self, layers: list[Any], layout: Layout) -> bool:
+        """Whether nobody would see what the last layer and the final norm make of the earlier tokens."""
+        if torch.compiler.is_compiling() or layout.cache is None or layout.cache is not _prompt_cache.get():
+            return False
+        if layout.spans is not None or _collects_outputs() or self.config._attn_implementation != "sdpa":
+            return False
+        return layers.count(layers[-1]) == 1 and not Snapshot([layers[-1], self.norm]).obstacle()
 
     def _run_as_marked(
         self, hidden: Tensor, position_ids: Tensor | None, offsets: Any, longest: Any, options: dict[str, Any]
@@ -182,13 +206,16 @@ class Backbone(TextModel):
             return None
         if Layers.of(cache) is None or any(is_watched(layer, depth=2) for layer in self.layers):
             return None
-        output = None
+        output, last_only = None, not torch.compiler.is_compiling() and cache is _prompt_cache.get()
         for start in range(0, width, size):
             piece = hidden[:, start : start + size]
             layout, mask = self._plan_attention(piece, cache, cache.get_seq_length(), None, None, None)
             piece = self.run_layers(piece, positions[..., start : start + size], mask, layout)
-            output = piece.new_empty(hidden.shape) if output is None else output
-            output[:, start : start + size] = piece
+            if last_only:
+                output = piece[:, -1:].clone()
+            else:
+                output = piece.new_empty(hidden.shape) if output is None else output
+                output[:, start : start + size] = piece
         return output
 
     def _apply(self, *args: Any, **kwargs: Any) -> Any:

@@ -34,6 +34,8 @@ class DecoderLayer(Mixin):
             update = self.linear_attn(hidden_states=normed, layout=layout)
         else:
             update = self.self_attn(hidden_states=normed, layout=layout, **kwargs)[0]
+        if layout.last_only:
+            hidden, update = hidden[:, -1:].contiguous(), update[:, -1:].contiguous()
         mlp = self.mlp
         hidden, normed = _add_norm(self.post_attention_layernorm, hidden, update, isinstance(mlp, MLP))
         update = mlp(normed)

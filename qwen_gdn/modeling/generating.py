@@ -9,11 +9,11 @@ from transformers.generation import GenerateDecoderOnlyOutput
 from transformers.masking_utils import create_masks_for_generate
 
 from qwen_gdn.kernels.dispatch import check_torch
-from qwen_gdn.modeling.backbone import CACHE_KEYWORD, Backbone
+from qwen_gdn.modeling.backbone import CACHE_KEYWORD, Backbone, reading_last_token
 from qwen_gdn.modeling.cache import StateLayer, open_cache
-from qwen_gdn.modeling.graphed.engine import ready_engine
+from qwen_gdn.modeling.graphed.engine import may_graph, ready_engine
 from qwen_gdn.modeling.graphed.loop import Loop
-from qwen_gdn.modeling.graphed.picking import read_course
+from qwen_gdn.modeling.graphed.picking import Course, read_course
 from qwen_gdn.modeling.graphed.pool import Layers
 from qwen_gdn.modeling.graphed.replay import drawing
 from qwen_gdn.modeling.graphed.survey import Snapshot, module_obstacle
@@ -21,12 +21,22 @@ from qwen_gdn.modeling.swap import Mixin
 
 _STEPWISE_OUTPUTS = ("output_scores", "output_logits", "output_attentions", "output_hidden_states")
 _STEPWISE_METHODS = ("prepare_inputs_for_generation", "_update_model_kwargs_for_generation")
+_PREFILLED = "_prefilled"  # among the model's arguments, the outputs of a prompt that has already run
 
 
 class Generating(Mixin):
     """Overrides of `GenerationMixin`."""
 
     _is_stateful = False  # our cache can give back rejected draft tokens
+
+    def _prepare_generation_config(self, generation_config: Any, *args: Any, **kwargs: Any) -> Any:
+        """To look for generation settings in the model's config, upstream may build a default one, in a millisecond."""
+        upstream, config = super()._prepare_generation_config, self.config
+        names = self.generation_config._get_default_generation_params().keys() - {"use_cache"}
+        if generation_config is not None or any(getattr(config, name, None) is not None for name in names):
+            return upstream(generation_config, *args, **kwargs)
+        model = _View(self, config=_View(config, _get_generation_parameters=dict))
+        return upstream.__func__(model, None, *args, **kwargs)
 
     def _validate_model_kwargs(self, model_kwargs: dict[str, Any]) -> None:
         check_torch(self.device)
@@ -43,16 +53,22 @@ class Generating(Mixin):
         **model_kwargs: Any,
     ) -> Any:
         config, cache = generation_config, model_kwargs.get(CACHE_KEYWORD)
-        loop = None
+        backbone: Any = getattr(self.model, "language_model", self.model)
+        course = engine = None
         if not synced_gpus and model_kwargs.get("use_cache") and not _reads_each_step(config, model_kwargs):
-            loop = self._graphed_loop(input_ids, logits_processor, stopping_criteria, config, cache, streamer)
-        if loop is None:  # each one-token forward may still be a graph
+            course = self._graphed_course(backbone, input_ids, logits_processor, stopping_criteria, config, cache)
+        if course is not None:
+            kept = model_kwargs.get("logits_to_keep")
+            with reading_last_token(cache if isinstance(kept, int) and kept == 1 else None):
+                model_kwargs[_PREFILLED] = self._prefill(input_ids, config, model_kwargs, is_first_iteration=True)
+            engine = ready_engine(backbone, input_ids.device, len(input_ids))  # while the device runs the prompt
+        if course is None or engine is None:  # each one-token forward may still be a graph
             with drawing() if config.do_sample else contextlib.nullcontext():
                 return super()._sample(
                     input_ids, logits_processor, stopping_criteria, config, synced_gpus, streamer, **model_kwargs
                 )
 
-        outputs = self._prefill(input_ids, config, model_kwargs, is_first_iteration=True)
+        loop, outputs = Loop(engine, backbone, Snapshot([self.lm_head]), course, streamer), model_kwargs.pop(_PREFILLED)
         scores = logits_processor(input_ids, outputs.logits[:, -1].to(torch.float32, copy=True))
         del outputs
         with drawing():
@@ -67,22 +83,19 @@ class Generating(Mixin):
             return sequences
         return GenerateDecoderOnlyOutput(sequences=sequences, **{CACHE_KEYWORD: cache})
 
-    def _graphed_loop(
-        self, input_ids: Tensor, processors: Any, criteria: Any, config: Any, cache: Any, streamer: Any
-    ) -> Loop | None:
+    def _graphed_course(
+        self, backbone: Any, input_ids: Tensor, processors: Any, criteria: Any, config: Any, cache: Any
+    ) -> Course | None:
         """None unless graphs can do all that the stock loop and the forwards above the backbone would."""
-        backbone: Any = getattr(self.model, "language_model", self.model)
-        engine = None if loop_obstacle(self) else ready_engine(backbone, input_ids.device, len(input_ids))
-        if engine is None or backbone.norm.weight.device != input_ids.device:
+        if not may_graph(input_ids.device) or loop_obstacle(self) or backbone.norm.weight.device != input_ids.device:
             return None
         if cache is not None:
             open_cache(cache, backbone.config)
-        course = read_course(processors, criteria, config)
-        if course is None or Layers.of(cache) is None:
-            return None
-        return Loop(engine, backbone, Snapshot([self.lm_head]), course, streamer)
+        return None if Layers.of(cache) is None else read_course(processors, criteria, config)
 
     def _prefill(self, input_ids: Tensor, generation_config: Any, model_kwargs: dict, *args: Any, **kwargs: Any) -> Any:
+        if _PREFILLED in model_kwargs:
+            return model_kwargs.pop(_PREFILLED)
         mask = model_kwargs.get("attention_mask")
         # Every step would read a mask of ones on the host, only to find no padding. A static cache's masks are made
         # outside the compiled step, and only from a mask.
@@ -114,6 +127,16 @@ class Generating(Mixin):
         if padding is not None and kwargs["inputs_embeds"].shape[1] == 1 and not padding[:, -1].all():
             masks["linear_attention"] = padding[:, -1:]
         return masks
+
+
+class _View:
+    """An object with some attributes replaced, for one reader. Other threads see the object as it is."""
+
+    def __init__(self, whole: Any, **replaced: Any) -> None:
+        vars(self).update(replaced, _whole=whole)
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._whole, name)
 
 
 def loop_obstacle(model: Any) -> str | None:

@@ -63,6 +63,7 @@ class Layout(NamedTuple):
     attend_by_span: bool = False  # attention takes `spans` in place of a mask
     continues: bool = False  # with no mask, the new tokens follow all that the cache's `update` returns
     compacted: tuple[int, int] | None = None  # (B, T), if the layers get only the real tokens, as one row
+    last_only: bool = False  # this layer fills the cache with every token, but returns only each row's last
 
 
 def real_tokens(mask: Tensor, rows: int, width: int, past: int) -> Tensor:
@@ -112,6 +113,10 @@ def find_spans(
     if real is not None:
         real = real.cpu().bool()
         real = None if real.all() else real
+    if real is None and cu_seqlens is None and seq_idx is None and positions is not None and positions.ndim == 2:
+        positions = _per_token("position_ids", positions, rows, width).view(rows, width)
+        if (positions.diff() > 0).all():  # as in any unpadded prompt, for which the device is waiting
+            return None
     index = torch.arange(rows * width, device="cpu") if real is None else real.flatten().nonzero().squeeze(1)
     next_row = (index // width).diff() != 0
     if cu_seqlens is not None:

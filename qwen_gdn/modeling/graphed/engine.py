@@ -168,9 +168,14 @@ def release_memory(model: nn.Module) -> None:
         vars(module).pop(_ATTRIBUTE, None)
 
 
+def may_graph(device: Any) -> bool:
+    """Whether the call that is being made on `device` could take a graph, if its model has no obstacle."""
+    return device.type in DEVICES and is_plain_inference(device)
+
+
 def ready_engine(backbone: Any, device: Any, rows: int) -> Engine | None:
     """The engine, if a graph may serve the call that is being made on `device`."""
-    if device.type not in DEVICES or not is_plain_inference(device):
+    if not may_graph(device):
         return None
     engine = engine_of(backbone)
     return None if engine.obstacle or (engine.routes and rows > MOST_ROUTED_ROWS) else engine
