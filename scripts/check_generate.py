@@ -6,14 +6,17 @@
 accuracy: a small model is trained on English text, then fed held-out text a token at a time. Our bf16 logits may be 1.2
 times as far from the fp32 stock model's as stock's own are; a control that loses its state at each step must miss.
 long: the 0.8B shape continues a very long prompt.
-calls: four layers of that shape serve calls of varied lengths and batch sizes, after one call for each batch size.
+calls: four layers of that shape serve calls of varied lengths and batch sizes, after one call for each batch size. From
+the first half of the calls to the second, neither the peak of reserved memory nor what stays allocated may grow by more
+than 5%. The JSON says where each half's memory lies, and which calls reserved more.
 The last two need a GPU. Writes decoding.json and decoding.md.
 """
 
 import argparse
 import copy
+import gc
 import random
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -29,6 +32,12 @@ GROWTH = 1.05
 PROMPT = 64
 BATCHES = (1, 2, 3, 5, 8, 13, 24, 32)
 FUSED = "a CUDA graph of the fused step"
+
+
+class Outcome(NamedTuple):
+    result: str
+    passed: bool
+    details: dict[str, Any] | None = None
 
 
 @torch.no_grad()
@@ -49,7 +58,7 @@ def require_fused_step(model: Any) -> None:
         raise SystemExit(f"The fused step does not run here:\n{description}")
 
 
-def check_accuracy(args: argparse.Namespace) -> tuple[str, bool]:
+def check_accuracy(args: argparse.Namespace) -> Outcome:
     runs = build_runs(0)
     ours, stock = runs["ours"], runs["stock"]
     seen, unseen = (torch.tensor(list(text.encode())) for text in small.split_text())
@@ -77,10 +86,10 @@ def check_accuracy(args: argparse.Namespace) -> tuple[str, bool]:
         for rows, forgets in [(1, False), (4, False), (1, True)]
     )
     text = f"Over {args.steps:,} steps our error is {one:.2f} of stock's for one row and {four:.2f} for four; "
-    return text + f"the control's is {control:.1f}.", max(one, four) <= LIMIT < control
+    return Outcome(text + f"the control's is {control:.1f}.", max(one, four) <= LIMIT < control)
 
 
-def check_long(args: argparse.Namespace) -> tuple[str, bool]:
+def check_long(args: argparse.Namespace) -> Outcome:
     model = models.random_model(models.read_config(args.config)["text_config"], ours=True)
     prompt, outputs = models.random_tokens(model, 1, args.tokens), []
     torch.cuda.reset_peak_memory_stats()
@@ -89,10 +98,27 @@ def check_long(args: argparse.Namespace) -> tuple[str, bool]:
     with torch.no_grad():
         finite = bool(model(output.sequences[:, -1:], past_key_values=output.past_key_values).logits.isfinite().all())
     text = f"8 tokens after {args.tokens:,} take {time:.1f} s, compiling included, and {peak:.1f} GiB at the peak."
-    return text, finite and output.sequences.shape[1] == args.tokens + 8
+    return Outcome(text, finite and output.sequences.shape[1] == args.tokens + 8)
 
 
-def check_calls(args: argparse.Namespace) -> tuple[str, bool]:
+def memory_of(model: Any) -> dict[str, float]:
+    """The number of graphs alive, and GiB: at the peaks, and now."""
+    from qwen_gdn.modeling.graphed.engine import engine_of
+
+    private = [segment for segment in torch.cuda.memory_snapshot() if any(segment["segment_pool_id"])]
+    sizes = {
+        "peak reserved": torch.cuda.max_memory_reserved(),
+        "peak allocated": torch.cuda.max_memory_allocated(),
+        "reserved": torch.cuda.memory_reserved(),
+        "allocated": torch.cuda.memory_allocated(),
+        "reserved by graphs": sum(segment["total_size"] for segment in private),
+        "cache pools": sum(slot.pool.nbytes for slot in engine_of(model.model).slots),
+    }
+    graphs = sum(type(thing) is torch.cuda.CUDAGraph for thing in gc.get_objects())
+    return {"graphs": graphs} | {name: size / 2**30 for name, size in sizes.items()}
+
+
+def check_calls(args: argparse.Namespace) -> Outcome:
     import triton
 
     config = models.read_config(args.config)["text_config"]
@@ -100,18 +126,27 @@ def check_calls(args: argparse.Namespace) -> tuple[str, bool]:
     require_fused_step(model)
     for rows in BATCHES:
         models.generate(model, models.random_tokens(model, rows, PROMPT), 3)
-    compiled, draw, peaks = [], random.Random(0), []
+    compiled, draw, halves, growth = [], random.Random(0), [], []
     triton.knobs.runtime.jit_post_compile_hook = lambda **details: compiled.append(details["fn"].name)
-    for _ in range(2):
+    for half in range(2):
         torch.cuda.reset_peak_memory_stats()
-        for _ in range(args.calls // 2):
-            length = round(2 ** draw.uniform(0, 10))
-            models.generate(model, models.random_tokens(model, draw.choice(BATCHES), length), draw.randint(1, 12))
-        peaks.append(torch.cuda.max_memory_reserved() / 2**30)
-    text = f"In {args.calls:,} calls, reserved memory peaks at {peaks[0]:.2f} GiB in the first half and {peaks[1]:.2f} "
-    return text + f"in the second; compiled: {', '.join(compiled) or 'nothing'}.", peaks[1] <= GROWTH * peaks[
-        0
-    ] and not compiled
+        for index in range(half * (args.calls // 2), (half + 1) * (args.calls // 2)):
+            length, rows, count = round(2 ** draw.uniform(0, 10)), draw.choice(BATCHES), draw.randint(1, 12)
+            before = torch.cuda.memory_reserved()
+            models.generate(model, models.random_tokens(model, rows, length), count)
+            if added := torch.cuda.memory_reserved() - before:
+                growth.append({"call": index, "rows": rows, "length": length, "tokens": count, "MiB": added / 2**20})
+        halves.append(memory_of(model))
+    gc.collect()
+    garbage = halves[1]["allocated"] - torch.cuda.memory_allocated() / 2**30
+    first, second = halves
+    text = (
+        f"In {args.calls:,} calls, reserved memory peaks at {first['peak reserved']:.2f} GiB in the first half and "
+        f"{second['peak reserved']:.2f} in the second; {first['allocated']:.2f} and {second['allocated']:.2f} stay "
+        f"allocated after them; compiled: {', '.join(compiled) or 'nothing'}."
+    )
+    flat = all(second[name] <= GROWTH * first[name] for name in ("peak reserved", "allocated"))
+    return Outcome(text, flat and not compiled, {"halves": halves, "growth": growth, "held by cycles": garbage})
 
 
 CHECKS = {"accuracy": check_accuracy, "calls": check_calls, "long": check_long}
@@ -133,8 +168,7 @@ def main() -> None:
 
     report = Report("decoding", args.out)
     for name in args.checks:
-        result, passed = CHECKS[name](args)
-        report.add(check=name, result=result, passed=passed)
+        report.add(check=name, **CHECKS[name](args)._asdict())
     report.finish("\n".join(f"- {row['result']}{'' if row['passed'] else ' MISSED.'}" for row in report.rows))
     if missed := [row["check"] for row in report.rows if not row["passed"]]:
         raise SystemExit(f"Missed: {', '.join(missed)}")
