@@ -1,5 +1,6 @@
 """Chooses the back end for a call. The only module that imports back ends, those with kernels on demand."""
 
+import contextlib
 import functools
 import importlib
 import os
@@ -13,8 +14,7 @@ from qwen_gdn.kernels import reference
 from qwen_gdn.kernels.spec import Op, Request
 
 ENVIRONMENT = "QWEN_GDN_BACKEND"
-BACKENDS = ("tilelang", "triton", "sm70", "reference")
-_SHIPPED = ("triton", "sm70", "reference")  # fastest first
+BACKENDS = ("tilelang", "triton", "sm70", "reference")  # fastest first
 _OLD_CARDS = ("sm70", "reference")  # all that Volta and Turing can run, and all that a preference for "sm70" takes
 
 _warned: set[str] = set()
@@ -40,8 +40,6 @@ def _import(backend: str) -> ModuleType:
 @functools.cache
 def decline(backend: str, request: Request) -> str | None:
     """Why `backend` cannot serve `request`, or None if it can."""
-    if backend not in _SHIPPED:
-        return "it is not part of this release"
     return load(backend).decline(request)
 
 
@@ -61,16 +59,44 @@ def _warn_once(cause: str, message: str) -> None:
         warnings.warn(message, stacklevel=4)
 
 
+def _expects_tilelang(request: Request, preferred: bool) -> bool:
+    """Its sums measure no faster than Triton's, so they run only when asked for."""
+    if preferred:
+        return request.op in load("tilelang").OPS
+    return bool(request.key_dim) and request.device.type == "cuda" and not _out_of_scope(request)
+
+
+@functools.cache
+def _out_of_scope(request: Request) -> str | None:
+    return load("tilelang").out_of_scope(request)
+
+
+def _has_tilelang(dtype: torch.dtype, wait: bool) -> bool:
+    """Whether its kernels are compiled. If not they are started, and where that fails it declines from then on."""
+    build = load("tilelang").build
+    if build.is_ready(dtype):
+        return True
+    build.start(dtype)
+    with contextlib.suppress(build.Unavailable):
+        if wait:
+            return bool(build.images(dtype))
+    if build.obstacle(dtype):
+        decline.cache_clear()
+    return False
+
+
 def explain(request: Request) -> Choice:
     """What a call that names no back end takes."""
     preferred = os.environ.get(ENVIRONMENT)
     if preferred and preferred not in BACKENDS:
         raise ValueError(f"{ENVIRONMENT} is {preferred!r}, but must be unset or one of {', '.join(BACKENDS)}.")
     declined: dict[str, str] = {}
-    order = _OLD_CARDS if preferred == "sm70" or _is_old(request.device) else _SHIPPED
+    order = _OLD_CARDS if preferred == "sm70" or _is_old(request.device) else BACKENDS
     for backend in (preferred, *order) if preferred else order:
         if backend == "sm70" and request.op not in load(backend).OPS:
             continue  # PyTorch is the expected way for these, so there is nothing to explain
+        if backend == "tilelang" and not _expects_tilelang(request, preferred == backend):
+            continue
         reason = decline(backend, request)
         if reason is None and backend != "reference" and backend != preferred and request.device.type == "cpu":
             reason = "on the CPU it is only interpreted, which is slower than the reference"
@@ -81,9 +107,13 @@ def explain(request: Request) -> Choice:
 
 
 def choose(
-    backend: str | None, op: Op, device: torch.device, dtype: torch.dtype, key_dim: int = 0, value_dim: int = 0
-) -> str:
-    """The name of the back end to run. A named one runs or raises; a slower one than expected warns once."""
+    backend: str | None, op: Op, device: torch.device, dtype: torch.dtype, key_dim: int = 0, value_dim: int = 0,
+    training: bool = False,
+) -> str:  # fmt: skip
+    """The name of the back end to run. A named one runs or raises; a slower one than expected warns once.
+
+    Only a call that is `training`, or that asks for TileLang, waits for it to compile. Triton serves the others.
+    """
     request = Request(op, device, dtype, key_dim, value_dim)
     check_torch(device)
     if backend is not None:
@@ -97,6 +127,10 @@ def choose(
             )
         return backend
     choice = explain(request)
+    if choice.backend == "tilelang" and not _has_tilelang(dtype, training or os.environ.get(ENVIRONMENT) == "tilelang"):
+        choice = explain(request)
+        if choice.backend == "tilelang":
+            return "triton"
     if choice.declined and (device.type == "cuda" or os.environ.get(ENVIRONMENT)):
         reasons = "; ".join(f"{name!r} declined: {reason}" for name, reason in choice.declined.items())
         _warn_once(reasons, f"qwen_gdn runs {op} on its {choice.backend!r} back end; {reasons}.")

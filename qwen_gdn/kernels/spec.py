@@ -31,7 +31,8 @@ for each floating input. In these lists an absent tensor is `absent(...)`, as a 
     norm_forward(x, y, weight, bias, layer, eps, zero_centered) -> [out, *kept]
     norm_backward(dout, kept, <the forward's arguments>) -> [dx, dy, dweight, dbias]
 
-`mixer_step` has the arguments of `mixer_forward` and returns [y, conv_state, state]: one token, no backward.
+`mixer_infer` is `mixer_forward` where no backward will follow, so it need keep nothing. `mixer_step` is the same for
+one token.
 A kernel back end's `recurrent_rule` also returns such a list. A norm's y is [B or 1, F, D or 1]: position s of S takes
 frame s // (S // F).
 
@@ -46,6 +47,7 @@ A back end that serves `norm` also serves the decoder layer's steps of `ops/deco
     norm_rotate_backward(dout, <the forward's arguments>, for_weight) -> [dheads, (dweight)]
 """
 
+from collections.abc import Iterable
 from typing import Literal, NamedTuple
 
 import torch
@@ -77,6 +79,11 @@ class Request(NamedTuple):
     dtype: torch.dtype
     key_dim: int = 0
     value_dim: int = 0
+
+
+def needs_gradient(tensors: Iterable[torch.Tensor | None]) -> bool:
+    """Whether a backward pass may follow an op on these."""
+    return torch.is_grad_enabled() and any(tensor is not None and tensor.requires_grad for tensor in tensors)
 
 
 def absent(like: torch.Tensor) -> torch.Tensor:

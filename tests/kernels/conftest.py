@@ -1,5 +1,6 @@
 import dataclasses
 import importlib.util
+import re
 
 import pytest
 import torch
@@ -8,11 +9,13 @@ from qwen_gdn.kernels import dispatch
 from tests.kernels import emulation
 from tests.kernels.calls import ON_SM70
 from tests.kernels.cases import Shape
+from tests.kernels.emulation import hopper
 
 WITH_SM70 = {
     "test_decode_pool", "test_decode_tree", "test_hard_numerics", "test_mixer", "test_rule", "test_sequences",
     "test_torch_compile",
 }  # fmt: skip
+WITH_TILELANG = {"test_hard_numerics", "test_mixer", "test_rule", "test_sequences", "test_sums", "test_torch_compile"}
 
 
 @pytest.fixture
@@ -38,6 +41,13 @@ def sm70_backend(request):
 
 
 @pytest.fixture
+def tilelang_backend(triton_backend):
+    """Without a GPU the kernels are emulated."""
+    with hopper.where_needed():
+        yield "tilelang"
+
+
+@pytest.fixture
 def backend(request):
     return request.param if request.param == "reference" else request.getfixturevalue(f"{request.param}_backend")
 
@@ -48,6 +58,8 @@ def pytest_generate_tests(metafunc):
         names = ["reference", "triton"]
         if metafunc.module.__name__.rpartition(".")[2] in WITH_SM70:
             names.append(pytest.param("sm70", marks=pytest.mark.full))
+        if metafunc.module.__name__.rpartition(".")[2] in WITH_TILELANG:
+            names.append(pytest.param("tilelang", marks=pytest.mark.full))
         metafunc.parametrize("backend", names, indirect=True)
 
 
@@ -62,6 +74,18 @@ def pytest_collection_modifyitems(config, items):
         return all(shape.K == shape.V == 128 for shape in shapes) and str(values.get("call", "rule")) in ON_SM70
 
     items[:] = filter(applies, items)
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_pyfunc_call(pyfuncitem):
+    """Skips the shared cases that TileLang is not meant for: other ops, fp32 and other head sizes."""
+    try:
+        return (yield)
+    except ValueError as error:
+        outside = re.match(r"backend='tilelang' cannot run .*?: (it (?:takes|has only) .*?)\. Leave", str(error))
+        if outside and "backend" in pyfuncitem.fixturenames:
+            pytest.skip(outside[1])
+        raise
 
 
 @pytest.fixture(autouse=True)

@@ -1,10 +1,12 @@
 """A call that follows a plan gives the bits of one that runs the back end's Python."""
 
 import ctypes
+import gc
 from unittest import mock
 
 import pytest
 import torch
+from torch.multiprocessing.reductions import StorageWeakRef
 from torch.utils._python_dispatch import _disable_current_modes
 
 from tests.kernels.calls import CALLS
@@ -94,3 +96,19 @@ def test_a_known_variant_skips_tritons_dispatch(triton_backend):
     want = call.run(inputs := call.inputs(pack(5, 9)), backend="triton")
     with mock.patch("qwen_gdn.kernels.triton.runtime._through_triton", side_effect=AssertionError):
         assert_same_bits(unplanned(call, inputs), want)
+
+
+def test_making_a_plan_keeps_no_argument_alive(plans):
+    from qwen_gdn.kernels.triton.plans import planned
+
+    function = planned(lambda x: [torch.empty_like(x)])
+    gc.disable()  # a reference cycle would hold a layer's activations until some later collection
+    try:
+        for _ in range(3):
+            x = torch.zeros(8, device=DEVICE)
+            storage = StorageWeakRef(x.untyped_storage())
+            function(x)
+            del x
+            assert storage.expired()
+    finally:
+        gc.enable()

@@ -8,7 +8,8 @@ import pytest
 import torch
 
 from qwen_gdn.kernels.launch import Card
-from qwen_gdn.kernels.sm70 import build, driver, nvrtc, runtime
+from qwen_gdn.kernels.native import cache, driver, nvrtc
+from qwen_gdn.kernels.sm70 import build, runtime
 from tests.kernels.emulation import WITH_PRODUCTS
 
 INSTRUCTIONS = {70: b"mma.sync.aligned.m8n8k4", 75: b"mma.sync.aligned.m16n8k8"}
@@ -33,7 +34,7 @@ def compiled(monkeypatch, tmp_path):
         names.append(name)
         return nvrtc.Compiled(name.encode() * 50000, "")
 
-    monkeypatch.setenv(build.CACHE_VARIABLE, str(tmp_path / "cache"))
+    monkeypatch.setenv(cache.VARIABLE, str(tmp_path / "cache"))
     monkeypatch.setattr(nvrtc, "compile_source", compile_source)
     return names
 

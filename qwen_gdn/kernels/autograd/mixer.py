@@ -8,6 +8,7 @@ from torch.autograd.function import once_differentiable
 
 from qwen_gdn.kernels import dispatch
 from qwen_gdn.kernels.autograd.registry import register
+from qwen_gdn.kernels.spec import needs_gradient
 
 _ARGUMENTS = (
     "Tensor x, Tensor z, Tensor a, Tensor b, Tensor conv_weight, Tensor A_log, Tensor dt_bias, Tensor norm_weight, "
@@ -15,6 +16,7 @@ _ARGUMENTS = (
     "int key_dim, float eps, str gate, float beta_scale, bool final"
 )
 _forward = register("mixer_forward", _ARGUMENTS)
+_infer = register("mixer_infer", _ARGUMENTS)
 _step = register("mixer_step", _ARGUMENTS)
 _backward = register("mixer_backward", f"Tensor dy, Tensor? dconv_state, Tensor? dstate, Tensor[] kept, {_ARGUMENTS}")
 
@@ -46,9 +48,9 @@ def mixer(backend: str, *args: Any) -> tuple[Tensor, Tensor | None, Tensor | Non
     """Takes the arguments of `mixer_forward` in `spec`; returns (y, convolution state or None, state or None)."""
     if backend == "reference":
         return dispatch.load(backend).mixer(*args)
-    if torch.is_grad_enabled() and any(tensor is not None and tensor.requires_grad for tensor in args[:10]):
+    if needs_gradient(args[:10]):
         return _Mixer.apply(backend, *args)
     x, initial_state, cu_seqlens, final = args[0], args[9], args[10], args[-1]
     decoding = initial_state is not None and cu_seqlens is None and x.shape[1] == 1
-    y, conv_state, state = (_step if decoding else _forward)(backend, *args)[:3]
+    y, conv_state, state = (_step if decoding else _infer)(backend, *args)[:3]
     return (y, conv_state, state) if final else (y, None, None)

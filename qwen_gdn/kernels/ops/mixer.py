@@ -7,7 +7,7 @@ from torch import Tensor
 from qwen_gdn.kernels import dispatch
 from qwen_gdn.kernels.autograd.mixer import mixer
 from qwen_gdn.kernels.ops.checks import check, check_count, check_eps, check_lead, checked_sequences
-from qwen_gdn.kernels.spec import CONV_WIDTH, GATES
+from qwen_gdn.kernels.spec import CONV_WIDTH, GATES, needs_gradient
 
 
 def gated_delta_mixer(
@@ -95,6 +95,6 @@ def gated_delta_mixer(
         check("conv_state", conv_state, "[N, channels, 4] for N sequences", (N, channels, CONV_WIDTH), device)
     if initial_state is not None:
         check("initial_state", initial_state, "[N, Hv, K, V] for N sequences", (N, Hv, K, V), device)
-    backend = dispatch.choose(backend, "gated_delta_mixer", device, dtype, K, V)
     tensors = (x, z, a, b, conv_weight, A_log, dt_bias, norm_weight, conv_state, initial_state, cu_seqlens)
+    backend = dispatch.choose(backend, "gated_delta_mixer", device, dtype, K, V, needs_gradient(tensors))
     return mixer(backend, *tensors, K, float(eps), gate, float(beta_scale), bool(output_final_state))

@@ -11,7 +11,7 @@ from qwen_gdn.kernels.autograd.recurrent import recurrent_rule
 from qwen_gdn.kernels.autograd.rule import chunk_rule
 from qwen_gdn.kernels.ops import peer_keywords
 from qwen_gdn.kernels.ops.checks import check, check_lead, checked_scale, checked_sequences
-from qwen_gdn.kernels.spec import Op
+from qwen_gdn.kernels.spec import Op, needs_gradient
 
 
 def chunk_gated_delta_rule(
@@ -134,7 +134,7 @@ def _run(
     scale = checked_scale(scale, K)
     if keywords:
         peer_keywords.check_gates(g, keywords)
-    backend = dispatch.choose(backend, op, device, dtype, K, V)
+    backend = dispatch.choose(backend, op, device, dtype, K, V, needs_gradient((q, k, v, g, beta, initial_state)))
     if keywords:
         g, beta = peer_keywords.apply_gates(g, beta, keywords)
     o, state = rule(backend, q, k, v, g, beta, initial_state, cu_seqlens, scale, bool(l2norm), bool(final))

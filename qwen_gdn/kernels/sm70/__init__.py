@@ -11,7 +11,7 @@ from qwen_gdn.kernels.sm70.direct import (
     gdn_decode_mixed_qkv_global_state_sm70,
     resolve_column_groups_per_block_sm70,
 )
-from qwen_gdn.kernels.sm70.mixer import mixer_backward, mixer_forward, mixer_step
+from qwen_gdn.kernels.sm70.mixer import mixer_backward, mixer_forward, mixer_infer, mixer_step
 from qwen_gdn.kernels.sm70.recurrent import decode_pool, decode_tree, recurrent_rule
 from qwen_gdn.kernels.sm70.rule import rule_backward, rule_forward
 from qwen_gdn.kernels.sm70.runtime import tracing
@@ -29,6 +29,7 @@ __all__ = [
     "is_home",
     "mixer_backward",
     "mixer_forward",
+    "mixer_infer",
     "mixer_step",
     "recurrent_rule",
     "resolve_column_groups_per_block_sm70",

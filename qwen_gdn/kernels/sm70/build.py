@@ -1,16 +1,8 @@
-"""The files in `cuda/`, and the disk cache of their compiled images.
+"""The files in `cuda/`, and their compiled images."""
 
-An image is named after all that it is built from, written whole by a rename, and checked when read. So processes may
-share a cache, and one that is killed leaves nothing that another would load.
-"""
-
-import contextlib
 import functools
-import hashlib
 import os
 import re
-import uuid
-import warnings
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
@@ -18,14 +10,11 @@ from typing import NamedTuple
 
 import torch
 
-from qwen_gdn.kernels.sm70 import nvrtc
+from qwen_gdn.kernels.native import cache, nvrtc
 
-CACHE_VARIABLE = "QWEN_GDN_CACHE_DIR"
 TARGET_VARIABLE = "QWEN_GDN_SM70_TARGET"
 FOLDER = Path(__file__).with_name("cuda")
 ELEMENTS = {torch.float16: "half", torch.bfloat16: "bfloat", torch.float32: "float"}
-
-_DIGEST_BYTES = 32
 
 
 class File(NamedTuple):
@@ -87,40 +76,18 @@ def target_for(capability: int) -> str:
 
 def cache_path(name: str, dtype: torch.dtype, target: str) -> Path:
     """Where an image is kept. Any compiler's will do, so a cache can be filled on another machine."""
-    home = Path(os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache"))
-    key = hashlib.sha256(repr((sources(name), options(name, dtype))).encode()).hexdigest()[:24]
-    folder = Path(os.environ.get(CACHE_VARIABLE) or home / "qwen_gdn")
-    return folder / f"{Path(name).stem}-{ELEMENTS[dtype]}-{target}-{key}.bin"
+    return cache.path_of(f"{Path(name).stem}-{ELEMENTS[dtype]}-{target}", (sources(name), options(name, dtype)))
 
 
 def cached(name: str, dtype: torch.dtype, target: str) -> bytes | None:
     """The image in the cache, or None if it is missing or damaged."""
-    try:
-        content = cache_path(name, dtype, target).read_bytes()
-    except OSError:
-        return None
-    digest, image = content[:_DIGEST_BYTES], content[_DIGEST_BYTES:]
-    return image if hashlib.sha256(image).digest() == digest else None
+    return cache.read(cache_path(name, dtype, target))
 
 
 def build(name: str, dtype: torch.dtype, target: str) -> bytes:
     """Compiles an image and puts it in the cache."""
     image = nvrtc.compile_source(name, sources(name), target, options(name, dtype)).image
-    path = cache_path(name, dtype, target)
-    partial = path.with_suffix(f".{uuid.uuid4().hex}.partial")
-    try:
-        path.parent.mkdir(parents=True, exist_ok=True)
-        partial.write_bytes(hashlib.sha256(image).digest() + image)
-        partial.replace(path)
-    except OSError as error:
-        warnings.warn(
-            f"qwen_gdn cannot write to {path.parent} ({error.strerror}), so each process compiles its kernels anew. "
-            f"Set {CACHE_VARIABLE} to a writable folder.",
-            stacklevel=1,
-        )
-    finally:
-        with contextlib.suppress(OSError):
-            partial.unlink()
+    cache.write(cache_path(name, dtype, target), image)
     return image
 
 

@@ -57,6 +57,9 @@ def mixer_forward(*args: Any) -> list[Tensor]:
     return _forward(False, *args)
 
 
+mixer_infer = mixer_forward  # what it keeps exists anyway
+
+
 def mixer_step(*args: Any) -> list[Tensor]:
     """See `spec`."""
     return _forward(True, *args)[:3]

@@ -12,7 +12,8 @@ import torch
 from torch import Tensor
 
 from qwen_gdn.kernels.launch import card
-from qwen_gdn.kernels.sm70 import build, driver
+from qwen_gdn.kernels.native import driver
+from qwen_gdn.kernels.sm70 import build
 
 Observer = Callable[[str, tuple[Any, ...]], None]
 

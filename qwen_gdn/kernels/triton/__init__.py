@@ -20,6 +20,7 @@ _MODULES = {
     "rule_forward": "rule",
     "rule_backward": "rule",
     "mixer_forward": "mixer",
+    "mixer_infer": "mixer",
     "mixer_backward": "mixer",
     "mixer_step": "mixer",
     "recurrent_rule": "recurrent",

@@ -19,7 +19,8 @@ from qwen_gdn.kernels.triton.scan import scan, scan_backward
 from qwen_gdn.kernels.triton.sequences import sequences_of
 
 
-def _operands(qkv: Tensor, z: Tensor, gates: Gates, cu_seqlens: Tensor | None, key_dim: int) -> Operands:
+def mixer_operands(qkv: Tensor, z: Tensor, gates: Gates, cu_seqlens: Tensor | None, key_dim: int) -> Operands:
+    """The operands within the convolution's output."""
     return mixed_operands(qkv, z.shape[2], key_dim, z.shape[3], gates, sequences_of(qkv, cu_seqlens), 1.0, False)
 
 
@@ -31,10 +32,13 @@ def mixer_forward(
 ) -> list[Tensor]:  # fmt: skip
     """See `spec`."""
     qkv = x.new_empty(x.shape)
-    ops = _operands(qkv, z, gates_of(a, b, A_log, dt_bias, beta_scale), cu_seqlens, key_dim)
+    ops = mixer_operands(qkv, z, gates_of(a, b, A_log, dt_bias, beta_scale), cu_seqlens, key_dim)
     new_conv_state = conv(ops, x, conv_weight, conv_state, final)
     o, state = scan(ops, prepare(ops), initial_state, final)
     return [gated_norm(ops, o, z, norm_weight, eps * key_dim, gate), new_conv_state, state, qkv, o]
+
+
+mixer_infer = mixer_forward  # what it keeps exists anyway
 
 
 @planned
@@ -44,7 +48,7 @@ def mixer_step(
     key_dim: int, eps: float, gate: str, beta_scale: float, final: bool,
 ) -> list[Tensor]:  # fmt: skip
     """See `spec`."""
-    ops = _operands(x.new_empty(x.shape), z, gates_of(a, b, A_log, dt_bias, beta_scale), cu_seqlens, key_dim)
+    ops = mixer_operands(x.new_empty(x.shape), z, gates_of(a, b, A_log, dt_bias, beta_scale), cu_seqlens, key_dim)
     new_conv_state = conv(ops, x, conv_weight, conv_state, final)
     o, state = recur(ops, initial_state, final)
     return [gated_norm(ops, o, z, norm_weight, eps * key_dim, gate), new_conv_state, state]
@@ -59,7 +63,7 @@ def mixer_backward(
 ) -> list[Tensor]:  # fmt: skip
     """See `spec`."""
     qkv, o = kept
-    ops = _operands(qkv, z, gates_of(a, b, A_log, dt_bias, beta_scale), cu_seqlens, key_dim)
+    ops = mixer_operands(qkv, z, gates_of(a, b, A_log, dt_bias, beta_scale), cu_seqlens, key_dim)
     do, dz, norm_sums = gated_norm_backward(ops, o, z, norm_weight, eps * key_dim, gate, dy)
     chunks, dqkv = prepare(ops, for_backward=True), qkv.new_empty(qkv.shape)
     dq, dk, dv = dqkv.split_with_sizes((ops.q.shape[2], ops.k.shape[2], ops.v.shape[2]), 2)

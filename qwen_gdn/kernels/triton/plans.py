@@ -106,16 +106,19 @@ def _make_plan(
     return _Plan([*layouts, ((size,), (1,), torch.uint8)], steps)
 
 
+def _apart(arg: Any, arguments: list[Tensor]) -> Any:
+    """One tensor may be given twice in this call, and not in the next.
+
+    Not a closure: a recursive one is a reference cycle, which would hold the arguments until it is collected.
+    """
+    if isinstance(arg, Tensor):
+        arguments.append(arg := arg.detach())
+    return [_apart(part, arguments) for part in arg] if isinstance(arg, list) else arg
+
+
 def _watch(function: Callable[..., list[Tensor]], args: tuple[Any, ...]) -> tuple[list[Tensor], _Plan | None]:
     arguments: list[Tensor] = []
-
-    def apart(arg: Any) -> Any:
-        """One tensor may be given twice in this call, and not in the next."""
-        if isinstance(arg, Tensor):
-            arguments.append(arg := arg.detach())
-        return [apart(part) for part in arg] if isinstance(arg, list) else arg
-
-    separate = apart(list(args))
+    separate = _apart(list(args), arguments)
     with runtime.logged() as launches, _Watch(arguments) as watch:
         results = function(*separate)
     return results, _make_plan(watch, arguments, launches, results)

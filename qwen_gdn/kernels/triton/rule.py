@@ -14,9 +14,10 @@ from qwen_gdn.kernels.triton.scan import scan, scan_backward
 from qwen_gdn.kernels.triton.sequences import sequences_of
 
 
-def _operands(
+def rule_operands(
     q: Tensor, k: Tensor, v: Tensor, g: Tensor, beta: Tensor, cu_seqlens: Tensor | None, scale: float, l2norm: bool
 ) -> Operands:
+    """The operands of the rule's arguments."""
     if l2norm and q.dtype == torch.float16:
         q, k, l2norm = normalise(q), normalise(k), False
     return operands_of(q, k, v, gates_of(g, beta), sequences_of(v, cu_seqlens), scale, l2norm)
@@ -28,7 +29,7 @@ def rule_forward(
     cu_seqlens: Tensor | None, scale: float, l2norm: bool, final: bool,
 ) -> list[Tensor]:  # fmt: skip
     """See `spec`."""
-    ops = _operands(q, k, v, g, beta, cu_seqlens, scale, l2norm)
+    ops = rule_operands(q, k, v, g, beta, cu_seqlens, scale, l2norm)
     return [*scan(ops, prepare(ops), initial_state, final)]
 
 
@@ -39,7 +40,7 @@ def rule_backward(
     cu_seqlens: Tensor | None, scale: float, l2norm: bool, final: bool,
 ) -> list[Tensor]:  # fmt: skip
     """See `spec`."""
-    ops = _operands(q, k, v, g, beta, cu_seqlens, scale, l2norm)
+    ops = rule_operands(q, k, v, g, beta, cu_seqlens, scale, l2norm)
     chunks, do = prepare(ops, for_backward=True), do.contiguous()
     dq, dk, dv = q.new_empty(q.shape), k.new_empty(k.shape), v.new_empty(v.shape)
     walks = scan_backward(ops, chunks, do, initial_state, dstate, dv)

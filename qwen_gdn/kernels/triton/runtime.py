@@ -14,7 +14,7 @@ Variant = Callable[[int, list[Any]], None]  # takes the programs, and the argume
 class Launch(NamedTuple):
     """The arguments of one `launch`."""
 
-    kernel: Any
+    kernel: Any  # or for `launch_native`, its variant
     programs: int
     args: tuple[Any, ...]
     constants: dict[str, Any]
@@ -72,6 +72,13 @@ def launch(kernel: Any, programs: int, *args: Any, **constants: Any) -> None:
                 _launch_compiled(kernel, programs, index, args, constants)
 
 
+def launch_native(variant: Variant, programs: int, *args: Any) -> None:
+    """Runs a kernel that Triton did not compile, so that it takes part in a plan."""
+    if (log := _log.get()) is not None:
+        log.append(Launch(variant, programs, args, {}))
+    variant(programs, [arg.data_ptr() if isinstance(arg, torch.Tensor) else arg for arg in args])
+
+
 def _through_triton(kernel: Any, programs: int, args: tuple[Any, ...], constants: dict[str, Any]) -> Any:
     return kernel.run(*args, grid=(programs,), warmup=False, enable_fp_fusion=True, **constants)
 
@@ -115,6 +122,8 @@ def _launch_compiled(kernel: Any, programs: int, index: int, args: tuple[Any, ..
 
 def variant_of(done: Launch) -> Variant:
     """The compiled kernel of a launch that has run. Its device must be current when it is called."""
+    if not hasattr(done.kernel, "run"):
+        return done.kernel
     return _variants[_specialise(done.kernel, done.args[0].get_device(), done.args, done.constants)[0]]
 
 

@@ -16,7 +16,7 @@ def fusion_obstacle(backbone: Any, snapshot: Snapshot) -> str | None:
     """Why the fused kernels cannot take the place of the layers' modules, or None."""
     config, weight = backbone.config, backbone.norm.weight
     sizes = config.linear_key_head_dim, config.linear_value_head_dim
-    if explain(Request("gated_delta_mixer", weight.device, weight.dtype, *sizes)).backend != "triton":
+    if explain(Request("gated_delta_mixer", weight.device, weight.dtype, *sizes)).backend not in ("tilelang", "triton"):
         return "the fused step needs the Triton back end"
     if snapshot.adapters:
         return "it has adapters; merge_and_unload() removes them"

@@ -43,27 +43,39 @@ class Fault(Exception):
     pass
 
 
-def compile_for_cpu(files, name, options):
-    """The library is kept between runs and workers, under the hash of all that it is made from."""
-    exports = "".join(f"EXPORT({kernel})\n" for kernel in build.FILES[name].kernels)
-    files = files | {"main.cpp": f'{HEADER.read_text()}\n#include "{name}"\n{exports}'}
+def kept_file(ingredients, suffix, make):
+    """A file that is kept between runs and workers, under the hash of all that it is made from."""
     folder = Path(tempfile.gettempdir(), f"qwen-gdn-emulation-{os.getuid()}")
     folder.mkdir(0o700, exist_ok=True)
-    path = folder / f"{hashlib.sha256(repr((files, FLAGS, options)).encode()).hexdigest()[:24]}.so"
+    path = folder / f"{hashlib.sha256(repr(ingredients).encode()).hexdigest()[:24]}{suffix}"
     with FileLock(path.with_suffix(".lock")):
         if not path.exists():
             with tempfile.TemporaryDirectory(dir=folder) as work:
-                for file, text in files.items():
-                    Path(work, file).write_text(text)
-                subprocess.run(["g++", *FLAGS, *options, "main.cpp", "-o", "built.so"], cwd=work, check=True)
-                Path(work, "built.so").replace(path)
-    return ctypes.CDLL(str(path))
+                make(Path(work, "made"))
+                Path(work, "made").replace(path)
+    return path
+
+
+def compile_for_cpu(files, options):
+    """The library of `main.cpp`."""
+
+    def make(path):
+        for file, text in files.items():
+            path.with_name(file).write_text(text)
+        subprocess.run(["g++", *FLAGS, *options, "main.cpp", "-o", path], cwd=path.parent, check=True)
+
+    return ctypes.CDLL(str(kept_file((files, FLAGS, options), ".so", make)))
+
+
+def compile_file(files, name, options):
+    exports = "".join(f"EXPORT({kernel})\n" for kernel in build.FILES[name].kernels)
+    return compile_for_cpu(files | {"main.cpp": f'{HEADER.read_text()}\n#include "{name}"\n{exports}'}, options)
 
 
 @functools.cache
 def library(name, dtype, architecture):
     options = [*build.options(name, dtype), f"-D__CUDA_ARCH__={10 * architecture}"]
-    return compile_for_cpu(build.sources(name), name, options)
+    return compile_file(build.sources(name), name, options)
 
 
 def run(architecture, kernel, like, blocks, threads, args):

@@ -5,11 +5,13 @@ import ctypes
 import functools
 import os
 from collections.abc import Iterator
-from ctypes import byref, c_char_p, c_int, c_size_t, c_uint, c_void_p
+from ctypes import byref, c_char_p, c_int, c_size_t, c_uint, c_uint64, c_void_p
 from typing import Any
 
 _MAX_DYNAMIC_SHARED_BYTES = 8  # a CUfunction_attribute
 _BUFFER_POINTER, _BUFFER_SIZE, _END = 1, 2, 0  # the keys of cuLaunchKernel's `extra`
+_UINT16, _SWIZZLE_128, _L2_PROMOTION_128 = 1, 3, 2  # options of a tensor map
+TENSOR_MAP_BYTES = 128
 _Extra = c_void_p * 5
 
 
@@ -50,6 +52,13 @@ def _on(index: int) -> Iterator[None]:
         _call("cuCtxPopCurrent_v2", byref(c_void_p()))
 
 
+def _call_on(index: int, name: str, *args: Any) -> None:
+    current = c_void_p()
+    _call("cuCtxGetCurrent", byref(current))
+    with contextlib.nullcontext() if current.value == _primary_context(index).value else _on(index):
+        _call(name, *args)
+
+
 def load(index: int, image: bytes, kernels: tuple[str, ...], shared_bytes: int) -> dict[str, c_void_p]:
     """The kernels of an image, on device `index`. They stay loaded, as a captured graph may hold them."""
     module, functions = c_void_p(), {kernel: c_void_p() for kernel in kernels}
@@ -65,10 +74,32 @@ def launch(
     index: int, function: c_void_p, blocks: int, threads: int, shared_bytes: int, stream: int, parameters: bytes
 ) -> None:
     """Enqueues a kernel. `parameters` are laid out as a C struct, and are copied before this returns."""
-    size, current = c_size_t(len(parameters)), c_void_p()
+    size = c_size_t(len(parameters))
     extra = _Extra(
         _BUFFER_POINTER, ctypes.cast(c_char_p(parameters), c_void_p), _BUFFER_SIZE, ctypes.addressof(size), _END
     )
-    _call("cuCtxGetCurrent", byref(current))
-    with contextlib.nullcontext() if current.value == _primary_context(index).value else _on(index):
-        _call("cuLaunchKernel", function, blocks, 1, 1, threads, 1, 1, shared_bytes, stream, None, extra)
+    _call_on(index, "cuLaunchKernel", function, blocks, 1, 1, threads, 1, 1, shared_bytes, stream, None, extra)
+
+
+def launch_with(
+    index: int, function: c_void_p, blocks: int, threads: int, shared_bytes: int, stream: int, addresses: ctypes.Array
+) -> None:
+    """Like `launch`, given the address of each parameter. The driver then lays them out, tensor maps included."""
+    _call_on(index, "cuLaunchKernel", function, blocks, 1, 1, threads, 1, 1, shared_bytes, stream, addresses, None)
+
+
+def tensor_map(
+    index: int, address: int, sizes: tuple[int, ...], strides: tuple[int, ...], box: tuple[int, ...]
+) -> bytes:
+    """Describes 16-bit elements to the copy engine, with the 128-byte swizzle and zeros outside of `sizes`.
+
+    `strides` are in bytes, and leave out the first axis, which is dense.
+    """
+    rank, buffer = len(sizes), ctypes.create_string_buffer(TENSOR_MAP_BYTES + 64)
+    start = -ctypes.addressof(buffer) % 64
+    _call_on(
+        index, "cuTensorMapEncodeTiled", byref(buffer, start), _UINT16, rank, c_void_p(address),
+        (c_uint64 * rank)(*sizes), (c_uint64 * rank)(*strides), (c_uint * rank)(*box), (c_uint * rank)(*[1] * rank),
+        0, _SWIZZLE_128, _L2_PROMOTION_128, 0,
+    )  # fmt: skip
+    return buffer.raw[start : start + TENSOR_MAP_BYTES]

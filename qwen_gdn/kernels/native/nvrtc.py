@@ -39,7 +39,9 @@ def _library(major: int) -> ctypes.CDLL:
         except OSError:
             continue
     package = f"nvidia-cuda-nvrtc-cu{major}" if major <= _LAST_WITH_VOLTA else f"'nvidia-cuda-nvrtc=={major}.*'"
-    raise RuntimeError(f"The sm70 back end compiles with NVRTC {major}, which was not found. Run pip install {package}")
+    raise RuntimeError(
+        f"qwen_gdn compiles its kernels with NVRTC {major}, which was not found. Run pip install {package}"
+    )
 
 
 def _strings(texts: Sequence[str]) -> ctypes.Array:
@@ -58,7 +60,7 @@ def _read(library: ctypes.CDLL, program: ctypes.c_void_p, what: str) -> bytes:
 def compile_source(name: str, files: Mapping[str, str], target: str, options: Sequence[str]) -> Compiled:
     """Builds `files[name]`, which may include the other files: a cubin for sm_NN, or PTX for compute_NN."""
     major = int((torch.version.cuda or str(_LAST_WITH_VOLTA)).split(".")[0])
-    library = _library(min(major, _LAST_WITH_VOLTA) if int(target.split("_")[1]) < 75 else major)
+    library = _library(min(major, _LAST_WITH_VOLTA) if int(target.split("_")[1].rstrip("a")) < 75 else major)
     program, headers = ctypes.c_void_p(), _strings(list(files.values()))
     if library.nvrtcCreateProgram(
         ctypes.byref(program), files[name].encode(), name.encode(), len(files), headers, _strings(list(files))

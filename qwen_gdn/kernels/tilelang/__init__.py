@@ -1,0 +1,56 @@
+"""The TileLang back end, for Hopper. Its small stages are Triton kernels; importing this package imports neither."""
+
+import importlib
+from typing import Any
+
+import torch
+
+from qwen_gdn.kernels import triton
+from qwen_gdn.kernels.launch import card
+from qwen_gdn.kernels.spec import Request
+from qwen_gdn.kernels.tilelang import build
+from qwen_gdn.kernels.tilelang.formats import HEAD_SIZE
+
+OPS = ("chunk_gated_delta_rule", "gated_delta_mixer", "chunk_local_cumsum", "group_reduce_vector")
+
+_MODULES = {
+    "tracing": "triton.runtime",
+    "rule_forward": "tilelang.rule",
+    "rule_backward": "tilelang.rule",
+    "mixer_forward": "tilelang.mixer",
+    "mixer_infer": "tilelang.mixer",
+    "mixer_backward": "tilelang.mixer",
+    "mixer_step": "triton.mixer",
+    "chunk_cumsum": "tilelang.sums",
+    "group_reduce": "tilelang.sums",
+}
+
+
+def is_home(device: torch.device) -> bool:
+    """Whether the device is a Hopper card."""
+    return device.type == "cuda" and not torch.version.hip and card(device).capability == 90
+
+
+def out_of_scope(request: Request) -> str | None:
+    """Why this back end is not meant for `request`, or None if it is."""
+    if request.op not in OPS:
+        return f"it has only {', '.join(OPS)}"
+    if not is_home(request.device):
+        return "it needs a Hopper card (SM90)"
+    if request.dtype not in (torch.bfloat16, torch.float16) and (request.key_dim or request.dtype != torch.float32):
+        return f"it takes bfloat16 and float16, not {request.dtype}"
+    if request.key_dim and not request.key_dim == request.value_dim == HEAD_SIZE:
+        return f"it takes heads of size {HEAD_SIZE}, not {request.key_dim} and {request.value_dim}"
+    return None
+
+
+def decline(request: Request) -> str | None:
+    """Why this back end cannot serve `request`, or None if it can."""
+    return out_of_scope(request) or triton.decline(request) or build.obstacle(request.dtype)
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _MODULES:
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    function = globals()[name] = getattr(importlib.import_module(f"qwen_gdn.kernels.{_MODULES[name]}"), name)
+    return function

@@ -1,0 +1,152 @@
+"""Gets the compiled kernels: from the disk cache, or from a process that compiles them.
+
+That process imports TileLang, so this one never does. It holds a lock, so that processes which start together compile
+once, and it may outlive this one.
+"""
+
+import functools
+import importlib.util
+import json
+import os
+import re
+import subprocess
+import sys
+import tempfile
+import threading
+from pathlib import Path
+from typing import IO, NamedTuple
+
+import torch
+
+from qwen_gdn.kernels.native import cache
+
+FOLDER = Path(__file__).with_name("programs")
+ELEMENTS = {torch.bfloat16: "bf16", torch.float16: "f16", torch.float32: "f32"}
+SUMS = ("cumsum", "group_sum")
+RULE = ("backward", "scan", "replay", "summary", "summary_backward")  # the slowest to compile first
+
+_COMPILER = "qwen_gdn.kernels.tilelang.compiler"
+_PATIENCE = 1200  # seconds; a compile takes about 20
+
+
+class Image(NamedTuple):
+    """A compiled kernel and how to launch it."""
+
+    parameters: dict[str, str]  # "map", "pointer", "int" or "float" for each name, in order
+    threads: int
+    shared_bytes: int
+    cubin: bytes
+
+
+class Unavailable(RuntimeError):
+    """The kernels cannot be compiled here."""
+
+
+_loaded: dict[torch.dtype, dict[str, Image]] = {}
+_starting = threading.Lock()
+_started: dict[torch.dtype, "_Compile"] = {}
+
+
+def kernels_for(dtype: torch.dtype) -> tuple[str, ...]:
+    """The kernels that exist for a dtype."""
+    return SUMS if dtype == torch.float32 else RULE + SUMS
+
+
+@functools.cache
+def _sources() -> list[str]:
+    files = [*sorted(FOLDER.glob("*.py")), FOLDER / "ptx.cuh", FOLDER.with_name("formats.py")]
+    return [file.read_text(encoding="utf-8") for file in files]
+
+
+def cache_path(dtype: torch.dtype) -> Path:
+    """One file holds all kernels of a dtype. A driver loads only cubins of its own major CUDA version or an older one."""
+    return cache.path_of(f"hopper-{ELEMENTS[dtype]}-cuda{(torch.version.cuda or '').split('.')[0]}", _sources())
+
+
+def to_bytes(images: dict[str, Image]) -> bytes:
+    """A line of JSON, then the cubins."""
+    heading = {name: [*image[:3], len(image.cubin)] for name, image in images.items()}
+    return b"".join([json.dumps(heading).encode(), b"\n", *(image.cubin for image in images.values())])
+
+
+def _from_bytes(content: bytes) -> dict[str, Image]:
+    heading, _, rest = content.partition(b"\n")
+    found = {}
+    for name, (parameters, threads, shared_bytes, size) in json.loads(heading).items():
+        found[name], rest = Image(parameters, threads, shared_bytes, rest[:size]), rest[size:]
+    return found
+
+
+class _Compile:
+    """A run of the compiler. It finds this very package, wherever that came from, and stays off the GPU."""
+
+    def __init__(self, dtype: torch.dtype) -> None:
+        search = [str(Path(__file__).parents[3]), *filter(None, sys.path)]
+        self.dtype, self.result, self.log = dtype, tempfile.TemporaryFile(), tempfile.TemporaryFile()  # noqa: SIM115
+        self.process = subprocess.Popen(
+            [sys.executable, "-m", _COMPILER, ELEMENTS[dtype]],
+            stdin=subprocess.DEVNULL, stdout=self.result, stderr=self.log, cwd="/", start_new_session=True,
+            env=os.environ | {"PYTHONPATH": os.pathsep.join(search), "CUDA_VISIBLE_DEVICES": ""},
+        )  # fmt: skip
+
+    def wait(self) -> None:
+        try:
+            self.process.wait(_PATIENCE)
+        except subprocess.TimeoutExpired:
+            self.process.kill()
+            self.process.wait()
+
+    def failure(self) -> str | None:
+        """What went wrong, if it has ended badly."""
+        if not self.process.poll():
+            return None
+        errors = re.findall(
+            r"^[\w.]*(?:Error|Exception)\b.*", _content(self.log).decode(errors="replace"), re.MULTILINE
+        )
+        cause = errors[-1][:300] if errors else f"its process ended with status {self.process.returncode}"
+        return (
+            f"TileLang could not compile its kernels ({cause}); run pip install tilelang==0.1.16, "
+            f"or for the whole error python -m {_COMPILER} {ELEMENTS[self.dtype]} > /dev/null"
+        )
+
+
+def _content(file: IO[bytes]) -> bytes:
+    return os.pread(file.fileno(), os.fstat(file.fileno()).st_size, 0)
+
+
+def is_ready(dtype: torch.dtype) -> bool:
+    """Whether the kernels are at hand. Once this process has started a compile, only `images` takes up its result."""
+    if dtype not in _loaded and dtype not in _started and (content := cache.read(cache_path(dtype))) is not None:
+        _loaded[dtype] = _from_bytes(content)
+    return dtype in _loaded
+
+
+def obstacle(dtype: torch.dtype) -> str | None:
+    """Why the kernels cannot be had, as far as is known without waiting."""
+    if is_ready(dtype):
+        return None
+    if dtype in _started:
+        return _started[dtype].failure()
+    return None if importlib.util.find_spec("tilelang") else "TileLang is not installed; run pip install tilelang"
+
+
+def start(dtype: torch.dtype) -> None:
+    """Starts a compile if one is needed, and does not wait for it."""
+    with _starting:
+        if not is_ready(dtype) and dtype not in _started and not obstacle(dtype):
+            _started[dtype] = _Compile(dtype)
+
+
+def images(dtype: torch.dtype) -> dict[str, Image]:
+    """The kernels by name. Waits for the compiler if need be."""
+    start(dtype)
+    if dtype not in _loaded:
+        if dtype in _started:
+            _started[dtype].wait()
+        if reason := obstacle(dtype):
+            raise Unavailable(reason)
+        content = _content(_started[dtype].result)
+        if cache.read(cache_path(dtype)) is None:
+            cache.write(cache_path(dtype), content)  # for its warning
+        _loaded[dtype] = _from_bytes(content)
+    return _loaded[dtype]

@@ -1,0 +1,125 @@
+"""The rule's two passes over operands that the rule and the mixer set up."""
+
+import functools
+import math
+import os
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from qwen_gdn.kernels.tilelang import formats
+from qwen_gdn.kernels.tilelang.chain import chain
+from qwen_gdn.kernels.tilelang.formats import CHUNK, HEAD_SIZE
+from qwen_gdn.kernels.tilelang.runtime import launch, tiles
+from qwen_gdn.kernels.tilelang.schedule import count_ranges, schedule
+from qwen_gdn.kernels.tilelang.sums import group_reduce_into
+from qwen_gdn.kernels.triton.operands import Operands
+from qwen_gdn.kernels.triton.runtime import is_tracing
+
+EXACT_VARIABLE = "QWEN_GDN_EXACT"
+_FADED = -16 * math.log2(math.e)  # what has decayed by exp(-16) is below fp32's rounding
+
+
+class Kept(NamedTuple):
+    """The schedule; then for each cut and head the state that crosses it, M, and whether M was needed."""
+
+    records: Tensor
+    table: Tensor
+    cuts: Tensor
+    carried: Tensor
+    links: Tensor
+    linked: Tensor
+
+
+class Norm(NamedTuple):
+    """The mixer's gated norm, and the tensor that takes its result."""
+
+    z: Tensor
+    weight: Tensor
+    eps: float
+    gate: str
+    y: Tensor
+
+
+def with_fade_limit(function: Callable[..., list[Tensor]]) -> Callable[..., list[Tensor]]:
+    """Supplies the last argument: the decay, in base 2, beyond which a state is not carried over a cut."""
+
+    @functools.wraps(function)
+    def call(*args: Any) -> list[Tensor]:
+        setting = os.environ.get(EXACT_VARIABLE) or "0"
+        if setting not in ("0", "1"):
+            raise ValueError(f"{EXACT_VARIABLE} is {setting!r}, but must be unset, 0 or 1.")
+        return function(*args, -math.inf if setting == "1" else _FADED)
+
+    return call
+
+
+def _arguments(ops: Operands, kept: Kept, faded: float) -> dict[str, Any]:
+    heads = ops.layout["HV"]
+    shared = {"heads": heads, "group": heads // ops.layout["HK"], "ranges": count_ranges(ops)[0], "faded": faded}
+    return shared | kept._asdict() | {"q": tiles(ops.q), "k": tiles(ops.k), "values": tiles(ops.v)}
+
+
+def _given(state: Tensor | None) -> dict[str, Any]:
+    return {"given": 0, "has_given": 0} if state is None else {"given": state.float().contiguous(), "has_given": 1}
+
+
+def _cross_cuts(ops: Operands, arguments: dict[str, Any], reverse: bool) -> None:
+    """Fills `carried`."""
+    if is_tracing():  # the count of cuts may be symbolic
+        return
+    pairs = arguments["linked"].numel()
+    launch("summary_backward" if reverse else "summary", ops.v, pairs if reverse else 2 * pairs, **arguments)
+    chain(arguments["carried"], arguments["links"], arguments["linked"], reverse)
+
+
+def forward(
+    ops: Operands, initial: Tensor | None, final: bool, faded: float, o: Tensor | None, norm: Norm | None = None
+) -> tuple[Tensor, Kept]:
+    """Fills `o` and the norm's y, where they are given. Returns the final state or an absent tensor."""
+    (ranges, inner), heads = count_ranges(ops), ops.layout["HV"]
+    planned, weight = schedule(ops, norm and norm.weight)
+    carried, links = (ops.v.new_empty((inner, heads, HEAD_SIZE, HEAD_SIZE), dtype=torch.float32) for _ in range(2))
+    kept, state = (
+        Kept(*planned, carried, links, ops.v.new_empty((inner, heads), dtype=torch.int32)),
+        ops.new_state(final),
+    )
+    arguments = _arguments(ops, kept, faded) | _given(initial)
+    _cross_cuts(ops, arguments, False)
+    if o is not None:
+        arguments |= {"result": tiles(o), "wants_result": 1}
+    if norm is not None:
+        arguments |= {"gated": 1, "z": tiles(norm.z), "weight": weight, "y": norm.y}
+        arguments |= {"eps": norm.eps, "silu": int(norm.gate == "silu")}
+    launch("scan", ops.v, ranges * heads, last=state, wants_last=int(final), **arguments)
+    return state, kept
+
+
+def backward(
+    ops: Operands, kept: Kept, do: Tensor, initial: Tensor | None, dfinal: Tensor | None, faded: float,
+    dq: Tensor, dk: Tensor, dv: Tensor,
+) -> tuple[Tensor, Tensor]:  # fmt: skip
+    """Fills `dq`, `dk` and `dv`. Returns the gates' partial sums, and the initial state's gradient or an absent tensor."""
+    slots, heads, key_heads = ops.slots, ops.layout["HV"], ops.layout["HK"]
+    blocks, dout, dvalues = count_ranges(ops)[0] * heads, tiles(do), tiles(dv)
+    arguments = _arguments(ops, kept, faded) | {
+        "states": do.new_empty((slots, heads, HEAD_SIZE, HEAD_SIZE)),
+        "systems": do.new_empty((slots, heads, CHUNK, CHUNK), dtype=torch.float16),
+    }
+    launch("replay", ops.v, blocks, result=dvalues, wants_result=1, **arguments, **_given(initial))
+
+    arguments |= {"values": dout, "carried": torch.empty_like(kept.carried), **_given(dfinal)}
+    _cross_cuts(ops, arguments, True)
+    sums = do.new_empty((slots, heads, formats.PARTS, formats.SUMS, CHUNK), dtype=torch.float32)
+    dinitial = ops.new_state(initial is not None)
+    by_head = (dq, dk) if heads == key_heads else (ops.new_values(), ops.new_values())
+    launch(
+        "backward", ops.v, blocks, dout=dout, dvalues=dvalues, dq=tiles(by_head[0]), dk=tiles(by_head[1]), sums=sums,
+        last=dinitial, wants_last=int(initial is not None), **arguments,
+    )  # fmt: skip
+    if heads != key_heads:
+        for terms, total in zip(by_head, (dq, dk), strict=True):
+            group_reduce_into(terms, key_heads, total)
+    return sums, dinitial if initial is None else dinitial.to(initial.dtype)

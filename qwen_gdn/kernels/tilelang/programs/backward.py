@@ -1,0 +1,385 @@
+"""Every gradient of the rule in one walk, last chunk first, from what `replay` wrote.
+
+    X = D * (dO R^T)      Y = -strict_lower(D * (dV R^T))       E = X * Q K^T + Y * K K^T
+    Fq = c * (dO S^T)     Fv = c * (dV S^T)                     Fr = e * (R dS'^T)          B = diag(beta)
+
+    dQ = Fq + X B K       dK = B Fr - Fv + (X B)^T Q + (Y B + B Y^T) K
+
+Warpgroups 0 and 1 hold dS, find dV, and then each take half the columns of dQ and dK. Warpgroup 2 finds A and P, then
+X and Y. Each of the three writes one part of the gates' partial sums, which are those of `triton/chunk_grads.py`.
+Warpgroup 3 has a thread that loads and one that stores.
+"""
+
+from functools import partial
+from types import SimpleNamespace
+from typing import Any
+
+import tilelang.language as T
+
+from qwen_gdn.kernels.tilelang import formats
+from qwen_gdn.kernels.tilelang.programs import chunk, ranges, state, tiles
+from qwen_gdn.kernels.tilelang.programs.ptx import Buffer, Value, at, do, f32, floats, ints, raw_bytes, tensor_map, wide
+from qwen_gdn.kernels.tilelang.programs.ranges import Header, Parameters, Range
+from qwen_gdn.kernels.tilelang.programs.tiles import BLOCK, TILE, VECTOR, Lane
+
+# Only q, k and the vectors have two stages. dQ and dK take the place of q and k.
+_BUFFERS = {
+    "dout": TILE, "residuals": TILE, "dvalues": TILE, "state": 2 * TILE, "dstate": 2 * TILE,
+    "system": BLOCK, "inverse": BLOCK, "scores": BLOCK, "x": BLOCK, "y": BLOCK, "column_sums": 4 * VECTOR, "traces": 128,
+}  # fmt: skip
+# The arrivals at each barrier, in the order of a step. A warp arrives once.
+_STAGE_BARRIERS = {"full": 1, "done": 12, "free": 1}
+_BARRIERS = {
+    "system_full": 1,
+    "ready": 4,  # A, P and the factors
+    "tiles_full": 1,  # dO and R
+    "written": 8,  # dS' and dV
+    "state_full": 1,
+    "squares": 4,  # X and Y
+    "consumed": 13,  # dO, R, dV, S and dS' have been read, and q and k by all but their own warpgroup
+}
+
+
+class _Layout:
+    def __init__(self) -> None:
+        arena, self.base = tiles.Arena(), 0
+        self._tiles = arena.take(4 * TILE)
+        self._buffers = {name: arena.take(size) for name, size in _BUFFERS.items()}
+        self._vectors = arena.take(2 * chunk.VECTORS)
+        self.arrivals = [*_BARRIERS.values(), *(count for count in _STAGE_BARRIERS.values() for _ in range(2))]
+        self._barriers = arena.take(8 * len(self.arrivals))
+        self.size = arena.size
+
+    def place(self, base: Value) -> None:
+        self.base = base
+
+    def barrier(self, index: Value) -> Value:
+        return self.base + self._barriers + 8 * index
+
+    def stage(self, step: Value) -> Any:
+        """The addresses that a step uses. The barriers of its stage are in `phase`, and the others in `step`."""
+        place = step % 2
+        q = self.base + self._tiles + place * (2 * TILE)
+        return SimpleNamespace(
+            q=q, k=q + TILE, vectors=self.base + self._vectors + place * chunk.VECTORS, step=step, phase=step // 2,
+            **{name: self.base + offset for name, offset in self._buffers.items()},
+            **{name: self.barrier(index) for index, name in enumerate(_BARRIERS)},
+            **{name: self.barrier(len(_BARRIERS) + 2 * index + place) for index, name in enumerate(_STAGE_BARRIERS)},
+        )  # fmt: skip
+
+
+@T.macro
+def _load(p: Parameters, layout: _Layout, walked: Range) -> None:
+    key_head = T.truncdiv(walked.head, p.group)
+    for step in tiles.loop(walked.steps):
+        s = layout.stage(step)
+        header = ranges.announce(p, walked, step, s.vectors, s.free, s.phase + 1)
+        index, tile = ranges.index_of(p, walked, header.slot), (header.first, header.count, walked.head)
+        do.expect(s.full, 2 * TILE + chunk.RECORD)
+        ranges.load_record(p, walked, header, s.vectors, s.full)
+        do.load_tile(p.q, header.first, header.count, key_head, s.q, s.full)
+        do.load_tile(p.k, header.first, header.count, key_head, s.k, s.full)
+        do.wait(s.ready, step + 1)
+        do.expect(s.system_full, BLOCK)
+        do.load_bytes(at(p.systems, index * BLOCK), BLOCK, s.system, s.system_full)
+        # These have one place each, which is free for only a moment. So they wait in L2.
+        do.prefetch_tile(p.dout, *tile)
+        do.prefetch_tile(p.dvalues, *tile)
+        do.prefetch_bytes(at(p.states, index * (2 * TILE)), 2 * TILE)
+        do.wait(s.consumed, step + 1)
+        do.expect(s.tiles_full, 2 * TILE)
+        do.load_tile(p.dout, *tile, s.dout, s.tiles_full)
+        do.load_tile(p.dvalues, *tile, s.residuals, s.tiles_full)
+        do.expect(s.state_full, 2 * TILE)
+        do.load_bytes(at(p.states, index * (2 * TILE)), 2 * TILE, s.state, s.state_full)
+
+
+@T.macro
+def _store(p: Parameters, layout: _Layout, walked: Range) -> None:
+    for step in tiles.loop(walked.steps):
+        s = layout.stage(step)
+        do.wait(s.full, s.phase)
+        header = ranges.read_header(walked, s.vectors)
+        tile = (header.first, header.count, walked.head)
+        for barrier, phase, stores, then in (
+            (s.written, step, [(p.dvalues, s.dvalues)], s.consumed),
+            (s.done, s.phase, [(p.dq, s.q), (p.dk, s.k)], s.free),
+        ):
+            do.wait(barrier, phase)
+            for target, source in stores:
+                do.store_tile(target, *tile, source)
+            do.commit_stores()
+            do.await_stores()
+            do.arrive(then)
+
+
+@T.macro
+def _write_sums(
+    p: Parameters, walked: Range, header: Header, part: Value, token: Value, rows: dict[int, Value]
+) -> None:
+    start = (ranges.index_of(p, walked, header.slot) * formats.PARTS + wide(part)) * (formats.SUMS * formats.CHUNK)
+    for row, value in rows.items():
+        p.sums[start + wide(token) + row * formats.CHUNK] = value
+
+
+@T.macro
+def _row_dots(lane: Lane, block: Value, matrices: tuple[Buffer, ...]) -> Buffer:
+    """For each matrix, the dots of this thread's two rows with those of a block."""
+    dots, packed = tiles.sums(2 * len(matrices)), tiles.words(4)
+    tiles.fill(dots, 0.0)
+    for piece in T.unroll(4):
+        do.read_matrices(at(packed), tiles.piece_address(lane, block, lane.warp, piece), False)
+        for i in T.unroll(8):
+            entry = tiles.unpacked(packed, i)
+            for m, matrix in enumerate(matrices):
+                dots[2 * m + i % 4 // 2] += matrix[8 * piece + i] * entry
+    tiles.sum_rows(dots)
+    return dots
+
+
+def _own(lane: Lane, pairs: Buffer, m: int = 0) -> Value:
+    """Of two rows' values, that of the row which this thread writes: the first thread of four takes the first."""
+    return T.Select(lane.column == 0, pairs[2 * m], pairs[2 * m + 1])
+
+
+@T.macro
+def _through_states(p: Parameters, walked: Range, lane: Lane, half: Value, s: Any) -> None:
+    """This warpgroup's 64 columns of dQ and dK."""
+    dk, other = tiles.sums(), tiles.sums()
+    q, k, entering = s.q + half * BLOCK, s.k + half * BLOCK, s.state + half * TILE
+    do.wait(s.written, s.step)
+    do.wait(s.state_full, s.step)
+    tiles.begin()
+    tiles.multiply(dk, s.residuals, s.dstate + half * TILE, depth=128)
+    tiles.multiply(other, s.dvalues, entering, depth=128)
+    do.commit_products()
+    write, erase = tiles.rows_of(lane, s.vectors + chunk.WRITE), tiles.rows_of(lane, s.vectors + chunk.ERASE)
+    tiles.finish(dk, other)
+    with_keys = _row_dots(lane, k, (dk, other))
+    written, erased = _own(lane, with_keys), _own(lane, with_keys, 1) * _own(lane, erase)
+    for i in T.unroll(32):
+        dk[i] *= write[i % 4 // 2]
+    tiles.pin(dk)  # in one step, the result would take 32 registers of its own
+    for i in T.unroll(32):
+        dk[i] += other[i] * erase[i % 4 // 2]
+
+    dq = tiles.sums()
+    tiles.begin(dk)
+    tiles.multiply(dq, s.dout, entering, depth=128)
+    do.commit_products()
+    read = tiles.rows_of(lane, s.vectors + chunk.READ)
+    tiles.finish(dq)
+    tiles.signal(lane, s.consumed, False)
+    do.wait(s.squares, s.step)
+    tiles.begin(dk)
+    tiles.multiply(dk, s.x, q, add=True, left_turned=True)
+    tiles.multiply(dk, s.y, k, add=True)
+    tiles.multiply(dk, s.y, k, add=True, left_turned=True)
+    do.commit_products()
+    for i in T.unroll(32):
+        dq[i] *= read[i % 4 // 2]
+    with_queries = _row_dots(lane, q, (dq,))
+    tiles.begin(dq)
+    tiles.multiply(dq, s.x, k, add=True)
+    do.commit_products()
+    token = lane.row + (lane.column & 2) * 4
+    terms = {
+        formats.SUM_FROM_HERE: _own(lane, with_queries) + erased,
+        formats.SUM_BEFORE: written * f32.read(s.vectors + chunk.WRITE + token * 4),
+        formats.SUM_DBETA: written * f32.read(s.vectors + chunk.WEAK_TAIL + token * 4),
+    }
+    header = ranges.read_header(walked, s.vectors)
+    tiles.finish(dq, dk)
+    if lane.column < 4:
+        _write_sums(p, walked, header, 1 + half, token, terms)
+    do.sync(1 + half, 128)  # every warp's products have read q and k
+    do.wait(s.consumed, s.step)
+    tiles.write_block(lane, q, tiles.rounded(dq))
+    tiles.write_block(lane, k, tiles.rounded(dk))
+
+
+def _keep_dstate(lane: Lane, half: Value, s: Any, rounded: Buffer) -> None:
+    state.write_rounded(lane, half, s.dstate, rounded)
+    do.wait(s.ready, s.step)
+    do.wait(s.tiles_full, s.step)
+
+
+def _keep_dvalues(lane: Lane, half: Value, s: Any, dvalues: Buffer) -> None:
+    tiles.write_block(lane, s.dvalues + half * BLOCK, dvalues, True)
+    tiles.signal(lane, s.written)
+
+
+@T.macro
+def _carry(p: Parameters, layout: _Layout, walked: Range, warp: Value) -> None:
+    half = warp >> 2
+    held = ranges.first_state(p, walked, tiles.lane_in(warp), half)
+    for step in tiles.loop(walked.steps):
+        s, lane = layout.stage(step), tiles.lane_in(warp)
+        do.wait(s.full, s.phase)
+        ranges.enter(p, walked, ranges.read_header(walked, s.vectors), lane, half, held)
+        given = state.Inputs(s.q, s.k, s.dout + half * BLOCK, s.inverse, s.scores, s.vectors, (s.full, s.phase))
+        state.retreat(lane, held, given, partial(_keep_dstate, lane, half, s), partial(_keep_dvalues, lane, half, s))
+        _through_states(p, walked, lane, half, s)
+        header = ranges.read_header(walked, s.vectors)
+        tiles.signal(lane, s.done)
+        ranges.leave(p, walked, header, lane, half, held)
+
+
+@T.macro
+def _write_trace(lane: Lane, s: Any) -> None:
+    """This warp's quarter of <S, dS'>: the diagonals of small products, whichever way their operands are laid out."""
+    left, right, upper, lower = tiles.words(4), tiles.words(4), tiles.sums(4), tiles.sums(4)
+    tiles.fill(upper, 0.0)
+    tiles.fill(lower, 0.0)
+    for i in T.unroll(16):
+        offset = lane.warp * BLOCK + lane.index * 16 + i * 512
+        do.read_words(at(left), s.state + offset)
+        do.read_words(at(right), s.dstate + offset)
+        do.mma(at(upper), left[0], left[2], left[1], left[3], right[0], right[1])
+        do.mma(at(lower), left[0], left[2], left[1], left[3], right[2], right[3])
+    offset = (lane.index >> 2) - lane.column
+    trace = T.alloc_var("float32")
+    trace = T.Select(offset == 0, upper[0] + lower[2], T.Select(offset == 1, upper[1] + lower[3], 0.0))
+    for bits in (1, 2, 4, 8, 16):
+        trace += f32.swap(trace, bits)
+    if lane.index == 0:
+        do.write(s.traces + lane.warp * 4, trace)
+
+
+@T.macro
+def _write_column_sums(lane: Lane, target: Value, partial: Buffer) -> None:
+    """Sums 16 columns over the eight threads that share them. Each exchange halves what a thread holds."""
+    for count in (8, 4, 2):
+        upper = (lane.index & (2 * count)) != 0
+        for i in T.unroll(count):
+            given = f32.swap(T.Select(upper, partial[i], partial[i + count]), 2 * count)
+            partial[i] = T.Select(upper, partial[i + count], partial[i]) + given
+    for e in T.unroll(2):
+        do.write(target + lane.warp * VECTOR + lane.index * 8 + e * 4, partial[e])
+
+
+@T.macro
+def _sum_paths(p: Parameters, walked: Range, lane: Lane, s: Any, paths: Buffer, direct: Buffer) -> None:
+    """Writes the chunk's own part of the sums, given E without its columns' scales, and the diagonal of dV R^T."""
+    of_rows, of_columns = tiles.sums(4), tiles.sums(16)  # the diagonal, then the sums of N
+    tiles.fill(of_rows, 0.0)
+    tiles.fill(of_columns, 0.0)
+    for j in T.unroll(8):
+        strengths = tiles.columns_of(lane, s.vectors + chunk.STRENGTH, j)
+        for n in T.unroll(4):
+            below = T.Select(chunk.distance(lane, 4 * j + n) > 0, paths[4 * j + n], 0.0)
+            of_rows[n // 2] = T.Select(chunk.distance(lane, 4 * j + n) == 0, paths[4 * j + n], of_rows[n // 2])
+            of_rows[2 + n // 2] += below * strengths[n % 2]
+            of_columns[2 * j + n % 2] += below
+    tiles.sum_rows(of_rows)
+    tiles.sum_rows(direct)
+    _write_column_sums(lane, s.column_sums, of_columns)
+    do.sync(3, 128)
+    if lane.column < 4:
+        token = lane.row + lane.column * 4
+        later = sum(f32.read(s.column_sums + warp * VECTOR + token * 4) for warp in (0, 1, 2, 3))
+        trace = sum(f32.read(s.traces + warp * 4) for warp in (0, 1, 2, 3)) * f32.read(s.vectors + chunk.THROUGH)
+        strength = f32.read(s.vectors + chunk.STRENGTH + token * 4)
+        k_scale = f32.read(s.vectors + chunk.K_SCALE + token * 4)
+        of_strong = _own(lane, direct) * f32.reciprocal(strength)
+        terms = {
+            formats.SUM_FROM_HERE: _own(lane, of_rows, 1) - later * strength + T.Select(token == 63, trace, 0.0),
+            formats.SUM_DBETA: k_scale
+            * T.Select(chunk.is_strong(strength, k_scale), of_strong, _own(lane, of_rows) + later),
+        }
+        _write_sums(p, walked, ranges.read_header(walked, s.vectors), 0, token, terms)
+
+
+@T.macro
+def _within_chunk(p: Parameters, walked: Range, lane: Lane, s: Any, paths: Buffer) -> None:
+    """The paths between the chunk's own tokens. `paths` comes as D * q k^T."""
+    x, y, kk, direct = tiles.sums(), tiles.sums(), tiles.sums(), tiles.sums(2)
+    do.wait(s.tiles_full, s.step)
+    do.wait(s.written, s.step)
+    tiles.begin()
+    tiles.multiply(x, s.dout, s.residuals, depth=128, right_turned=True)
+    tiles.multiply(y, s.dvalues, s.residuals, depth=128, right_turned=True)
+    do.commit_products()
+    g_rows = tiles.rows_of(lane, s.vectors + chunk.G)
+    q_scales, k_scales = tiles.rows_of(lane, s.vectors + chunk.Q_SCALE), tiles.rows_of(lane, s.vectors + chunk.K_SCALE)
+    tiles.fill(direct, 0.0)
+    tiles.finish(x, y)
+    for piece in T.unroll(4):
+        x_piece, y_piece = tiles.sums(8), tiles.sums(8)
+        for side in T.unroll(2):
+            g_columns = tiles.columns_of(lane, s.vectors + chunk.G, 2 * piece + side)
+            strengths = tiles.columns_of(lane, s.vectors + chunk.STRENGTH, 2 * piece + side)
+            for n in T.unroll(4):
+                i = 8 * piece + 4 * side + n
+                d, scaled = chunk.decay(lane, i, g_rows, g_columns), x[i] * q_scales[n // 2]
+                direct[n // 2] = T.Select(chunk.distance(lane, i) == 0, y[i], direct[n // 2])
+                paths[i] *= scaled
+                y[i] = T.Select(chunk.distance(lane, i) > 0, y[i] * d * -k_scales[n // 2], 0.0)
+                x_piece[4 * side + n] = scaled * d * strengths[n % 2]
+                y_piece[4 * side + n] = y[i] * strengths[n % 2]
+        for block, values in ((s.x, x_piece), (s.y, y_piece)):
+            do.write_matrices(tiles.piece_address(lane, block, lane.warp, piece), at(tiles.rounded(values)), False)
+    tiles.signal(lane, s.squares)
+    tiles.begin(paths)
+    tiles.multiply(kk, s.k, s.k, depth=128, right_turned=True)
+    do.commit_products()
+    tiles.finish(kk)
+    for i in T.unroll(32):
+        paths[i] += y[i] * kk[i]
+    do.wait(s.state_full, s.step)
+    _write_trace(lane, s)
+    tiles.signal(lane, s.consumed, False)
+    _sum_paths(p, walked, tiles.lane_in(lane.warp), s, paths, direct)
+
+
+@T.macro
+def _prepare(p: Parameters, layout: _Layout, walked: Range, warp: Value) -> None:
+    qk = tiles.sums()
+    for step in tiles.loop(walked.steps):
+        s, lane = layout.stage(step), tiles.lane_in(warp)
+        do.wait(s.full, s.phase)
+        tiles.begin()
+        tiles.multiply(qk, s.q, s.k, depth=128, right_turned=True)
+        do.commit_products()
+        tiles.finish(qk)
+        chunk.derive_factors(lane, s.vectors, True)
+        chunk.weigh(lane, s.vectors, qk, None)
+        do.wait(s.system_full, step)
+        chunk.solve(tiles.lane_in(warp), s.vectors, s.system, s.inverse, qk, s.scores)
+        tiles.signal(lane, s.ready)
+        _within_chunk(p, walked, tiles.lane_in(warp), s, qk)
+        tiles.signal(lane, s.done, False)
+
+
+@T.macro
+def _run(p: Parameters, layout: _Layout, block: Value) -> None:
+    warp = tiles.start_block(layout)
+    walked = ranges.whole_range(p, block, True)
+    if warp < 8:
+        do.set_registers(template=(168,))
+        _carry(p, layout, walked, warp)
+    elif warp < 12:
+        do.set_registers(template=(152,))
+        _prepare(p, layout, walked, warp)
+    else:
+        do.set_registers(template=(24,))
+        if T.get_thread_binding() == 12 * 32:
+            _load(p, layout, walked)
+        elif T.get_thread_binding() == 13 * 32:
+            _store(p, layout, walked)
+
+
+def backward() -> Any:
+    """The kernel. `dvalues` comes holding R; `dq` and `dk` have a head for each value head."""
+
+    @T.prim_func
+    def kernel(
+        blocks: T.int32, heads: T.int32, group: T.int32, table: ints, cuts: ints, records: floats, carried: floats,
+        q: tensor_map, k: tensor_map, dout: tensor_map, states: raw_bytes, systems: raw_bytes,
+        dq: tensor_map, dk: tensor_map, dvalues: tensor_map, sums: floats,
+        given: floats, has_given: T.int32, last: floats, wants_last: T.int32,
+    ) -> None:  # fmt: skip
+        with T.Kernel(blocks, threads=512) as block:
+            _run(SimpleNamespace(**locals()), _Layout(), block)
+
+    return kernel

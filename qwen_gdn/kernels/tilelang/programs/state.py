@@ -1,0 +1,154 @@
+"""One chunk's step of the state, or of its gradient. Two warpgroups each hold 64 rows of S^T [V, K] in registers.
+
+    forward     W = V - c * (K S)    R = A W    O = c * (Q S) + P W    S' = c_last S + K^T (beta e * R)
+    backward    dV = P^T dO + A^T (beta e * (K dS'))                   dS = c_last dS' + Q^T (c * dO) - K^T (c * dV)
+
+with c = exp(G) and e = exp(G_last - G). Every product is taken transposed, so its left operand is the previous
+result, still in registers, and the two warpgroups never wait for each other.
+"""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+
+import tilelang.language as T
+
+from qwen_gdn.kernels.tilelang.formats import HEAD_SIZE
+from qwen_gdn.kernels.tilelang.programs import chunk, tiles
+from qwen_gdn.kernels.tilelang.programs.ptx import Buffer, Value, do, f32, wide
+from qwen_gdn.kernels.tilelang.programs.tiles import BLOCK, TILE, Lane
+
+
+@dataclass(frozen=True, eq=False)
+class Inputs:
+    """Where a chunk's operands lie in shared memory."""
+
+    q: Value
+    k: Value
+    values: Value  # this warpgroup's block of V, or of dO
+    inverse: Value
+    scores: Value
+    vectors: Value
+    passed: tuple[Value, Value]  # a barrier, and a phase of it that is over
+
+
+def _corner(lane: Lane, half: Value, index: Value) -> Value:
+    return wide(index) * HEAD_SIZE**2 + wide(lane.column * HEAD_SIZE + half * 64 + lane.row)
+
+
+def _offset(i: int) -> int:
+    return (i // 4 * 8 + i % 2) * HEAD_SIZE + i % 4 // 2 * 8
+
+
+@T.macro
+def load(lane: Lane, half: Value, state: Buffer, states: Buffer, index: Value) -> None:
+    """Reads one of some fp32 [K, V] states."""
+    corner = _corner(lane, half, index)
+    for i in list(range(64)):
+        state[i] = states[corner + _offset(i)]
+
+
+@T.macro
+def store(lane: Lane, half: Value, state: Buffer, states: Buffer, index: Value) -> None:
+    """The counterpart of `load`."""
+    corner = _corner(lane, half, index)
+    for i in list(range(64)):
+        states[corner + _offset(i)] = state[i]
+
+
+def write_rounded(lane: Lane, half: Value, target: Value, rounded: Buffer) -> None:
+    """Writes S^T to shared memory as two tiles, one for each half of K."""
+    for part in range(2):
+        tiles.write_block(lane, target + part * TILE + half * BLOCK, rounded, start=16 * part)
+
+
+@T.macro
+def _fade(state: Buffer, vectors: Value) -> None:
+    through = f32.read(vectors + chunk.THROUGH)
+    for i in T.unroll(64):
+        state[i] *= through
+
+
+def _add_outer(state: Buffer, left: Buffer, tile: Value) -> None:
+    for part in range(2):
+        tiles.multiply(state, left, tile + part * BLOCK, add=True, start=32 * part)
+
+
+@T.macro
+def advance(
+    lane: Lane, state: Buffer, given: Inputs, result: str | None, keep: Callable[[Buffer], None] | None
+) -> None:
+    """Takes the state through a chunk. The `result`, "outputs" or "residuals", takes the place of V.
+
+    `keep` is handed the entering state as words.
+    """
+    rounded, product, read = tiles.rounded(state), tiles.sums(), tiles.sums()
+    if keep is not None:
+        keep(rounded)
+    tiles.begin(rounded)
+    tiles.multiply(product, rounded, given.k, depth=128, right_turned=True)
+    do.commit_products()
+    _fade(state, given.vectors)
+    tiles.finish(product)
+    values = tiles.read_block(lane, given.values, True)
+    fresh = tiles.by_column(lane, given.vectors + chunk.ERASE, lambda i, c: tiles.unpacked(values, i) + product[i] * c)
+    if result == "outputs":
+        # Passes at once. Without a branch here, ptxas works out W under the next product and runs out of registers.
+        tiles.pin(fresh, state)
+        do.wait(*given.passed)
+        tiles.begin(rounded)
+        tiles.multiply(read, rounded, given.q, depth=128, right_turned=True)
+        do.commit_products()
+        tiles.finish(read)
+    tiles.begin(fresh)
+    tiles.multiply(product, fresh, given.inverse, right_turned=True)
+    do.commit_products()
+    if result == "outputs":
+        tiles.scale_columns(lane, read, given.vectors + chunk.READ)
+        tiles.begin(read)
+        tiles.multiply(read, fresh, given.scores, add=True, right_turned=True)
+        do.commit_products()
+    tiles.finish(*((product, read) if result == "outputs" else (product,)))
+    written = tiles.by_column(lane, given.vectors + chunk.WRITE, lambda i, strength: product[i] * strength)
+    tiles.begin(written, state)
+    _add_outer(state, written, given.k)
+    do.commit_products()
+    if result is not None:
+        tiles.write_block(lane, given.values, tiles.rounded(read if result == "outputs" else product), True)
+    tiles.finish(state)
+
+
+@T.macro
+def retreat(
+    lane: Lane, dstate: Buffer, given: Inputs,
+    keep: Callable[[Buffer], None] | None = None, keep_dvalues: Callable[[Buffer], None] | None = None,
+) -> None:  # fmt: skip
+    """Takes the state's gradient back through a chunk.
+
+    `keep` is handed dS'^T as words, before dO, A or P is read, and `keep_dvalues` is handed dV^T.
+    """
+    rounded, product, dvalues = tiles.rounded(dstate), tiles.sums(), tiles.sums()
+    tiles.begin(rounded)
+    tiles.multiply(product, rounded, given.k, depth=128, right_turned=True)
+    do.commit_products()
+    if keep is not None:
+        keep(rounded)
+    _fade(dstate, given.vectors)
+    tiles.finish(product)
+    dresidual = tiles.by_column(lane, given.vectors + chunk.WRITE, lambda i, strength: product[i] * strength)
+    tiles.begin(dresidual)
+    tiles.multiply(dvalues, given.values, given.scores, left_turned=True)
+    tiles.multiply(dvalues, dresidual, given.inverse, add=True)
+    do.commit_products()
+    dout = tiles.read_block(lane, given.values, True)
+    read = tiles.by_column(lane, given.vectors + chunk.READ, lambda i, c: tiles.unpacked(dout, i) * c)
+    tiles.begin(read, dstate)
+    _add_outer(dstate, read, given.q)
+    do.commit_products()
+    tiles.finish(dvalues, pending=1)
+    erased = tiles.by_column(lane, given.vectors + chunk.ERASE, lambda i, c: dvalues[i] * c)
+    tiles.begin(erased)
+    _add_outer(dstate, erased, given.k)
+    do.commit_products()
+    if keep_dvalues is not None:
+        keep_dvalues(tiles.rounded(dvalues))
+    tiles.finish(dstate)

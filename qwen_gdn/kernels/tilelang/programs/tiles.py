@@ -1,0 +1,222 @@
+"""Moves 64 x 64 matrices between a warpgroup's registers and shared memory, and multiplies them.
+
+In shared memory such a matrix is a block: 64 rows of 128 bytes, swizzled. A tile, 64 x 128, is two blocks.
+In registers it is 32 sums for each thread, or the same values as 16 words: sum 4 j + 2 h + e is the entry in row
+`row + 8 h` and column `column + 8 j + e`. Words are also wgmma's left operand. A piece is 16 of a warp's columns.
+"""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import tilelang.language as T
+
+from qwen_gdn.kernels.tilelang.programs.ptx import Buffer, Value, at, do, f32, i32, u32
+
+BLOCK = 8192
+TILE = 2 * BLOCK
+WARP_ROWS = BLOCK // 4  # a warp's 16 rows of a block
+VECTOR = 256  # a float for each token
+
+
+@dataclass(frozen=True, eq=False)
+class Lane:
+    """A thread's place in its warpgroup."""
+
+    index: Value  # in its warp
+    warp: Value
+    row: Value
+    column: Value
+    straight: Value  # the byte offset that it gives ldmatrix for the first piece of the first warp
+    turned: Value  # the same for its own warp, where shared memory holds the transpose
+
+
+class Arena:
+    """Lays out shared memory."""
+
+    def __init__(self) -> None:
+        self.size = 0
+
+    def take(self, size: int) -> int:
+        """The offset of `size` more bytes. Blocks come first, as they must start at a multiple of 1,024."""
+        self.size += size
+        return self.size - size
+
+
+@T.macro
+def start_block(layout: Any) -> Value:
+    """Allocates a layout's `size`, places it, and gives each barrier its `arrivals`. Returns the warp's number."""
+    shared = T.alloc_shared((layout.size,), "uint8")
+    base = i32.shared_address(at(shared))
+    layout.place(base)
+    if T.get_thread_binding() == 0:
+        for index, count in enumerate(layout.arrivals):
+            do.init_barrier(layout.barrier(index), count)
+        do.publish()
+    do.sync(0, 512)
+    warp = i32.uniform(T.get_thread_binding() >> 5)
+    return warp
+
+
+@T.macro
+def lane_in(warp: Value) -> Lane:
+    """The calling thread, given its warp's number in the block.
+
+    What follows from it is computed after this call. Made inside a loop, that saves registers at a little more work.
+    """
+    index = i32.lane() & 31
+    own = warp & 3
+    straight = (index & 15) * 128 + ((index >> 4) ^ (index & 7)) * 16
+    turned = ((index >> 4) * 8 + (index & 7)) * 128 + ((own * 2 + ((index >> 3) & 1)) ^ (index & 7)) * 16
+    return Lane(index, own, own * 16 + (index >> 2), (index & 3) * 2, straight, turned)
+
+
+def loop(count: Value) -> Any:
+    """A loop that the compiler does not unroll, which would cost registers."""
+    return T.unroll(count, unroll_factor=1)
+
+
+def sums(count: int = 32) -> Buffer:
+    """fp32 registers."""
+    return T.alloc_local((count,), "float32")
+
+
+def words(count: int = 16) -> Buffer:
+    """Registers of two 16-bit elements each."""
+    return T.alloc_local((count,), "uint32")
+
+
+@T.macro
+def fill(registers: Buffer, value: float) -> None:
+    """Sets every register."""
+    for i in T.unroll(registers.shape[0]):
+        registers[i] = value
+
+
+def piece_address(lane: Lane, block: Value, rows: Value, piece: Value) -> Value:
+    """What ldmatrix takes for the 16 x 16 square at (16 rows, 16 piece)."""
+    return block + rows * WARP_ROWS + (lane.straight ^ (piece * 32))
+
+
+def _address(lane: Lane, block: Value, piece: Value, turned: bool) -> Value:
+    return block + lane.turned + piece * WARP_ROWS if turned else piece_address(lane, block, lane.warp, piece)
+
+
+@T.macro
+def read_block(lane: Lane, block: Value, turned: bool = False) -> Buffer:
+    """A block, or its transpose, as words."""
+    result = words()
+    for piece in T.unroll(4):
+        do.read_matrices(at(result, 4 * piece), _address(lane, block, piece, turned), turned)
+    return result
+
+
+@T.macro
+def write_block(lane: Lane, block: Value, packed: Buffer, turned: bool = False, start: int = 0) -> None:
+    """Writes 16 words from `start` on."""
+    for piece in T.unroll(4):
+        do.write_matrices(_address(lane, block, piece, turned), at(packed, start + 4 * piece), turned)
+
+
+@T.macro
+def rounded(values: Buffer) -> Buffer:
+    """Sums as words."""
+    result = words(values.shape[0] // 2)
+    for i in T.unroll(values.shape[0] // 2):
+        result[i] = u32.pack(values[2 * i], values[2 * i + 1])
+    return result
+
+
+def unpacked(packed: Buffer, i: Value) -> Value:
+    """Value i of some words."""
+    return f32.unpack(packed[i // 2], i % 2)
+
+
+@T.macro
+def columns_of(lane: Lane, vector: Value, j: Value) -> Buffer:
+    """A vector's entries for this thread's two columns in group j."""
+    pair = sums(2)
+    do.read_pair(at(pair), vector + (lane.column + 8 * j) * 4)
+    return pair
+
+
+@T.macro
+def rows_of(lane: Lane, vector: Value) -> Buffer:
+    """A vector's entries for this thread's two rows."""
+    pair = sums(2)
+    for h in T.unroll(2):
+        pair[h] = f32.read(vector + (lane.row + 8 * h) * 4)
+    return pair
+
+
+@T.macro
+def by_column(lane: Lane, vector: Value, entry: Callable[[Value, Value], Value]) -> Buffer:
+    """Words of `entry(i, factor)`, where the factor is the vector's for the column of sum i."""
+    result = words()
+    for j in T.unroll(8):
+        factors = columns_of(lane, vector, j)
+        for h in T.unroll(2):
+            result[2 * j + h] = u32.pack(entry(4 * j + 2 * h, factors[0]), entry(4 * j + 2 * h + 1, factors[1]))
+    return result
+
+
+@T.macro
+def scale_columns(lane: Lane, values: Buffer, vector: Value) -> None:
+    """Multiplies each column by the vector's entry."""
+    for j in T.unroll(8):
+        factors = columns_of(lane, vector, j)
+        for i in T.unroll(4):
+            values[4 * j + i] *= factors[i % 2]
+
+
+@T.macro
+def sum_rows(partial: Buffer) -> None:
+    """Adds up each register over the four threads that share a row."""
+    for i in T.unroll(partial.shape[0]):
+        for bits in (1, 2):
+            partial[i] += f32.swap(partial[i], bits)
+
+
+def pin(*buffers: Buffer) -> None:
+    """Keeps the compiler from moving work on these registers past this point."""
+    for registers in buffers:
+        do.pin(at(registers), template=(int(registers.shape[0]),))
+
+
+def begin(*written: Buffer) -> None:
+    """Opens a batch of products, given the registers that were computed for it."""
+    pin(*written)
+    do.begin_products()
+
+
+def finish(*results: Buffer, pending: int = 0) -> None:
+    """Waits for all batches but the last `pending`, given the registers that they fill."""
+    do.await_products(template=(pending,))
+    pin(*results)
+
+
+def multiply(
+    result: Buffer, left: Buffer | Value, right: Value, *,
+    depth: int = 64, add: bool = False, left_turned: bool = False, right_turned: bool = False, start: int = 0,
+) -> None:  # fmt: skip
+    """Starts `result = left right`, into the 32 sums from `start` on. `left` is words, or an address.
+
+    An operand that is 128 deep is two consecutive blocks. A turned operand is the transpose of its blocks.
+    """
+    for step in range(depth // 16):
+        along, down = (step // 4 * BLOCK + step % 4 * size for size in (32, WARP_ROWS))
+        flags, b = (add or step > 0, not right_turned), (right, along if right_turned else down)
+        if hasattr(left, "shape"):
+            do.product(at(result, start), at(left, 4 * step), *b, template=flags)
+        else:
+            do.product(at(result, start), left, down if left_turned else along, *b, template=(*flags, left_turned))
+
+
+@T.macro
+def signal(lane: Lane, barrier: Value, wrote: bool = True) -> None:
+    """Arrives once for the warp. What it wrote is then ready for any reader."""
+    if wrote:
+        do.publish()
+    do.sync_warp()
+    if lane.index == 0:
+        do.arrive(barrier)

@@ -1,0 +1,236 @@
+"""The kernels that walk the state alone along a range of one head. A block has four warpgroups:
+
+0 and 1    hold the state                       2    prepares A and P for the next chunk
+3          has a warp that loads the chunks ahead, and three that store the results
+
+scan                writes o, or the mixer's y
+replay              writes what `backward` reads: each chunk's entering state, its system, and R
+summary             finds B and M, where the state that crosses a cut is M S + B for the S at the cut before
+summary_backward    finds the same B for the state's gradient; its M is the transpose
+"""
+
+from functools import partial
+from types import SimpleNamespace
+from typing import Any
+
+import tilelang.language as T
+
+from qwen_gdn.kernels.tilelang.programs import chunk, gated_norm, ranges, state, tiles
+from qwen_gdn.kernels.tilelang.programs.ptx import (
+    Buffer,
+    Value,
+    at,
+    do,
+    elements,
+    floats,
+    ints,
+    raw_bytes,
+    tensor_map,
+    wide,
+)
+from qwen_gdn.kernels.tilelang.programs.ranges import Header, Parameters, Range
+from qwen_gdn.kernels.tilelang.programs.tiles import BLOCK, TILE, WARP_ROWS, Lane
+
+_PREPARING, _STORING = 1, 2  # named barriers
+
+
+class _Layout:
+    """A kernel's job and its shared memory. A stage passes its barriers in the order full, ready, done, free."""
+
+    def __init__(self, job: str) -> None:
+        self.job, self.reverse, self.base = job, job == "summary_backward", 0
+        self.result = {"scan": "outputs", "replay": "residuals"}.get(job)
+        self.reads_q = job == "scan" or self.reverse
+        self.stages, self.stage_bytes = (3, 3 * TILE) if self.reads_q else (4, 2 * TILE)
+        arena = tiles.Arena()
+        self._tiles = arena.take(self.stages * self.stage_bytes)
+        self._squares = arena.take(4 * BLOCK)
+        self._system = arena.take(BLOCK)
+        self._spare = arena.take({"scan": TILE, "replay": 2 * TILE}.get(job, 0))
+        self._vectors = arena.take(self.stages * chunk.VECTORS)
+        self._barriers = arena.take(8 * (4 * self.stages + 1))
+        self.size = arena.size
+        self.arrivals = [count for count in (1, 4, 8, gated_norm.WARPS) for _ in range(self.stages)] + [1]
+
+    def place(self, base: Value) -> None:
+        self.base = base
+
+    def barrier(self, index: Value) -> Value:
+        return self.base + self._barriers + 8 * index
+
+    def stage(self, step: Value) -> Any:
+        """The addresses that a step uses, and the phase of its barriers."""
+        place = step % self.stages
+        k, inverse = self.base + self._tiles + place * self.stage_bytes, self.base + self._squares + step % 2 * TILE
+        full, ready, done, free = (self.barrier(kind * self.stages + place) for kind in range(4))
+        return SimpleNamespace(
+            k=k, values=k + TILE, q=k + 2 * TILE, inverse=inverse, scores=inverse + BLOCK,
+            system=self.base + self._system, spare=self.base + self._spare, spare_full=self.barrier(4 * self.stages),
+            vectors=self.base + self._vectors + place * chunk.VECTORS,
+            full=full, ready=ready, done=done, free=free if self.result else done, phase=step // self.stages,
+        )  # fmt: skip
+
+
+@T.macro
+def _load(p: Parameters, layout: _Layout, walked: Range) -> None:
+    key_head = T.truncdiv(walked.head, p.group)
+    for step in tiles.loop(walked.steps):
+        s = layout.stage(step)
+        header = ranges.announce(p, walked, step, s.vectors, s.free, s.phase + 1)
+        do.expect(s.full, layout.stage_bytes + chunk.RECORD)
+        ranges.load_record(p, walked, header, s.vectors, s.full)
+        do.load_tile(p.k, header.first, header.count, key_head, s.k, s.full)
+        if layout.reads_q:
+            do.load_tile(p.q, header.first, header.count, key_head, s.q, s.full)
+        do.load_tile(p.values, header.first, T.Select(walked.linear, 0, header.count), walked.head, s.values, s.full)
+
+
+@T.macro
+def _await_own_stores(lane: Lane) -> None:
+    if lane.index == 0:
+        do.await_stores()
+    do.sync_warp()
+
+
+@T.macro
+def _store_own_rows(lane: Lane, target: Buffer, start: Value, source: Value, blocks: tuple[Value, ...]) -> None:
+    """Copies this warp's rows of some blocks to global memory, swizzled as they are."""
+    do.publish()
+    do.sync_warp()
+    if lane.index == 0:
+        for block in blocks:
+            offset = block * BLOCK + lane.warp * WARP_ROWS
+            do.store_bytes(at(target, start + wide(offset)), WARP_ROWS, source + offset)
+        do.commit_stores()
+
+
+@T.macro
+def _prepare(p: Parameters, layout: _Layout, walked: Range, warp: Value) -> None:
+    kk = tiles.sums()
+    qk = tiles.sums() if layout.reads_q else None
+    for step in tiles.loop(walked.steps):
+        s, lane = layout.stage(step), tiles.lane_in(warp)
+        do.wait(s.full, s.phase)
+        tiles.begin()
+        tiles.multiply(kk, s.k, s.k, depth=128, right_turned=True)
+        if layout.reads_q:
+            tiles.multiply(qk, s.q, s.k, depth=128, right_turned=True)
+        do.commit_products()
+        tiles.finish(*((kk, qk) if layout.reads_q else (kk,)))
+        chunk.derive_factors(lane, s.vectors)
+        chunk.weigh(lane, s.vectors, qk, kk)
+        if layout.job == "replay":
+            _await_own_stores(lane)
+        do.sync(_PREPARING, 128)  # every warp has read the last system
+        chunk.write_system(lane, s.system, kk)
+        if layout.job == "replay":
+            index = ranges.index_of(p, walked, ranges.read_header(walked, s.vectors).slot)
+            _store_own_rows(lane, p.systems, index * BLOCK, s.system, (0,))
+        do.sync(_PREPARING, 128)
+        if step >= 2:  # A and P have two places
+            earlier = layout.stage(step - 2)
+            do.wait(earlier.done, earlier.phase)
+        chunk.solve(lane, s.vectors, s.system, s.inverse, qk, s.scores)
+        tiles.signal(lane, s.ready)
+    if layout.job == "replay":
+        _await_own_stores(tiles.lane_in(warp))
+
+
+@T.macro
+def _keep_state(p: Parameters, walked: Range, header: Header, lane: Lane, half: Value, s: Any, rounded: Buffer) -> None:
+    _await_own_stores(lane)
+    state.write_rounded(lane, half, s.spare, rounded)
+    _store_own_rows(lane, p.states, ranges.index_of(p, walked, header.slot) * (2 * TILE), s.spare, (half, half + 2))
+
+
+@T.macro
+def _carry(p: Parameters, layout: _Layout, walked: Range, warp: Value) -> None:
+    half = warp >> 2
+    held = ranges.first_state(p, walked, tiles.lane_in(warp), half)
+    for step in tiles.loop(walked.steps):
+        s, lane = layout.stage(step), tiles.lane_in(warp)
+        do.wait(s.full, s.phase)
+        ranges.enter(p, walked, ranges.read_header(walked, s.vectors), lane, half, held)
+        do.wait(s.ready, s.phase)
+        given = state.Inputs(s.q, s.k, s.values + half * BLOCK, s.inverse, s.scores, s.vectors, (s.full, s.phase))
+        if layout.reverse:
+            state.retreat(lane, held, given)
+        elif layout.job == "replay":
+            keep = partial(_keep_state, p, walked, ranges.read_header(walked, s.vectors), lane, half, s)
+            state.advance(lane, held, given, layout.result, keep)
+        else:
+            state.advance(lane, held, given, layout.result, None)
+        header = ranges.read_header(walked, s.vectors)
+        tiles.signal(lane, s.done, layout.result is not None)
+        if layout.job == "scan":
+            ranges.leave(p, walked, header, lane, half, held)
+    lane = tiles.lane_in(warp)
+    if layout.job == "replay":
+        _await_own_stores(lane)
+    elif layout.result is None:
+        if walked.linear:
+            state.store(lane, half, held, p.links, ranges.index_of(p, walked, walked.cut - 1))
+        else:
+            state.store(lane, half, held, p.carried, ranges.index_of(p, walked, walked.cut - 1))
+
+
+@T.macro
+def _store(p: Parameters, layout: _Layout, walked: Range, lane: Lane) -> None:
+    may_gate = layout.job == "scan"
+    weights = gated_norm.weights_of(p, lane) if may_gate else None
+    leads = lane.warp == 1 and lane.index == 0
+    for step in tiles.loop(walked.steps):
+        s = layout.stage(step)
+        do.wait(s.full, s.phase)
+        header = ranges.read_header(walked, s.vectors)
+        if may_gate and p.gated != 0:
+            do.sync(_STORING, 32 * gated_norm.WARPS)  # every warp has read the last z
+            if leads:
+                do.expect(s.spare_full, TILE)
+                do.load_tile(p.z, header.first, header.count, walked.head, s.spare, s.spare_full)
+        do.wait(s.done, s.phase)
+        if leads and p.wants_result != 0:
+            do.store_tile(p.result, header.first, header.count, walked.head, s.values)
+            do.commit_stores()
+        if may_gate and p.gated != 0:
+            do.wait(s.spare_full, step)
+            gated_norm.write_y(p, walked, header, lane, weights, s.values, s.spare)
+        if leads:
+            do.await_stores()
+        tiles.signal(lane, s.free, False)
+
+
+@T.macro
+def _run(p: Parameters, layout: _Layout, block: Value) -> None:
+    warp = tiles.start_block(layout)
+    walked = (ranges.whole_range if layout.result else ranges.summary_range)(p, block, layout.reverse)
+    if walked.steps > 0:
+        if warp < 8:
+            do.set_registers(template=(176,))
+            _carry(p, layout, walked, warp)
+        elif warp < 12:
+            do.set_registers(template=(112,))
+            _prepare(p, layout, walked, warp)
+        else:
+            do.set_registers(template=(48,))
+            if T.get_thread_binding() == 12 * 32:
+                _load(p, layout, walked)
+            elif layout.result is not None and warp > 12:
+                _store(p, layout, walked, tiles.lane_in(warp))
+
+
+def walk(job: str) -> Any:
+    """The kernel for a job. Those of these parameters that it does not use are dropped."""
+
+    @T.prim_func
+    def kernel(
+        blocks: T.int32, heads: T.int32, group: T.int32, ranges: T.int32, faded: T.float32,
+        table: ints, cuts: ints, records: floats, carried: floats, links: floats, linked: ints,
+        q: tensor_map, k: tensor_map, values: tensor_map, result: tensor_map, wants_result: T.int32,
+        given: floats, has_given: T.int32, last: floats, wants_last: T.int32, states: raw_bytes, systems: raw_bytes,
+        gated: T.int32, z: tensor_map, weight: floats, eps: T.float32, silu: T.int32, y: elements,
+    ) -> None:  # fmt: skip
+        with T.Kernel(blocks, threads=512) as block:
+            _run(SimpleNamespace(**locals()), _Layout(job), block)
+
+    return kernel

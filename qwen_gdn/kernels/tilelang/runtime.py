@@ -1,0 +1,94 @@
+"""The one way in which this back end launches a TileLang kernel.
+
+A tensor map makes the copy engine stop at a sequence's end. It has two axes of rows with the same spacing: one of 64,
+and one that is an offset. `count` tokens from `first` on are read from row 64 - count of the first axis, at offset
+first + count, from a base 64 rows before the tensor. The rest of the tile then lies past the first axis' end, so it is
+loaded as zeros and is not stored.
+"""
+
+import ctypes
+import functools
+import itertools
+import struct
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from qwen_gdn.kernels.launch import rows
+from qwen_gdn.kernels.native import driver
+from qwen_gdn.kernels.tilelang import build
+from qwen_gdn.kernels.tilelang.formats import CHUNK
+from qwen_gdn.kernels.triton import runtime
+
+_BLOCK_BYTES = 128  # of a row of half a head
+_CODES = {"map": f"{driver.TENSOR_MAP_BYTES}s", "pointer": "Q", "int": "i", "float": "f"}
+_NOTHING = {"map": bytes(driver.TENSOR_MAP_BYTES), "pointer": 0, "int": 0, "float": 0.0}
+
+
+class Tiles(NamedTuple):
+    """A 16-bit [B, T, ...] tensor of heads of 128, for the copy engine."""
+
+    tensor: Tensor
+    shape: tuple[int, int, int]  # tokens, elements in a row, and the rows' spacing
+
+
+def tiles(tensor: Tensor) -> Tiles:
+    """`tensor` itself, unless its rows do not start at multiples of 16 bytes: then a copy."""
+    tensor, spacing = rows(tensor)
+    width = tensor.shape[2] * (tensor.shape[3] if tensor.ndim == 4 else 1)
+    if not runtime.is_tracing() and (spacing % 8 or tensor.data_ptr() % 16):
+        tensor, spacing = tensor.clone(memory_format=torch.contiguous_format), width
+    return Tiles(tensor, (tensor.shape[0] * tensor.shape[1], width, spacing))
+
+
+@functools.lru_cache(maxsize=4096)
+def _tensor_map(index: int, address: int, tokens: int, width: int, spacing: int) -> bytes:
+    sizes, strides = (64, CHUNK, width // 64, tokens + 1), (2 * spacing, _BLOCK_BYTES, 2 * spacing)
+    base = address - CHUNK * 2 * spacing if tokens else 1024  # an empty tensor has no address, and none is used
+    return driver.tensor_map(index, base, sizes, strides, (64, CHUNK, 2, 1))
+
+
+class _Kernel:
+    """A kernel on one device."""
+
+    def __init__(self, name: str, dtype: torch.dtype, index: int) -> None:
+        self.image, self.index = build.images(dtype)[name], index
+        self.function = driver.load(index, self.image.cubin, (f"gdn_{name}",), self.image.shared_bytes)[f"gdn_{name}"]
+        codes = [_CODES[kind] for kind in self.image.parameters.values()]
+        self.layout = struct.Struct("=" + "".join(codes))
+        self.offsets = [0, *itertools.accumulate(struct.calcsize(code) for code in codes[:-1])]
+
+    def run(self, shapes: dict[int, tuple[int, int, int]], blocks: int, values: list[Any]) -> None:
+        """`values` has an address for each tensor; those with a place in `shapes` become tensor maps."""
+        for place, shape in shapes.items():
+            values[place] = _tensor_map(self.index, values[place], *shape)
+        packed = ctypes.create_string_buffer(self.layout.pack(*values))
+        start = ctypes.addressof(packed)
+        addresses = (ctypes.c_void_p * len(values))(*[start + offset for offset in self.offsets])
+        stream = current_stream(self.index)
+        driver.launch_with(
+            self.index, self.function, blocks, self.image.threads, self.image.shared_bytes, stream, addresses
+        )
+
+
+_kernel = functools.cache(_Kernel)
+
+
+def current_stream(index: int) -> int:
+    """torch's, on that device."""
+    return torch._C._cuda_getCurrentRawStream(index)
+
+
+def launch(name: str, like: Tensor, blocks: int, **arguments: Any) -> None:
+    """Runs the kernel's variant for the dtype of `like`, on torch's current stream of its device.
+
+    A parameter that is not among the `arguments` is zero, and an argument that the kernel does not use is dropped.
+    """
+    if runtime.is_tracing() or blocks == 0:
+        return
+    kernel = _kernel(name, like.dtype, like.get_device())
+    values = [arguments.get(parameter, _NOTHING[kind]) for parameter, kind in kernel.image.parameters.items()]
+    shapes = {place: value.shape for place, value in enumerate(values) if type(value) is Tiles}
+    values = [value.tensor if type(value) is Tiles else value for value in values]
+    runtime.launch_native(functools.partial(kernel.run, shapes), blocks, *values)

@@ -1,0 +1,188 @@
+"""Plans a call on the device, in one Triton kernel: each chunk's gates, the table of chunks, and its cuts.
+
+Each head's chunks, over all sequences, are cut into ranges of equal length, and each range goes to one block. A cut
+may fall inside a sequence. `formats.py` has the layout of the results.
+"""
+
+from typing import NamedTuple
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from qwen_gdn.kernels.tilelang import formats
+from qwen_gdn.kernels.triton.maths import L2_EPS, LOG2_E, gates, load_tile
+from qwen_gdn.kernels.triton.operands import Operands
+from qwen_gdn.kernels.triton.prepare import STRONGEST_DECAY
+from qwen_gdn.kernels.triton.runtime import cdiv, launch
+from qwen_gdn.kernels.triton.sequences import SIZES, find_chunk
+
+_SHORTEST_RANGE = 4  # chunks
+_MOST_RANGES = 32  # the states that cross the cuts are chained one after the other
+_HEADS = 8  # to a program
+
+C, K = tl.constexpr(formats.CHUNK), tl.constexpr(formats.HEAD_SIZE)
+TABLE_WIDTH, CUT_WIDTH, RECORD_ROWS = map(tl.constexpr, (formats.TABLE_WIDTH, formats.CUT_WIDTH, formats.RECORD_ROWS))
+FIRST, EXTENT, SEQUENCE = map(tl.constexpr, (formats.FIRST, formats.EXTENT, formats.SEQUENCE))
+SLOT, BEFORE, AFTER, OPENS, CLOSES = map(
+    tl.constexpr, (formats.SLOT, formats.BEFORE, formats.AFTER, formats.OPENS, formats.CLOSES)
+)
+CUT_CHUNK, CUT_SLOT, CUT_BEFORE, CUT_AFTER = map(
+    tl.constexpr, (formats.CUT_CHUNK, formats.CUT_SLOT, formats.CUT_BEFORE, formats.CUT_AFTER)
+)
+G, STRENGTH, Q_SCALE, K_SCALE = map(tl.constexpr, (formats.G, formats.STRENGTH, formats.Q_SCALE, formats.K_SCALE))
+LISTED, CUTS = tl.constexpr(1024), tl.constexpr(2 * _MOST_RANGES)  # slots listed at once; room for the cuts
+
+
+@triton.jit
+def _boundary(cu, n, tokens):
+    return tl.minimum(tl.maximum(tl.load(cu + n), 0), tokens)
+
+
+@triton.jit
+def _list_chunks(table, slots, cu, sequences, tokens, length):
+    """Fills the table, leaving out the slots that hold no chunk, and returns its length. This is `find_chunk` at scale."""
+    total = 0
+    for base in range(0, slots, LISTED):
+        slot = base + tl.arange(0, LISTED)
+        if length < 0:
+            n, high, span = tl.zeros_like(slot), tl.zeros_like(slot) + sequences, sequences
+            while span > 1:
+                middle = (n + high) // 2
+                reached = _boundary(cu, middle, tokens) // C + middle <= slot
+                n, high, span = tl.where(reached, middle, n), tl.where(reached, high, middle), (span + 1) // 2
+            start = _boundary(cu, n, tokens)
+            count, before = tl.maximum(_boundary(cu, n + 1, tokens) - start, 0), slot - (start // C + n)
+        else:
+            each = tl.maximum(tl.cdiv(length, C), 1)
+            n, before = slot // each, slot % each
+            start, count = n * length, tl.zeros_like(slot) + length
+        after = tl.maximum(tl.cdiv(count, C), 1) - before
+        live = (slot < slots) & (before >= 0) & (after > 0)
+        row = table + (total + tl.cumsum(live.to(tl.int32), 0) - 1).to(tl.int64) * TABLE_WIDTH
+        extent = tl.minimum(count - before * C, C) + tl.where(before == 0, OPENS, 0) + tl.where(after == 1, CLOSES, 0)
+        tl.store(row + FIRST, start + before * C, mask=live)
+        tl.store(row + EXTENT, extent, mask=live)
+        tl.store(row + SEQUENCE, n, mask=live)
+        tl.store(row + SLOT, slot, mask=live)
+        tl.store(row + BEFORE, before, mask=live)
+        tl.store(row + AFTER, after, mask=live)
+        total += tl.sum(live.to(tl.int32))
+    return total
+
+
+@triton.jit
+def _even_cuts(table, total, ranges, index):
+    """(chunk, slot, chunks before, chunks after) of evenly spaced cuts, and the nearest ends of sequences."""
+    chunk = (total.to(tl.int64) * tl.minimum(index, ranges) // ranges).to(tl.int32)
+    row, inner = table + chunk.to(tl.int64) * TABLE_WIDTH, (chunk > 0) & (chunk < total)
+    before = tl.load(row + BEFORE, mask=inner, other=0)
+    after = tl.load(row + AFTER, mask=inner & (before > 0), other=0)
+    nearest = tl.minimum(tl.maximum(tl.where(before <= after, chunk - before, chunk + after), 0), total)
+    return chunk, tl.load(row + SLOT, mask=inner, other=0), before, after, nearest
+
+
+@triton.jit
+def _cut(table, cuts, total, ranges):
+    """A cut inside a sequence costs a summary. If ranges up to 30% longer avoid all such cuts, those are taken."""
+    index = tl.arange(0, CUTS)
+    chunk, slot, before, after, nearest = _even_cuts(table, total, ranges, index)
+    _, _, _, _, following = _even_cuts(table, total, ranges, index + 1)
+    whole = tl.max(following - nearest).to(tl.int64) * 10 <= tl.cdiv(total, ranges).to(tl.int64) * 13 + 20
+    row, exists = cuts + index * CUT_WIDTH, index <= ranges
+    tl.store(row + CUT_CHUNK, tl.where(whole, nearest, chunk), mask=exists)
+    tl.store(row + CUT_SLOT, slot, mask=exists)
+    tl.store(row + CUT_BEFORE, tl.where(whole, 0, before), mask=exists)
+    tl.store(row + CUT_AFTER, tl.where(whole, 0, after), mask=exists)
+
+
+@triton.jit
+def _row_scales(rows, STRIDE: tl.constexpr, count):
+    t = tl.arange(0, C)
+    tile = load_tile(rows, STRIDE, t, t < count, tl.arange(0, K), K).to(tl.float32)
+    return tl.rsqrt(tl.sum(tile * tile, 1) + L2_EPS)[None, :]
+
+
+@triton.jit(do_not_specialize=["decay", "write", "A_log", "dt_bias", "weight", "slots", "ranges", *SIZES])
+def _schedule(
+    q, k, decay, write, A_log, dt_bias, beta_scale, scale, weight, wide_weight, records, table, cuts, slots, ranges,
+    cu, sequences, tokens, length,
+    HK: tl.constexpr, HV: tl.constexpr, HEADS: tl.constexpr, L2NORM: tl.constexpr,
+    Q_STRIDE: tl.constexpr, K_STRIDE: tl.constexpr, DECAY_STRIDE: tl.constexpr, WRITE_STRIDE: tl.constexpr,
+):  # fmt: skip
+    if tl.program_id(0) == 0:
+        total = _list_chunks(table, slots, cu, sequences, tokens, length)
+        tl.debug_barrier()
+        _cut(table, cuts, total, ranges)
+        if weight is not None:
+            tl.store(wide_weight + tl.arange(0, K), tl.load(weight + tl.arange(0, K)).to(tl.float32))
+        return
+    BLOCKS: tl.constexpr = (HV + HEADS - 1) // HEADS
+    slot, head = (tl.program_id(0) - 1) // BLOCKS, (tl.program_id(0) - 1) % BLOCKS * HEADS
+    _, first, _, count = find_chunk(slot, cu, sequences, tokens, length, C)
+    heads, t = head + tl.arange(0, HEADS)[:, None], tl.arange(0, C)[None, :]
+    live = (heads < HV) & (t < count)
+    g = tl.load(decay + (first + t) * DECAY_STRIDE + heads, mask=live, other=0.0).to(tl.float32)
+    beta = tl.load(write + (first + t) * WRITE_STRIDE + heads, mask=live, other=0.0).to(tl.float32)
+    if A_log is not None:
+        rate, bias = (
+            tl.load(A_log + heads, mask=heads < HV, other=0.0),
+            tl.load(dt_bias + heads, mask=heads < HV, other=0.0),
+        )
+        g, beta = gates(g, beta, rate, bias, beta_scale)
+        g, beta = tl.where(live, g, 0.0), tl.where(live, beta, 0.0)
+    q_scale, k_scale = tl.full((HEADS, C), 1.0, tl.float32) * scale, tl.full((HEADS, C), 1.0, tl.float32)
+    if L2NORM:
+        q_scale *= _row_scales(q + first * Q_STRIDE + head // (HV // HK) * K, Q_STRIDE, count)
+        k_scale *= _row_scales(k + first * K_STRIDE + head // (HV // HK) * K, K_STRIDE, count)
+    row = records + (slot.to(tl.int64) * HV + heads) * (RECORD_ROWS * C) + t
+    tl.store(row + G * C, tl.cumsum(tl.where(g < STRONGEST_DECAY, STRONGEST_DECAY, g) * LOG2_E, 1), mask=heads < HV)
+    tl.store(row + STRENGTH * C, beta * k_scale, mask=heads < HV)
+    tl.store(row + Q_SCALE * C, q_scale, mask=heads < HV)
+    tl.store(row + K_SCALE * C, k_scale, mask=heads < HV)
+
+
+class Schedule(NamedTuple):
+    """See `formats.py`."""
+
+    records: Tensor
+    table: Tensor
+    cuts: Tensor
+
+
+def _ranges_to_fill(heads: int, processors: int) -> int:
+    """One block to a processor, or two or three in turn where that leaves far fewer processors idle."""
+    best, time = 1, float(cdiv(heads, processors))
+    for waves in (1, 2, 3):
+        count = min(waves * processors // heads, _MOST_RANGES)
+        if count and waves / count < (1 if waves == 1 else 0.85) * time:
+            best, time = count, waves / count
+    return best
+
+
+def count_ranges(ops: Operands) -> tuple[int, int]:
+    """How many ranges each head has, and how many of the cuts between them may fall inside a sequence."""
+    most = _ranges_to_fill(ops.layout["HV"], ops.settings.processors)
+    if ops.sequences.length >= 0 and ops.sequences.sequences % most == 0:
+        return most, 0
+    count = torch.sym_min(most, torch.sym_max(ops.slots // _SHORTEST_RANGE, 1))
+    return count, count - 1
+
+
+def schedule(ops: Operands, weight: Tensor | None = None) -> tuple[Schedule, Tensor | None]:
+    """The schedule, and the gated norm's `weight` in fp32."""
+    slots, (ranges, _), heads = ops.slots, count_ranges(ops), 1 if ops.l2norm else _HEADS
+    planned = Schedule(
+        ops.v.new_empty((slots, ops.layout["HV"], formats.RECORD_ROWS, formats.CHUNK), dtype=torch.float32),
+        ops.v.new_empty((slots, formats.TABLE_WIDTH), dtype=torch.int32),
+        ops.v.new_empty((_MOST_RANGES + 1, formats.CUT_WIDTH), dtype=torch.int32),
+    )
+    wide_weight = None if weight is None else weight.new_empty(weight.shape, dtype=torch.float32)
+    layout = {name: ops.layout[name] for name in ("HK", "HV", "Q_STRIDE", "K_STRIDE")}
+    launch(
+        _schedule, 1 + slots * cdiv(ops.layout["HV"], heads),
+        ops.q, ops.k, *ops.gates.arguments, ops.scale, None if weight is None else weight.contiguous(), wide_weight,
+        *planned, slots, ranges, *ops.sequences, HEADS=heads, L2NORM=ops.l2norm, **layout, **ops.gates.strides,
+    )  # fmt: skip
+    return planned, wide_weight
