@@ -71,6 +71,19 @@ WORKLOADS = {"mixer": mixer, "rule": rule, "small": small, "decoder": decoder}
 WORKLOADS |= {f"decoder{size}": functools.partial(decoder, size=size) for size in (4096, 8192)}
 
 
+def hopper(kernels, new, key_dim, value_dim):
+    """The Triton stages that only the TileLang back end has."""
+    from qwen_gdn.kernels.tilelang import chain, schedule
+    from qwen_gdn.kernels.triton.operands import gates_of, operands_of
+    from qwen_gdn.kernels.triton.sequences import sequences_of
+
+    heads, gate, states = new(1, TOKENS, 16, 128), new(1, TOKENS, 16), new(7, 16, 128, 128).float()
+    for gates, l2norm in ((gates_of(gate, gate), True), (gates_of(gate, gate, new(16), new(16)), False)):
+        schedule.schedule(operands_of(heads, heads, heads, gates, sequences_of(heads, None), 1.0, l2norm), new(128))
+    for reverse in (False, True):
+        chain.chain(states, states, torch.empty(7, 16, dtype=torch.int32), reverse)
+
+
 def resources(compiled):
     import triton
 
@@ -122,7 +135,7 @@ def main(capability, dtype, key_dim, value_dim, *names):
 
     def workload():
         for name in names or WORKLOADS:
-            WORKLOADS[name](kernels, new, int(key_dim), int(value_dim))
+            (WORKLOADS | {"hopper": hopper})[name](kernels, new, int(key_dim), int(value_dim))
 
     def report(compiled, seconds):
         print(json.dumps({**resources(compiled), "seconds": round(seconds, 1)}), flush=True)

@@ -1,9 +1,9 @@
 """The one way in which this back end launches a TileLang kernel.
 
-A tensor map makes the copy engine stop at a sequence's end. It has two axes of rows with the same spacing: one of 64,
-and one that is an offset. `count` tokens from `first` on are read from row 64 - count of the first axis, at offset
-first + count, from a base 64 rows before the tensor. The rest of the tile then lies past the first axis' end, so it is
-loaded as zeros and is not stored.
+A tensor map makes the copy engine stop at a sequence's end. It has an axis of 2^30 rows and an axis of offsets with the
+same spacing. `count` tokens from `first` on are the last `count` of those rows at the offset first + count, so the rest
+of the tile lies past the axis' end: it is loaded as zeros and is not stored. A last axis takes the 2^30 rows off again,
+by wrapping around in 64 bits. A base before the tensor would be simpler, but the engine needs memory at the base.
 """
 
 import ctypes
@@ -22,6 +22,7 @@ from qwen_gdn.kernels.tilelang.formats import CHUNK
 from qwen_gdn.kernels.triton import runtime
 
 _BLOCK_BYTES = 128  # of a row of half a head
+_ROWS = 2**30
 _CODES = {"map": f"{driver.TENSOR_MAP_BYTES}s", "pointer": "Q", "int": "i", "float": "f"}
 _NOTHING = {"map": bytes(driver.TENSOR_MAP_BYTES), "pointer": 0, "int": 0, "float": 0.0}
 
@@ -37,16 +38,20 @@ def tiles(tensor: Tensor) -> Tiles:
     """`tensor` itself, unless its rows do not start at multiples of 16 bytes: then a copy."""
     tensor, spacing = rows(tensor)
     width = tensor.shape[2] * (tensor.shape[3] if tensor.ndim == 4 else 1)
-    if not runtime.is_tracing() and (spacing % 8 or tensor.data_ptr() % 16):
+    if runtime.is_tracing():
+        return Tiles(tensor, (0, 0, 0))
+    if not tensor.numel():
+        return Tiles(tensor.new_empty(width), (0, width, width))
+    if spacing % 8 or tensor.data_ptr() % 16:
         tensor, spacing = tensor.clone(memory_format=torch.contiguous_format), width
     return Tiles(tensor, (tensor.shape[0] * tensor.shape[1], width, spacing))
 
 
 @functools.lru_cache(maxsize=4096)
 def _tensor_map(index: int, address: int, tokens: int, width: int, spacing: int) -> bytes:
-    sizes, strides = (64, CHUNK, width // 64, tokens + 1), (2 * spacing, _BLOCK_BYTES, 2 * spacing)
-    base = address - CHUNK * 2 * spacing if tokens else 1024  # an empty tensor has no address, and none is used
-    return driver.tensor_map(index, base, sizes, strides, (64, CHUNK, 2, 1))
+    sizes = (64, _ROWS, width // 64, tokens + 1, _ROWS + 1)
+    strides = (2 * spacing, _BLOCK_BYTES, 2 * spacing, 2**64 // _ROWS - 2 * spacing)
+    return driver.tensor_map(index, address, sizes, strides, (64, CHUNK, 2, 1, 1))
 
 
 class _Kernel:

@@ -61,9 +61,9 @@ def load(index, image, kernels, shared_bytes):
 
 
 def tensor_map(index, address, sizes, strides, box):
-    assert box == (64, 64, 2, 1)
+    assert box == (64, 64, 2, 1, 1)
     assert all(number % 16 == 0 for number in (address, *strides))
-    return struct.pack("8q64x", address, *sizes, *strides)
+    return struct.pack("10Q48x", address, *sizes, *strides)
 
 
 def _on_the_cpu():

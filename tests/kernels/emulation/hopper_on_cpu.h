@@ -20,7 +20,7 @@
 #define OUTLINE [[gnu::noinline]] static
 
 typedef unsigned char uchar;
-struct [[gnu::packed]] CUtensorMap { int64_t address, sizes[4], strides[3], unused[8]; };
+struct [[gnu::packed]] CUtensorMap { uint64_t address, sizes[5], strides[4], unused[6]; };
 template <class A, class B> auto min(A a, B b) { return a < b ? a : b; }
 template <class A, class B> auto max(A a, B b) { return a > b ? a : b; }
 
@@ -264,11 +264,11 @@ OUTLINE void wait(int barrier, int phase) {
 
 // Calls `visit` for each of a tile's 128 rows of 128 bytes, with null where the map has no such row.
 template <class Visit> void tile_rows(const CUtensorMap& map, int first, int count, int head, int at, Visit visit) {
-    in_shared(at, 16384, 1024);
+    in_shared(at, 16384, 1024), in_global((void*)map.address, 128);
     for (int i = 0; i < 128; ++i) {
-        const int64_t place[] = {64 - count + i % 64, 2 * head + i / 64, first + count};
-        int64_t address = map.address, exists = 1;
-        for (int axis = 0; axis < 3; ++axis) {
+        const int place[] = {(1 << 30) - count + i % 64, 2 * head + i / 64, first + count, 1 << 30};
+        uint64_t address = map.address, exists = 1;
+        for (int axis = 0; axis < 4; ++axis) {
             address += place[axis] * map.strides[axis], exists &= 0 <= place[axis] && place[axis] < map.sizes[axis + 1];
         }
         visit(exists ? in_global((void*)address, 128) : nullptr, at + 128 * i);

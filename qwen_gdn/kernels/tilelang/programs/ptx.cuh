@@ -156,20 +156,20 @@ template <int COUNT> INLINE void set_registers() {
 
 // The copy engine. A tile is `count` tokens of one head; `runtime.py` explains its coordinates.
 
-#define TILE "l"(&map), "r"(0), "r"(64 - count), "r"(2 * head), "r"(first + count)
-#define AT "[%0, {%1,%2,%3,%4}]"
+#define TILE "l"(&map), "r"(0), "r"((1 << 30) - count), "r"(2 * head), "r"(first + count), "r"(1 << 30)
+#define AT "[%0, {%1,%2,%3,%4,%5}]"
 
 INLINE void load_tile(const CUtensorMap& map, int first, int count, int head, int target, int barrier) {
-    asm volatile("cp.async.bulk.tensor.4d.shared::cluster.global.mbarrier::complete_tx::bytes [%5], " AT ", [%6];"
+    asm volatile("cp.async.bulk.tensor.5d.shared::cluster.global.mbarrier::complete_tx::bytes [%6], " AT ", [%7];"
                  ::TILE, "r"(target), "r"(barrier) : "memory");
 }
 
 INLINE void prefetch_tile(const CUtensorMap& map, int first, int count, int head) {
-    asm volatile("cp.async.bulk.prefetch.tensor.4d.L2.global " AT ";" ::TILE : "memory");
+    asm volatile("cp.async.bulk.prefetch.tensor.5d.L2.global " AT ";" ::TILE : "memory");
 }
 
 INLINE void store_tile(const CUtensorMap& map, int first, int count, int head, int source) {
-    asm volatile("cp.async.bulk.tensor.4d.global.shared::cta.bulk_group " AT ", [%5];" ::TILE, "r"(source) : "memory");
+    asm volatile("cp.async.bulk.tensor.5d.global.shared::cta.bulk_group " AT ", [%6];" ::TILE, "r"(source) : "memory");
 }
 
 INLINE void load_bytes(const void* source, int bytes, int target, int barrier) {
