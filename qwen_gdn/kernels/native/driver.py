@@ -4,13 +4,16 @@ import contextlib
 import ctypes
 import functools
 import os
+import struct
 from collections.abc import Iterator
 from ctypes import byref, c_char_p, c_int, c_size_t, c_uint, c_uint64, c_void_p
 from typing import Any
 
 _MAX_DYNAMIC_SHARED_BYTES = 8  # a CUfunction_attribute
 _BUFFER_POINTER, _BUFFER_SIZE, _END = 1, 2, 0  # the keys of cuLaunchKernel's `extra`
-_UINT16, _SWIZZLE_128, _L2_PROMOTION_128 = 1, 3, 2  # options of a tensor map
+_CONFIG, _ATTRIBUTE = struct.Struct("7I 2P I 4x"), struct.Struct("I 4x 3I 52x")  # CUlaunchConfig, CUlaunchAttribute
+_CLUSTER_DIMENSION = 4
+_ELEMENTS, _SWIZZLE_128, _L2_PROMOTION_128 = {"f16": 6, "bf16": 9}, 3, 2  # options of a tensor map
 TENSOR_MAP_BYTES = 128
 _Extra = c_void_p * 5
 
@@ -81,24 +84,28 @@ def launch(
     _call_on(index, "cuLaunchKernel", function, blocks, 1, 1, threads, 1, 1, shared_bytes, stream, None, extra)
 
 
-def launch_with(
-    index: int, function: c_void_p, blocks: int, threads: int, shared_bytes: int, stream: int, addresses: ctypes.Array
-) -> None:
-    """Like `launch`, given the address of each parameter. The driver then lays them out, tensor maps included."""
-    _call_on(index, "cuLaunchKernel", function, blocks, 1, 1, threads, 1, 1, shared_bytes, stream, addresses, None)
+def launch_clusters(
+    index: int, function: c_void_p, blocks: int, cluster: int, threads: int, shared_bytes: int, stream: int,
+    addresses: ctypes.Array,
+) -> None:  # fmt: skip
+    """Like `launch`, in clusters of blocks that run at once, and given the address of each parameter."""
+    attribute = ctypes.create_string_buffer(_ATTRIBUTE.pack(_CLUSTER_DIMENSION, cluster, 1, 1))
+    sizes = blocks, 1, 1, threads, 1, 1, shared_bytes
+    config = _CONFIG.pack(*sizes, stream, ctypes.addressof(attribute), cluster > 1)
+    _call_on(index, "cuLaunchKernelEx", config, function, addresses, None)
 
 
 def tensor_map(
-    index: int, address: int, sizes: tuple[int, ...], strides: tuple[int, ...], box: tuple[int, ...]
+    index: int, element: str, address: int, sizes: tuple[int, ...], strides: tuple[int, ...], box: tuple[int, ...]
 ) -> bytes:
-    """Describes 16-bit elements to the copy engine, with the 128-byte swizzle and zeros outside of `sizes`.
+    """Describes f16 or bf16 elements to the copy engine, with the 128-byte swizzle and zeros outside of `sizes`.
 
     `strides` are in bytes, and leave out the first axis, which is dense.
     """
     rank, buffer = len(sizes), ctypes.create_string_buffer(TENSOR_MAP_BYTES + 64)
     start = -ctypes.addressof(buffer) % 64
     _call_on(
-        index, "cuTensorMapEncodeTiled", byref(buffer, start), _UINT16, rank, c_void_p(address),
+        index, "cuTensorMapEncodeTiled", byref(buffer, start), _ELEMENTS[element], rank, c_void_p(address),
         (c_uint64 * rank)(*sizes), (c_uint64 * rank)(*strides), (c_uint * rank)(*box), (c_uint * rank)(*[1] * rank),
         0, _SWIZZLE_128, _L2_PROMOTION_128, 0,
     )  # fmt: skip

@@ -81,11 +81,10 @@ def forward(
     """Fills `o` and the norm's y, where they are given. Returns the final state or an absent tensor."""
     (ranges, inner), heads = count_ranges(ops), ops.layout["HV"]
     planned, weight = schedule(ops, norm and norm.weight)
-    carried, links = (ops.v.new_empty((inner, heads, HEAD_SIZE, HEAD_SIZE), dtype=torch.float32) for _ in range(2))
-    kept, state = (
-        Kept(*planned, carried, links, ops.v.new_empty((inner, heads), dtype=torch.int32)),
-        ops.new_state(final),
-    )
+    carried = ops.v.new_empty((inner, heads, HEAD_SIZE, HEAD_SIZE), dtype=torch.float32)
+    links = ops.v.new_empty((inner, heads, 2, HEAD_SIZE, HEAD_SIZE))
+    kept = Kept(*planned, carried, links, ops.v.new_empty((inner, heads), dtype=torch.int32))
+    state = ops.new_state(final)
     arguments = _arguments(ops, kept, faded) | _given(initial)
     _cross_cuts(ops, arguments, False)
     if o is not None:
@@ -107,6 +106,7 @@ def backward(
     arguments = _arguments(ops, kept, faded) | {
         "states": do.new_empty((slots, heads, HEAD_SIZE, HEAD_SIZE)),
         "systems": do.new_empty((slots, heads, CHUNK, CHUNK), dtype=torch.float16),
+        "progress": do.new_empty(blocks, dtype=torch.int32),
     }
     launch("replay", ops.v, blocks, result=dvalues, wants_result=1, **arguments, **_given(initial))
 
@@ -114,12 +114,14 @@ def backward(
     _cross_cuts(ops, arguments, True)
     sums = do.new_empty((slots, heads, formats.PARTS, formats.SUMS, CHUNK), dtype=torch.float32)
     dinitial = ops.new_state(initial is not None)
-    by_head = (dq, dk) if heads == key_heads else (ops.new_values(), ops.new_values())
+    cluster = 1 if heads // key_heads % 2 else 2  # two heads of a group sum their dq and dk as they go
+    summed = heads // cluster == key_heads
+    terms = [total if summed else do.new_empty((*do.shape[:2], heads // cluster, HEAD_SIZE)) for total in (dq, dk)]
     launch(
-        "backward", ops.v, blocks, dout=dout, dvalues=dvalues, dq=tiles(by_head[0]), dk=tiles(by_head[1]), sums=sums,
-        last=dinitial, wants_last=int(initial is not None), **arguments,
+        "backward", ops.v, blocks, cluster, paired=cluster - 1, dout=dout, dvalues=dvalues, sums=sums,
+        dq=tiles(terms[0]), dk=tiles(terms[1]), last=dinitial, wants_last=int(initial is not None), **arguments,
     )  # fmt: skip
-    if heads != key_heads:
-        for terms, total in zip(by_head, (dq, dk), strict=True):
-            group_reduce_into(terms, key_heads, total)
+    if not summed:
+        for parts, total in zip(terms, (dq, dk), strict=True):
+            group_reduce_into(parts, key_heads, total)
     return sums, dinitial if initial is None else dinitial.to(initial.dtype)

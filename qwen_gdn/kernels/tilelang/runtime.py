@@ -48,33 +48,31 @@ def tiles(tensor: Tensor) -> Tiles:
 
 
 @functools.lru_cache(maxsize=4096)
-def _tensor_map(index: int, address: int, tokens: int, width: int, spacing: int) -> bytes:
+def _tensor_map(index: int, dtype: torch.dtype, address: int, tokens: int, width: int, spacing: int) -> bytes:
     sizes = (64, _ROWS, width // 64, tokens + 1, _ROWS + 1)
     strides = (2 * spacing, _BLOCK_BYTES, 2 * spacing, 2**64 // _ROWS - 2 * spacing)
-    return driver.tensor_map(index, address, sizes, strides, (64, CHUNK, 2, 1, 1))
+    return driver.tensor_map(index, build.ELEMENTS[dtype], address, sizes, strides, (64, CHUNK, 2, 1, 1))
 
 
 class _Kernel:
     """A kernel on one device."""
 
     def __init__(self, name: str, dtype: torch.dtype, index: int) -> None:
-        self.image, self.index = build.images(dtype)[name], index
+        self.image, self.dtype, self.index = build.images(dtype)[name], dtype, index
         self.function = driver.load(index, self.image.cubin, (f"gdn_{name}",), self.image.shared_bytes)[f"gdn_{name}"]
         codes = [_CODES[kind] for kind in self.image.parameters.values()]
         self.layout = struct.Struct("=" + "".join(codes))
         self.offsets = [0, *itertools.accumulate(struct.calcsize(code) for code in codes[:-1])]
 
-    def run(self, shapes: dict[int, tuple[int, int, int]], blocks: int, values: list[Any]) -> None:
+    def run(self, shapes: dict[int, tuple[int, int, int]], cluster: int, blocks: int, values: list[Any]) -> None:
         """`values` has an address for each tensor; those with a place in `shapes` become tensor maps."""
         for place, shape in shapes.items():
-            values[place] = _tensor_map(self.index, values[place], *shape)
+            values[place] = _tensor_map(self.index, self.dtype, values[place], *shape)
         packed = ctypes.create_string_buffer(self.layout.pack(*values))
         start = ctypes.addressof(packed)
         addresses = (ctypes.c_void_p * len(values))(*[start + offset for offset in self.offsets])
-        stream = current_stream(self.index)
-        driver.launch_with(
-            self.index, self.function, blocks, self.image.threads, self.image.shared_bytes, stream, addresses
-        )
+        sizes = blocks, cluster, self.image.threads, self.image.shared_bytes
+        driver.launch_clusters(self.index, self.function, *sizes, current_stream(self.index), addresses)
 
 
 _kernel = functools.cache(_Kernel)
@@ -85,7 +83,7 @@ def current_stream(index: int) -> int:
     return torch._C._cuda_getCurrentRawStream(index)
 
 
-def launch(name: str, like: Tensor, blocks: int, **arguments: Any) -> None:
+def launch(name: str, like: Tensor, blocks: int, cluster: int = 1, **arguments: Any) -> None:
     """Runs the kernel's variant for the dtype of `like`, on torch's current stream of its device.
 
     A parameter that is not among the `arguments` is zero, and an argument that the kernel does not use is dropped.
@@ -96,4 +94,4 @@ def launch(name: str, like: Tensor, blocks: int, **arguments: Any) -> None:
     values = [arguments.get(parameter, _NOTHING[kind]) for parameter, kind in kernel.image.parameters.items()]
     shapes = {place: value.shape for place, value in enumerate(values) if type(value) is Tiles}
     values = [value.tensor if type(value) is Tiles else value for value in values]
-    runtime.launch_native(functools.partial(kernel.run, shapes), blocks, *values)
+    runtime.launch_native(functools.partial(kernel.run, shapes, cluster), blocks, *values)

@@ -60,7 +60,7 @@ def load(index, image, kernels, shared_bytes):
     return {kernel: (kernel, ENTRY(ctypes.c_void_p.in_dll(library, "entry").value))}
 
 
-def tensor_map(index, address, sizes, strides, box):
+def tensor_map(index, element, address, sizes, strides, box):
     assert box == (64, 64, 2, 1, 1)
     assert all(number % 16 == 0 for number in (address, *strides))
     return struct.pack("10Q48x", address, *sizes, *strides)
@@ -76,8 +76,9 @@ def _on_the_cpu():
         launch_native(variant, programs, *args)
         storages.clear()
 
-    def launch_with(index, function, blocks, threads, shared_bytes, stream, addresses):
+    def launch_clusters(index, function, blocks, cluster, threads, shared_bytes, stream, addresses):
         edges = [edge for storage in storages for edge in (storage.data_ptr(), storage.data_ptr() + storage.nbytes())]
+        assert blocks % cluster == 0
         spans = (ctypes.c_size_t * len(edges))(*edges)
         if status := function[1](blocks, threads, shared_bytes, addresses, spans, len(storages)):
             raise Fault(f"{FAULTS[status]} in {function[0]}")
@@ -85,7 +86,7 @@ def _on_the_cpu():
     return [
         mock.patch.object(tilelang, "is_home", lambda device: True),
         mock.patch.multiple(build, images=images, obstacle=lambda dtype: None),
-        mock.patch.multiple(driver, load=load, tensor_map=tensor_map, launch_with=launch_with),
+        mock.patch.multiple(driver, load=load, tensor_map=tensor_map, launch_clusters=launch_clusters),
         mock.patch.object(runtime, "current_stream", lambda index: 0),
         mock.patch.object(runtime.runtime, "launch_native", note_storages),
     ]

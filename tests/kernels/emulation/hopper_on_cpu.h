@@ -33,7 +33,7 @@ namespace cpu {
 enum Status { FINE, STRAY_ACCESS, MISALIGNED, DEADLOCK, UNFINISHED };
 constexpr int MOST_THREADS = 512, STACK_BYTES = 1 << 15;
 
-struct Copy { uchar* global; int shared, bytes; bool swizzled; };
+struct Copy { uchar* global; int shared, bytes; bool swizzled, adds; };
 struct Fiber {
     jmp_buf resume;
     const int* watched;  // it waits while this holds `seen`
@@ -228,7 +228,9 @@ OUTLINE void write(int address, float value) { *(float*)in_shared(address, 4, 4)
 OUTLINE void read_words(void* x, int address) { memcpy(x, in_shared(address, 16, 16), 16); }
 OUTLINE void write_words(int address, const void* x) { memcpy(in_shared(address, 16, 16), x, 16); }
 OUTLINE void load_words(void* x, const void* pointer) { memcpy(x, in_global(pointer, 16), 16); }
-OUTLINE void store_words(const void* pointer, const void* x) { memcpy(in_global(pointer, 16), x, 16); }
+OUTLINE void store_words(const void* pointer, const void* x, bool wanted = true) {
+    if (wanted) memcpy(in_global(pointer, 16), x, 16);
+}
 
 OUTLINE void read_matrices(uint* x, int row, bool turned) {
     const auto posts = exchange(in_shared(row, 16, 16), 4);
@@ -283,11 +285,19 @@ OUTLINE void load_tile(const CUtensorMap& map, int first, int count, int head, i
     update(barrier, 0, -16384);
 }
 
-OUTLINE void store_tile(const CUtensorMap& map, int first, int count, int head, int source) {
-    tile_rows(map, first, count, head, source, [](uchar* row, int at) {
-        if (row) me().store[me().stores++] = {row, at, 128, true};
+OUTLINE void store_tile(const CUtensorMap& map, int first, int count, int head, int source, bool adds = false) {
+    tile_rows(map, first, count, head, source, [=](uchar* row, int at) {
+        if (row) me().store[me().stores++] = {row, at, 128, true, adds};
     });
 }
+
+static void add_tile(const CUtensorMap& map, int first, int count, int head, int source) {
+    store_tile(map, first, count, head, source, true);
+}
+
+// Blocks run one after the other, so a counter must have been set already.
+static void hand_over(const int* counter, int value) { *(int*)counter = value; }
+static void take_over(const int* counter, int value) { status = *counter < value ? DEADLOCK : status; }
 
 static void load_bytes(const void* source, int bytes, int target, int barrier) {
     memcpy(in_shared(target, bytes, 16), in_global(source, bytes), bytes);
@@ -307,8 +317,10 @@ static void commit_stores() {}
 OUTLINE void await_stores() {
     for (; me().stores > 0; --me().stores) {
         const Copy& copy = me().store[me().stores - 1];
-        for (int i = 0; i < copy.bytes; i += 16) {
-            memcpy(copy.global + i, in_shared(copy.swizzled ? swizzle(copy.shared + i) : copy.shared + i, 16, 16), 16);
+        for (int i = 0; i < copy.bytes; i += 4) {
+            const uint word = *(uint*)in_shared(copy.swizzled ? swizzle(copy.shared + i) : copy.shared + i, 4, 4);
+            uint& target = *(uint*)(copy.global + i);
+            target = copy.adds ? pack(unpack(word, 0) + unpack(target, 0), unpack(word, 1) + unpack(target, 1)) : word;
         }
     }
 }

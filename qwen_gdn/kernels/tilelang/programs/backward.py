@@ -94,23 +94,35 @@ def _load(p: Parameters, layout: _Layout, walked: Range) -> None:
         do.load_bytes(at(p.states, index * (2 * TILE)), 2 * TILE, s.state, s.state_full)
 
 
+def _finish_stores(then: Value) -> None:
+    do.commit_stores()
+    do.await_stores()
+    do.arrive(then)
+
+
 @T.macro
-def _store(p: Parameters, layout: _Layout, walked: Range) -> None:
+def _store(p: Parameters, layout: _Layout, walked: Range, block: Value) -> None:
+    """Of two paired heads, the second adds its dQ and dK to the first's, while those are still in L2."""
+    follows, pair = (block & p.paired) != 0, block >> 1
     for step in tiles.loop(walked.steps):
         s = layout.stage(step)
         do.wait(s.full, s.phase)
         header = ranges.read_header(walked, s.vectors)
-        tile = (header.first, header.count, walked.head)
-        for barrier, phase, stores, then in (
-            (s.written, step, [(p.dvalues, s.dvalues)], s.consumed),
-            (s.done, s.phase, [(p.dq, s.q), (p.dk, s.k)], s.free),
-        ):
-            do.wait(barrier, phase)
-            for target, source in stores:
-                do.store_tile(target, *tile, source)
-            do.commit_stores()
-            do.await_stores()
-            do.arrive(then)
+        do.wait(s.written, step)
+        do.store_tile(p.dvalues, header.first, header.count, walked.head, s.dvalues)
+        _finish_stores(s.consumed)
+        tile = (header.first, header.count, walked.head >> p.paired)
+        do.wait(s.done, s.phase)
+        if follows:
+            do.take_over(at(p.progress, pair), step + 1)
+            do.add_tile(p.dq, *tile, s.q)
+            do.add_tile(p.dk, *tile, s.k)
+        else:
+            do.store_tile(p.dq, *tile, s.q)
+            do.store_tile(p.dk, *tile, s.k)
+        _finish_stores(s.free)
+        if p.paired != 0 and not follows:
+            do.hand_over(at(p.progress, pair), step + 1)
 
 
 @T.macro
@@ -366,17 +378,20 @@ def _run(p: Parameters, layout: _Layout, block: Value) -> None:
         if T.get_thread_binding() == 12 * 32:
             _load(p, layout, walked)
         elif T.get_thread_binding() == 13 * 32:
-            _store(p, layout, walked)
+            _store(p, layout, walked, block)
 
 
 def backward() -> Any:
-    """The kernel. `dvalues` comes holding R; `dq` and `dk` have a head for each value head."""
+    """The kernel. `dvalues` comes holding R. `dq` and `dk` have a head for each value head, or for each pair.
+
+    `paired` blocks must be launched as clusters of two, so that both run at once; `replay` zeroes their `progress`.
+    """
 
     @T.prim_func
     def kernel(
         blocks: T.int32, heads: T.int32, group: T.int32, table: ints, cuts: ints, records: floats, carried: floats,
         q: tensor_map, k: tensor_map, dout: tensor_map, states: raw_bytes, systems: raw_bytes,
-        dq: tensor_map, dk: tensor_map, dvalues: tensor_map, sums: floats,
+        dq: tensor_map, dk: tensor_map, dvalues: tensor_map, sums: floats, paired: T.int32, progress: ints,
         given: floats, has_given: T.int32, last: floats, wants_last: T.int32,
     ) -> None:  # fmt: skip
         with T.Kernel(blocks, threads=512) as block:

@@ -108,9 +108,10 @@ template <class Word> INLINE void load_words(Word* x, const void* pointer) {
     asm volatile("ld.global.nc.v4.b32 {%0,%1,%2,%3}, [%4];" : INTO(x) : "l"(pointer));
 }
 
-INLINE void store_words(const void* pointer, const void* words) {
+INLINE void store_words(const void* pointer, const void* words, bool wanted = true) {
     const uint* x = (const uint*)words;
-    asm volatile("st.global.v4.b32 [%4], {%0,%1,%2,%3};" ::FROM(x), "l"(pointer) : "memory");
+    asm volatile("{\n.reg .pred wanted;\nsetp.ne.b32 wanted, %5, 0;\n@wanted st.global.v4.b32 [%4], {%0,%1,%2,%3};\n}"
+                 ::FROM(x), "l"(pointer), "r"((int)wanted) : "memory");
 }
 
 #define MATRICES "matrix.sync.aligned.m8n8.x4"
@@ -172,6 +173,11 @@ INLINE void store_tile(const CUtensorMap& map, int first, int count, int head, i
     asm volatile("cp.async.bulk.tensor.5d.global.shared::cta.bulk_group " AT ", [%6];" ::TILE, "r"(source) : "memory");
 }
 
+INLINE void add_tile(const CUtensorMap& map, int first, int count, int head, int source) {
+    asm volatile("cp.reduce.async.bulk.tensor.5d.global.shared::cta.add.bulk_group " AT ", [%6];"
+                 ::TILE, "r"(source) : "memory");
+}
+
 INLINE void load_bytes(const void* source, int bytes, int target, int barrier) {
     asm volatile("cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes [%2], [%0], %1, [%3];"
                  ::"l"(source), "r"(bytes), "r"(target), "r"(barrier) : "memory");
@@ -190,6 +196,20 @@ INLINE void commit_stores() { asm volatile("cp.async.bulk.commit_group;" ::: "me
 
 // Returns once this thread's committed stores have read their shared memory.
 INLINE void await_stores() { asm volatile("cp.async.bulk.wait_group.read 0;" ::: "memory"); }
+
+// Sets a counter once this thread's committed stores have reached global memory.
+INLINE void hand_over(const int* counter, int value) {
+    asm volatile("cp.async.bulk.wait_group 0;\nfence.proxy.async.global;\nst.release.gpu.global.b32 [%0], %1;"
+                 ::"l"(counter), "r"(value) : "memory");
+}
+
+// Returns once another block has set the counter to `value` or more.
+INLINE void take_over(const int* counter, int value) {
+    for (int seen = 0; seen < value;) {
+        asm volatile("ld.acquire.gpu.global.b32 %0, [%1];" : "=r"(seen) : "l"(counter) : "memory");
+    }
+    asm volatile("fence.proxy.async.global;" ::: "memory");
+}
 
 // A warpgroup's products: 64 x 64 x 16, from 64 x 64 blocks with the 128-byte swizzle.
 

@@ -55,6 +55,18 @@ def store(lane: Lane, half: Value, state: Buffer, states: Buffer, index: Value) 
         states[corner + _offset(i)] = state[i]
 
 
+@T.macro
+def store_split(lane: Lane, half: Value, state: Buffer, links: Buffer, index: Value) -> None:
+    """Writes S^T in 16 bits, and after it what that rounding left over."""
+    corner = wide(index) * HEAD_SIZE**2 + wide(((half * 64 + lane.row) * HEAD_SIZE + lane.column) >> 1)
+    high = tiles.rounded(state)
+    for i in T.unroll(64):
+        state[i] -= tiles.unpacked(high, i)
+    for part, packed in enumerate((high, tiles.rounded(state))):
+        for i in list(range(32)):
+            links[corner + (part * HEAD_SIZE + i % 2 * 8) * HEAD_SIZE // 2 + i // 2 * 4] = packed[i]
+
+
 def write_rounded(lane: Lane, half: Value, target: Value, rounded: Buffer) -> None:
     """Writes S^T to shared memory as two tiles, one for each half of K."""
     for part in range(2):

@@ -1,7 +1,7 @@
 """The kernels that walk the state alone along a range of one head. A block has four warpgroups:
 
 0 and 1    hold the state                       2    prepares A and P for the next chunk
-3          has a warp that loads the chunks ahead, and three that store the results
+3          has a thread that loads the chunks ahead, and one that stores the results
 
 scan                writes o, or the mixer's y
 replay              writes what `backward` reads: each chunk's entering state, its system, and R
@@ -27,11 +27,12 @@ from qwen_gdn.kernels.tilelang.programs.ptx import (
     raw_bytes,
     tensor_map,
     wide,
+    word_array,
 )
 from qwen_gdn.kernels.tilelang.programs.ranges import Header, Parameters, Range
 from qwen_gdn.kernels.tilelang.programs.tiles import BLOCK, TILE, WARP_ROWS, Lane
 
-_PREPARING, _STORING = 1, 2  # named barriers
+_PREPARING = 1  # a named barrier
 
 
 class _Layout:
@@ -50,7 +51,7 @@ class _Layout:
         self._vectors = arena.take(self.stages * chunk.VECTORS)
         self._barriers = arena.take(8 * (4 * self.stages + 1))
         self.size = arena.size
-        self.arrivals = [count for count in (1, 4, 8, gated_norm.WARPS) for _ in range(self.stages)] + [1]
+        self.arrivals = [count for count in (1, 4, 8, 9 if job == "scan" else 1) for _ in range(self.stages)] + [1]
 
     def place(self, base: Value) -> None:
         self.base = base
@@ -83,6 +84,8 @@ def _load(p: Parameters, layout: _Layout, walked: Range) -> None:
         if layout.reads_q:
             do.load_tile(p.q, header.first, header.count, key_head, s.q, s.full)
         do.load_tile(p.values, header.first, T.Select(walked.linear, 0, header.count), walked.head, s.values, s.full)
+        if layout.job == "scan" and p.gated != 0:
+            do.prefetch_tile(p.z, header.first, header.count, walked.head)
 
 
 @T.macro
@@ -163,60 +166,62 @@ def _carry(p: Parameters, layout: _Layout, walked: Range, warp: Value) -> None:
         header = ranges.read_header(walked, s.vectors)
         tiles.signal(lane, s.done, layout.result is not None)
         if layout.job == "scan":
+            if p.gated != 0:
+                do.wait(s.done, s.phase)
+                do.wait(s.spare_full, step)
+                gated_norm.write_y(p, walked, header, lane, warp, s.values, s.spare)
+            tiles.signal(lane, s.free, False)
             ranges.leave(p, walked, header, lane, half, held)
     lane = tiles.lane_in(warp)
     if layout.job == "replay":
         _await_own_stores(lane)
     elif layout.result is None:
         if walked.linear:
-            state.store(lane, half, held, p.links, ranges.index_of(p, walked, walked.cut - 1))
+            state.store_split(lane, half, held, p.links, ranges.index_of(p, walked, walked.cut - 1))
         else:
             state.store(lane, half, held, p.carried, ranges.index_of(p, walked, walked.cut - 1))
 
 
 @T.macro
-def _store(p: Parameters, layout: _Layout, walked: Range, lane: Lane) -> None:
-    may_gate = layout.job == "scan"
-    weights = gated_norm.weights_of(p, lane) if may_gate else None
-    leads = lane.warp == 1 and lane.index == 0
+def _store(p: Parameters, layout: _Layout, walked: Range) -> None:
     for step in tiles.loop(walked.steps):
         s = layout.stage(step)
         do.wait(s.full, s.phase)
         header = ranges.read_header(walked, s.vectors)
-        if may_gate and p.gated != 0:
-            do.sync(_STORING, 32 * gated_norm.WARPS)  # every warp has read the last z
-            if leads:
-                do.expect(s.spare_full, TILE)
-                do.load_tile(p.z, header.first, header.count, walked.head, s.spare, s.spare_full)
+        tile = (header.first, header.count, walked.head)
+        if layout.job == "scan" and p.gated != 0:
+            if step > 0:  # z has one place
+                earlier = layout.stage(step - 1)
+                do.wait(earlier.free, earlier.phase)
+            do.expect(s.spare_full, TILE)
+            do.load_tile(p.z, *tile, s.spare, s.spare_full)
         do.wait(s.done, s.phase)
-        if leads and p.wants_result != 0:
-            do.store_tile(p.result, header.first, header.count, walked.head, s.values)
+        if p.wants_result != 0:
+            do.store_tile(p.result, *tile, s.values)
             do.commit_stores()
-        if may_gate and p.gated != 0:
-            do.wait(s.spare_full, step)
-            gated_norm.write_y(p, walked, header, lane, weights, s.values, s.spare)
-        if leads:
             do.await_stores()
-        tiles.signal(lane, s.free, False)
+        do.arrive(s.free)
 
 
 @T.macro
 def _run(p: Parameters, layout: _Layout, block: Value) -> None:
     warp = tiles.start_block(layout)
-    walked = (ranges.whole_range if layout.result else ranges.summary_range)(p, block, layout.reverse)
+    walked = (ranges.summary_range if layout.result is None else ranges.whole_range)(p, block, layout.reverse)
+    if layout.job == "replay" and T.get_thread_binding() == 0:
+        p.progress[block] = 0
     if walked.steps > 0:
         if warp < 8:
             do.set_registers(template=(176,))
             _carry(p, layout, walked, warp)
         elif warp < 12:
-            do.set_registers(template=(112,))
+            do.set_registers(template=(136,))
             _prepare(p, layout, walked, warp)
         else:
-            do.set_registers(template=(48,))
+            do.set_registers(template=(24,))
             if T.get_thread_binding() == 12 * 32:
                 _load(p, layout, walked)
-            elif layout.result is not None and warp > 12:
-                _store(p, layout, walked, tiles.lane_in(warp))
+            elif layout.result is not None and T.get_thread_binding() == 13 * 32:
+                _store(p, layout, walked)
 
 
 def walk(job: str) -> Any:
@@ -225,10 +230,10 @@ def walk(job: str) -> Any:
     @T.prim_func
     def kernel(
         blocks: T.int32, heads: T.int32, group: T.int32, ranges: T.int32, faded: T.float32,
-        table: ints, cuts: ints, records: floats, carried: floats, links: floats, linked: ints,
+        table: ints, cuts: ints, records: floats, carried: floats, links: word_array, linked: ints,
         q: tensor_map, k: tensor_map, values: tensor_map, result: tensor_map, wants_result: T.int32,
         given: floats, has_given: T.int32, last: floats, wants_last: T.int32, states: raw_bytes, systems: raw_bytes,
-        gated: T.int32, z: tensor_map, weight: floats, eps: T.float32, silu: T.int32, y: elements,
+        progress: ints, gated: T.int32, z: tensor_map, weight: floats, eps: T.float32, silu: T.int32, y: elements,
     ) -> None:  # fmt: skip
         with T.Kernel(blocks, threads=512) as block:
             _run(SimpleNamespace(**locals()), _Layout(job), block)
