@@ -7,7 +7,7 @@ from typing import Any, get_args
 import torch
 from torch import nn
 
-from qwen_gdn.kernels.dispatch import explain
+from qwen_gdn.kernels.dispatch import explain, load
 from qwen_gdn.kernels.spec import Op, Request
 from qwen_gdn.modeling.backbone import Backbone
 from qwen_gdn.modeling.generating import Generating, loop_obstacle
@@ -19,6 +19,9 @@ from qwen_gdn.modeling.others.layers import OlmoGatedDeltaNet, OtherGatedDeltaNe
 _PACKAGES = ("qwen-gdn", "torch", "transformers", "triton", "tilelang")
 _MODEL_OPS: tuple[Op, ...] = ("gated_delta_mixer", "norm", "fused_linear_cross_entropy")
 _FORWARDS = (GatedDeltaNet.forward, OlmoGatedDeltaNet.forward, QwenLikeGatedDeltaNet.forward)
+_NOT_COMPILED = (
+    "  tilelang is not compiled yet: until a training step or `qwen-gdn doctor` does it, Triton serves inference."
+)
 _HEADLESS_OPS = ("chunk_local_cumsum", "group_reduce_vector", "norm", "fused_linear_cross_entropy")
 
 
@@ -115,4 +118,6 @@ def _back_ends(
         choice = explain(Request(op, device, dtype, *((0, 0) if op in _HEADLESS_OPS else (key_dim, value_dim))))
         lines.append(f"  {op:<34}{choice.backend}")
         reasons |= dict.fromkeys(f"  {name} declined: {reason}" for name, reason in choice.declined.items())
+        if choice.backend == "tilelang" and not load("tilelang").build.is_ready(dtype):
+            reasons[_NOT_COMPILED] = None
     return lines + list(reasons)

@@ -2,7 +2,8 @@
 
     python scripts/bench_generate.py                 # the tables; run warm_peers.py once before
     python scripts/bench_generate.py --stacks ours
-    python scripts/bench_generate.py --config scripts/harness/Qwen3.5-35B-A3B-8-layers.json --no-9b
+    python scripts/bench_generate.py --config scripts/harness/Qwen3.5-35B-A3B-8-layers.json --no-9b \\
+        --stacks ours compiled                       # a card holds two stacks of that shape; likewise stock and peers
 
 "compiled" is stock with a static cache and torch.compile; "peers" is stock with FLA and FlashQLA. The stacks warm up
 side by side, each in its own process, and are timed one at a time once all are ready. Logits of one-token steps are
@@ -23,16 +24,18 @@ import torch
 from torch import Tensor
 
 from harness import models, peers
-from harness.backend import forbid_fallback
+from harness.backend import fill_kernel_cache, forbid_fallback
 from harness.measure import ON_GPU, copy_bandwidth, relative_error, seconds
 from harness.processes import in_fresh_process
 from harness.report import Report, cell, make_parser, ratio, summarize, table
+from harness.turns import take_turn
 
 STACKS = ("ours", "stock", "compiled", "peers")
 LIMITS = {"ours": 1.2, "peers": 4.0}  # times stock's own error; the peers' only tells a wrong call
 SAMPLING = {"do_sample": True, "top_k": 20, "top_p": 0.95, "temperature": 0.7}
-CHECKED_STEPS = 16
+CHECKED_STEPS = 128  # fewer leave a mixture's error to a handful of flipped routes
 REPEATS = 3
+WARMING_SECONDS = 3600  # ends the wait for a process that was killed
 NINE_B = {
     "hidden_size": 4096,
     "intermediate_size": 12288,
@@ -116,6 +119,8 @@ def run_stack(stack: str, args: argparse.Namespace, ready: Any, turn: Any) -> di
             peers.equip_transformers()
         else:
             models.hide_peers()
+        if stack == "ours":
+            fill_kernel_cache()
         config = models.read_config(args.config)["text_config"]
         model = models.random_model(config, ours=stack == "ours").eval()
         if stack == "ours":
@@ -129,6 +134,7 @@ def run_stack(stack: str, args: argparse.Namespace, ready: Any, turn: Any) -> di
         for call in calls.values():
             call()
     finally:
+        models.release()
         ready.wait()
     with turn:
         repeats = REPEATS if stack == "stock" else 2 * REPEATS - 1
@@ -149,8 +155,12 @@ def run_large(args: argparse.Namespace) -> dict[str, Any]:
 def collect(args: argparse.Namespace) -> dict[str, dict[str, Any]]:
     context, rows = multiprocessing.get_context("spawn"), {}
     with context.Manager() as manager, ProcessPoolExecutor(len(args.stacks), context) as pool:
-        ready, turn = manager.Barrier(len(args.stacks)), manager.Lock()
-        for stack, future in {stack: pool.submit(run_stack, stack, args, ready, turn) for stack in args.stacks}.items():
+        ready, turn = manager.Barrier(len(args.stacks) + 1), manager.Lock()
+        with turn:
+            futures = {stack: pool.submit(run_stack, stack, args, ready, turn) for stack in args.stacks}
+            ready.wait(WARMING_SECONDS)
+            take_turn()
+        for stack, future in futures.items():
             try:
                 rows[stack] = future.result()
             except Exception as error:

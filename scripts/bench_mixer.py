@@ -68,7 +68,7 @@ def memory_table(report: Report, shapes: Sequence[Shape], stacks: Sequence[str])
             keys = [*(f"{way}_peak_bytes" for way in WAYS), "saved_bytes"]
             sizes = [report.get(key, stack=stack, shape=str(shape)) for key in keys]
             total, each = ([ratio(size, unit) for size in sizes] for unit in (2**30, 2**10 * sum(shape.lengths)))
-            rows.append([*shape, stack, cell(total[:2]), cell(each[:2], "{:.1f}"), cell(total[2:]), cell(each[2:])])
+            rows.append([*shape[:2], stack, cell(total[:2]), cell(each[:2], "{:.1f}"), cell(total[2:]), cell(each[2:])])
     title = "Memory. Peaks are forward / forward + backward, beyond the inputs; saved tensors include the inputs:"
     return table(title, ["Heads", "Tokens", "", "Peak GiB", "KiB a token", "Saved GiB", "KiB a token"], rows)
 
@@ -82,7 +82,7 @@ def main() -> None:
     peers.pin_caches()
     forbid_fallback()
 
-    report, shapes = Report("mixer", args.out), grid(args.heads, args.tokens)
+    report, shapes = Report("mixer", args.out), grid(args.heads, args.tokens, args.gates)
     ops = {OURS: ours(args.backend)} | {name: PEERS[name] for name in args.peers}
     reference = ours("reference") if args.check else None
     run_contest(report, [mixer_case(shape) for shape in shapes], ops, reference, LIMIT, eager=True)

@@ -3,9 +3,10 @@
     python scripts/bench_rule.py                     # the table; run warm_peers.py once before
     python scripts/bench_rule.py --peers --kernels   # ours alone, kernel by kernel
     python scripts/bench_rule.py --peers --heads 16/32 --tokens 8x4096 ragged --no-check
+    python scripts/bench_rule.py --peers FlashQLA --heads 16/48 2/8 --gates fading lasting mixed
 
 Outputs, final states and gradients are first compared with the fp32 reference on the same inputs. The floor is the
-time to move the forward's inputs and outputs at the card's measured copy bandwidth. Writes rule.json and rule.md.
+time to move each pass's arguments and results at the card's measured copy bandwidth. Writes rule.json and rule.md.
 """
 
 import functools
@@ -21,8 +22,7 @@ from harness.contest import (
     run_contest,
     time_table,
 )
-from harness.measure import copy_bandwidth
-from harness.report import Report, cell, make_parser
+from harness.report import Report, make_parser
 from qwen_gdn.kernels import chunk_gated_delta_rule
 
 LIMIT = 6e-3
@@ -41,19 +41,12 @@ def main() -> None:
     peers.pin_caches()
     forbid_fallback()
 
-    report, shapes = Report("rule", args.out), grid(args.heads, args.tokens)
-    bandwidth = copy_bandwidth()
-    report.add(copy_tb_per_s=bandwidth / 1e9)
+    report, shapes = Report("rule", args.out), grid(args.heads, args.tokens, args.gates)
     cases = [rule_case(shape) for shape in shapes]
-    for case in cases:
-        traffic = sum(tensor.nbytes for tensor in (*case.inputs.values(), *case.output_grads.values()))
-        report.add(shape=str(case.shape), floor_ms=traffic / bandwidth)
-
     ops = {OURS: ours(args.backend)} | {name: PEERS[name] for name in args.peers}
     run_contest(report, cases, ops, ours("reference") if args.check else None, LIMIT)
-    floor = {"Forward floor": lambda shape: cell([report.get("floor_ms", shape=str(shape))])}
     report.finish(
-        time_table(report, shapes, args.peers, "device", floor),
+        time_table(report, shapes, args.peers, "device"),
         error_table(report, list(ops)),
         kernel_table(report, shapes) if args.kernels else "",
     )

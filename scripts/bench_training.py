@@ -36,6 +36,7 @@ from harness.contest import OURS, PEER_LIMIT
 from harness.measure import DEVICE, ON_GPU, eager_ms, kernel_times, relative_error, seconds
 from harness.models import release
 from harness.report import Report, cell, make_parser, ratio, summarize, table
+from harness.turns import take_turn
 
 PEERS = ("liger", "liger-fused", "liger-grouped")
 JOBS = ("full", "packed", "lora", "long")
@@ -257,6 +258,7 @@ def main() -> None:
             if failed := started.result():
                 report.add(stack=stack, **failed)
                 del pools[stack]
+        take_turn()
         for job in args.jobs if OURS in pools else ():
             if failed := pools[OURS].submit(run, write_truth, job, args, truth).result():
                 report.add(stack=OURS, shape=job, **failed)

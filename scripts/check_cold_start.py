@@ -22,7 +22,7 @@ from harness.processes import in_fresh_process
 from harness.report import Report, make_parser, table
 
 LIMITS = {"generate()": 30.0, "training step": 60.0}  # seconds
-CACHES = ("TRITON_CACHE_DIR", "TILELANG_CACHE_DIR", "TORCHINDUCTOR_CACHE_DIR", "CUDA_CACHE_PATH")
+CACHES = ("TRITON_CACHE_DIR", "TILELANG_CACHE_DIR", "QWEN_GDN_CACHE_DIR", "TORCHINDUCTOR_CACHE_DIR", "CUDA_CACHE_PATH")
 NEW_TOKENS = 16
 
 

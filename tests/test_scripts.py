@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import subprocess
 import sys
 from pathlib import Path
@@ -66,7 +67,7 @@ def test_the_main_job_learns_and_its_folder_generates(tmp_path):
     losses = [float(line.split()[3]) for line in output.splitlines() if line.startswith("  step")]
     assert len(losses) == 12 and losses[-1] < 0.7 * losses[0]
     assert "reloaded as qwen_gdn.modeling" in output
-    assert ("triton" if torch.cuda.is_available() else "reference") in output
+    assert re.search("tilelang|triton|sm70" if torch.cuda.is_available() else "reference", output)
     assert len(output.split("The value of ")[1].strip()) > 5
 
     (tmp_path / "chat_template.jinja").write_text("Q: {{ messages[0].content }} A:")

@@ -4,14 +4,22 @@ import warnings
 from collections import Counter
 from typing import Any
 
+import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from harness.measure import ON_GPU, Call
+from harness.measure import DEVICE, ON_GPU, Call
 
 
 def forbid_fallback() -> None:
     """Makes it an error that an op takes a slower back end than expected."""
     warnings.filterwarnings("error", message="qwen_gdn runs")
+
+
+def fill_kernel_cache() -> None:
+    """Inference does not wait for TileLang, so on an empty cache it would be timed on Triton."""
+    from qwen_gdn.kernels import dispatch
+
+    dispatch.choose(None, "gated_delta_mixer", DEVICE, torch.bfloat16, 128, 128, training=True)
 
 
 class _KernelCalls(TorchDispatchMode):

@@ -17,6 +17,7 @@ HEADS = ("16/16", "16/32")
 EVEN_TOKENS = ("1x2048", "1x8192", "1x32768", "8x4096")
 TOKENS = (*EVEN_TOKENS, "ragged")
 MEMORY_TOKENS = ("1x32768", "1x327680")
+LASTING_HEADS = {"mixed": slice(0, None, 4), "fading": slice(0), "lasting": slice(None)}  # those with no decay
 RAGGED = (5000, 37, 2900, 811, 64, 4096, 1, 1475, 2000)
 
 Op = Callable[..., tuple[Any, ...]]  # takes a case's inputs and `cu_seqlens` by keyword; returns its outputs
@@ -27,9 +28,10 @@ class Shape(NamedTuple):
 
     heads: str
     tokens: str
+    gates: str = "mixed"
 
     def __str__(self) -> str:
-        return f"{self.heads} {self.tokens}"
+        return " ".join(self)
 
     @property
     def head_counts(self) -> tuple[int, int]:
@@ -44,8 +46,8 @@ class Shape(NamedTuple):
         return (length,) * count
 
 
-def grid(heads: Sequence[str], tokens: Sequence[str]) -> list[Shape]:
-    return [Shape(*pair) for pair in itertools.product(heads, tokens)]
+def grid(heads: Sequence[str], tokens: Sequence[str], gates: Sequence[str] = ("mixed",)) -> list[Shape]:
+    return [Shape(*parts) for parts in itertools.product(heads, tokens, gates)]
 
 
 def add_shape_options(parser: argparse.ArgumentParser, tokens: Sequence[str]) -> None:
@@ -57,6 +59,7 @@ def add_shape_options(parser: argparse.ArgumentParser, tokens: Sequence[str]) ->
 
     parser.add_argument("--heads", nargs="+", type=head_layout, default=HEADS, help="default: " + " ".join(HEADS))
     parser.add_argument("--tokens", nargs="+", type=token_count, default=tokens, help="default: " + " ".join(tokens))
+    parser.add_argument("--gates", nargs="+", choices=LASTING_HEADS, default=["mixed"], help="default: mixed")
 
 
 @dataclass
@@ -87,6 +90,11 @@ class Case:
         names = [*self.output_grads, *(f"d{name}" for name in self.inputs)]
         return dict(zip(names, [*(output.detach() for output in outputs), *grads], strict=True))
 
+    def least_traffic(self) -> tuple[int, int]:
+        """The bytes that any kernel moves, forward and with backward: each argument and result of a pass once."""
+        inputs, outputs = (sum(x.nbytes for x in group.values()) for group in (self.inputs, self.output_grads))
+        return inputs + outputs, 3 * inputs + 2 * outputs
+
     def in_fp32(self) -> "Case":
         inputs, grads = ({name: x.float() for name, x in group.items()} for group in (self.inputs, self.output_grads))
         return Case(self.shape, inputs, grads)
@@ -97,13 +105,13 @@ def _normal(*size: int, dtype: torch.dtype = torch.bfloat16) -> Tensor:
 
 
 def rule_case(shape: Shape) -> Case:
-    """Unit q and k; a mild decay, and none on every fourth head, so that no kernel can forget its way to speed."""
+    """Unit q and k; a mild decay. Mixed gates have none on every fourth head, so no kernel can forget its way to speed."""
     torch.manual_seed(0)
     (key_heads, value_heads), tokens = shape.head_counts, sum(shape.lengths)
     q, k = (functional.normalize(_normal(1, tokens, key_heads, HEAD_SIZE).float(), dim=-1).bfloat16() for _ in "qk")
     v = _normal(1, tokens, value_heads, HEAD_SIZE)
     g = functional.logsigmoid(_normal(1, tokens, value_heads, dtype=torch.float32)) / 16
-    g[..., ::4] = 0
+    g[..., LASTING_HEADS[shape.gates]] = 0
     inputs = {"q": q, "k": k, "v": v, "g": g, "beta": _normal(1, tokens, value_heads).sigmoid()}
     dstate = _normal(len(shape.lengths), value_heads, HEAD_SIZE, HEAD_SIZE, dtype=torch.float32) / HEAD_SIZE**0.5
     return Case(shape, inputs, {"o": torch.randn_like(v), "state": dstate})
@@ -115,7 +123,7 @@ def mixer_case(shape: Shape) -> Case:
     (key_heads, value_heads), tokens = shape.head_counts, sum(shape.lengths)
     channels = (2 * key_heads + value_heads) * HEAD_SIZE
     rate = torch.full((value_heads,), 1 / 16, device=DEVICE)
-    rate[::4] = 1e-6
+    rate[LASTING_HEADS[shape.gates]] = 1e-6
     inputs = {
         "x": _normal(1, tokens, channels),
         "z": _normal(1, tokens, value_heads, HEAD_SIZE),

@@ -9,8 +9,10 @@ from typing import Any
 from torch import Tensor
 
 from harness.cases import Case, Op, Shape
-from harness.measure import eager_ms, kernel_times, relative_error
+from harness.measure import copy_bandwidth, eager_ms, kernel_times, relative_error
+from harness.models import release
 from harness.report import Report, cell, geometric_mean, ratio, summarize, table
+from harness.turns import take_turn
 
 OURS = "ours"
 WAYS = ("forward", "forward_backward")
@@ -39,6 +41,23 @@ def _times(case: Case, op: Op, eager: bool) -> dict[str, Any]:
     return found
 
 
+def _check(case: Case, op: Op, want: Mapping[str, Tensor] | None, allowed: float) -> dict[str, Any]:
+    errors = _errors(case, op, want) if want else {}
+    if wrong := [f"{name} {error:.1e}" for name, error in errors.items() if error > allowed]:
+        return {"errors": errors, "failure": f"relative error above {allowed:g}: {', '.join(wrong)}"}
+    return {"errors": errors}
+
+
+def _attempt(stack: str, step: Callable[..., dict[str, Any]], *args: Any) -> dict[str, Any]:
+    try:
+        return step(*args)
+    except Exception as error:
+        if stack == OURS:
+            raise
+        traceback.print_exc(-3)
+        return {"failure": summarize(error)}
+
+
 def run_contest(
     report: Report,
     cases: Sequence[Case],
@@ -49,41 +68,31 @@ def run_contest(
 ) -> None:
     """Adds a row for each op and case. A peer's failure is recorded; a wrong answer from ours ends the run.
 
-    Each op finishes all its cases before the next starts, so a peer that faults the GPU costs no earlier result.
+    Every answer is checked before anything is timed. Each case's floor is its least traffic at copy bandwidth.
     """
-    answers = [case.in_fp32().forward_backward(reference) if reference else None for case in cases]
-    for stack, op in ops.items():
-        allowed = limit if stack == OURS else PEER_LIMIT
-        for case, want in zip(cases, answers, strict=True):
-            row: dict[str, Any] = {"stack": stack, "shape": str(case.shape)}
-            try:
-                row["errors"] = _errors(case, op, want) if want else {}
-                if wrong := [f"{name} {error:.1e}" for name, error in row["errors"].items() if error > allowed]:
-                    row["failure"] = f"relative error above {allowed:g}: {', '.join(wrong)}"
-                else:
-                    row |= _times(case, op, eager)
-            except Exception as error:
-                if stack == OURS:
-                    raise
-                if report.get("failure", stack=stack) is None:
-                    traceback.print_exc()
-                row["failure"] = summarize(error)
-            report.add(**row)
+    rows = {(stack, case.shape): dict[str, Any]() for stack in ops for case in cases}
+    for case in cases:
+        want = case.in_fp32().forward_backward(reference) if reference else None
+        for stack, op in ops.items():
+            rows[stack, case.shape] = _attempt(stack, _check, case, op, want, limit if stack == OURS else PEER_LIMIT)
+        if failure := (row := rows[OURS, case.shape]).get("failure"):
+            report.add(stack=OURS, shape=str(case.shape), **row)
+            raise SystemExit(f"Our answer is wrong at {case.shape}: {failure}")
+    release()
+    take_turn()
+    report.add(copy_tb_per_s=(bandwidth := copy_bandwidth()) / 1e9)
+    for case in cases:
+        report.add(shape=str(case.shape), floor_ms=[size / bandwidth for size in case.least_traffic()])
+        for stack, op in ops.items():
+            row = rows[stack, case.shape]
+            row |= {} if "failure" in row else _attempt(stack, _times, case, op, eager)
+            report.add(stack=stack, shape=str(case.shape), **row)
             outcome = row.get("failure") or cell(row[f"{way}_device_ms"] for way in WAYS) + " ms"
             print(f"{stack} {case.shape}: {outcome}", flush=True)
-        if report.get("failure", stack=OURS):
-            raise SystemExit(f"Our answer is wrong; {report.path} has every error.")
 
 
-def time_table(
-    report: Report,
-    shapes: Sequence[Shape],
-    peers: Sequence[str],
-    clock: str,
-    extra: Mapping[str, Callable[[Shape], str]] | None = None,
-) -> str:
+def time_table(report: Report, shapes: Sequence[Shape], peers: Sequence[str], clock: str) -> str:
     """Every stack's times by one clock, "device" or "eager", and our speed-up over each peer."""
-    extra = extra or {}
 
     def times(stack: str, shape: Shape) -> list[float | None]:
         return [report.get(f"{way}_{clock}_ms", stack=stack, shape=str(shape)) for way in WAYS]
@@ -92,13 +101,13 @@ def time_table(
     rows = [
         [*shape, *(cell(times(stack, shape)) for stack in (OURS, *peers))]
         + [cell(gains[peer][index], "{:.2f}x") for peer in peers]
-        + [column(shape) for column in extra.values()]
+        + [cell(map(ratio, times(OURS, shape), report.get("floor_ms", shape=str(shape))), "{:.2f}x")]
         for index, shape in enumerate(shapes)
     ]
     if peers:
         means = [cell(map(geometric_mean, zip(*gains[peer], strict=True)), "{:.2f}x") for peer in peers]
-        rows.append(["Geometric mean", *[""] * (2 + len(peers)), *means, *[""] * len(extra)])
-    header = ["Heads", "Tokens", OURS, *peers, *(f"Speed-up over {peer}" for peer in peers), *extra]
+        rows.append(["Geometric mean", *[""] * (3 + len(peers)), *means, ""])
+    header = ["Heads", "Tokens", "Gates", OURS, *peers, *(f"Speed-up over {peer}" for peer in peers), "Over the floor"]
     return table(f"{clock.capitalize()} time in ms, forward / forward + backward:", header, rows)
 
 

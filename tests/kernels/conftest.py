@@ -47,6 +47,11 @@ def tilelang_backend(triton_backend):
         yield "tilelang"
 
 
+@pytest.fixture(params=["triton", "tilelang"])
+def gpu_backend(request):
+    return request.getfixturevalue(f"{request.param}_backend")
+
+
 @pytest.fixture
 def backend(request):
     return request.param if request.param == "reference" else request.getfixturevalue(f"{request.param}_backend")
@@ -83,7 +88,7 @@ def pytest_pyfunc_call(pyfuncitem):
         return (yield)
     except ValueError as error:
         outside = re.match(r"backend='tilelang' cannot run .*?: (it (?:takes|has only) .*?)\. Leave", str(error))
-        if outside and "backend" in pyfuncitem.fixturenames:
+        if outside and {"backend", "gpu_backend"} & set(pyfuncitem.fixturenames):
             pytest.skip(outside[1])
         raise
 

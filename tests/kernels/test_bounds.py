@@ -89,6 +89,20 @@ def test_malformed_cu_seqlens_of_a_shared_sequence(guarded, bounds):
     assert got["state"].isfinite().all()
 
 
+@pytest.mark.parametrize("name", ["rule", "mixer", "cumsum"])
+@pytest.mark.parametrize(
+    "fault", [pytest.param(x, marks=pytest.mark.full) for x in MALFORMED if x != "short"] + ["short"]
+)
+@pytest.mark.filterwarnings("ignore::RuntimeWarning")
+def test_malformed_cu_seqlens_on_hopper(guarded, tilelang_backend, name, fault):
+    """The first sequence is long enough to be cut."""
+    inputs = CALLS[name].inputs(pack(560, 0, 70))
+    bounds = [bound * 9 if abs(bound) < 2**20 else bound for bound in MALFORMED[fault]]
+    given = {key: x.clone() for key, x in inputs.items() if torch.is_tensor(x)}
+    CALLS[name].run(inputs | {"cu_seqlens": inputs["cu_seqlens"].new_tensor(bounds)}, backend=tilelang_backend)
+    assert_same({key: inputs[key] for key in given}, given)
+
+
 @pytest.mark.parametrize("call", CALLS.values(), ids=str)
 def test_ragged_tails(guarded, call):
     results = call.run(call.inputs(dense(3, 5)), backend="triton")

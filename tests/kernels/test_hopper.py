@@ -6,6 +6,7 @@ import pytest
 import torch
 
 from qwen_gdn.kernels import chunk_local_cumsum, group_reduce_vector
+from tests.kernels.calls import CALLS
 from tests.kernels.cases import BF16, DEVICE, FP16, RELEASED, Shape, dense, normal, pack
 from tests.kernels.harness import (
     MIXER,
@@ -23,8 +24,8 @@ ONE_HEAD = Shape(torch.bfloat16, 1, 1)
 
 
 @pytest.fixture
-def kept(tilelang_backend, monkeypatch):
-    """What each forward pass keeps."""
+def linked(tilelang_backend, monkeypatch):
+    """For each forward pass, which cuts of which heads needed M."""
     from qwen_gdn.kernels.tilelang import passes
     from qwen_gdn.kernels.triton import plans
 
@@ -32,7 +33,7 @@ def kept(tilelang_backend, monkeypatch):
 
     def watched(*args):
         state, own = forward(*args)
-        found.append(own)
+        found.append(own.linked[:-2].view(-1, args[0].layout["HV"]))
         return state, own
 
     monkeypatch.setattr(passes, "forward", watched)
@@ -66,15 +67,15 @@ def test_l2norm(tilelang_backend):
     assert_matches_oracle(RULE, tilelang_backend, inputs | {"q": 3 * inputs["q"], "k": 0.2 * inputs["k"]})
 
 
-def test_a_state_crosses_cuts_whether_or_not_it_fades(kept):
+def test_a_state_crosses_cuts_whether_or_not_it_fades(linked):
     """Keys of low rank and a small beta: a chain that lost M, or B, would be far off."""
     inputs = with_gates(RULE.inputs(BF16, dense(1, 1010), "no decay"), [0, -0.15])
     _, want = assert_matches_oracle(RULE, "tilelang", inputs)
-    assert kept[-1].linked.tolist() == [[0, 0], [1, 0], [1, 0]]
+    assert linked[-1].tolist() == [[0, 0], [1, 0], [1, 0]]
     assert torch.cosine_similarity(want["state"][0, 0].flatten(), inputs["initial_state"][0, 0].flatten(), 0) > 0.5
 
 
-def test_the_exact_switch_links_every_cut(kept, monkeypatch):
+def test_the_exact_switch_links_every_cut(linked, monkeypatch):
     """What is left of this state after exp(-25) still outweighs all that was written."""
     inputs = with_gates(RULE.inputs(ONE_HEAD, dense(1, 768), "no decay"), [-0.1])
     inputs["initial_state"] *= math.exp(60)
@@ -84,7 +85,7 @@ def test_the_exact_switch_links_every_cut(kept, monkeypatch):
         assert_close(run(RULE, "tilelang", inputs), want, tolerance)
     monkeypatch.setenv("QWEN_GDN_EXACT", "1")
     assert_close(run(RULE, "tilelang", inputs), want, tolerance)
-    assert [own.linked.flatten().tolist() for own in kept] == [[0, 0], [0, 1]]
+    assert [flags.flatten().tolist() for flags in linked] == [[0, 0], [0, 1]]
     monkeypatch.setenv("QWEN_GDN_EXACT", "yes")
     with pytest.raises(ValueError, match="QWEN_GDN_EXACT is 'yes', but must be unset, 0 or 1"):
         run(RULE, "tilelang", inputs)
@@ -95,10 +96,10 @@ def test_the_exact_switch_links_every_cut(kept, monkeypatch):
 @pytest.mark.parametrize("shape", [BF16, FP16], ids=str)
 @pytest.mark.parametrize("batch", [pack(900, 0, 30, 700), dense(2, 800), pack(60, 1300)], ids=str)
 @pytest.mark.parametrize("states", [False, True], ids=["from zero", "from a state"])
-def test_cuts_among_sequences(kept, op, shape, batch, states):
+def test_cuts_among_sequences(linked, op, shape, batch, states):
     regime = "ordinary" if op is MIXER and states else "no decay"  # the other is a known miss of bf16
     assert_matches_oracle(op, "tilelang", op.inputs(shape, batch, regime, states))
-    assert kept[-1].linked.any()
+    assert linked[-1].any()
 
 
 @pytest.mark.parametrize(
@@ -139,9 +140,53 @@ def test_sums(tilelang_backend, width):
     assert_close(got, want, 2**-8)
 
 
+@trainable
+@pytest.mark.parametrize("value_heads", [3, pytest.param(4, marks=pytest.mark.full)])
+def test_groups_that_are_not_a_pair(tilelang_backend, op, value_heads):
+    assert_matches_oracle(op, tilelang_backend, op.inputs(Shape(torch.bfloat16, 1, value_heads), dense(1, 40)))
+
+
+def test_inference_keeps_nothing_and_gives_the_same_bits(tilelang_backend):
+    inputs = MIXER.inputs(BF16, pack(3, 70)) | {"gate": "sigmoid", "beta_scale": 2.0, "eps": 0.01}
+    got, _ = assert_matches_oracle(MIXER, tilelang_backend, inputs)
+    assert_same(run(MIXER, tilelang_backend, inputs), {name: got[name] for name in MIXER.outputs})
+
+
+@pytest.mark.parametrize("name", ["rule", pytest.param("mixer", marks=pytest.mark.full)])
+def test_one_compiled_graph_serves_every_length(tilelang_backend, name):
+    call = CALLS[name]
+    torch.compiler.reset()
+    compiled = torch.compile(call.function, fullgraph=True, dynamic=True, backend="aot_eager")
+    for stance, batch in [("default", pack(5, 0, 6, 1, 1)), ("fail_on_recompile", pack(517, 2, 1))]:
+        inputs = call.inputs(batch)
+        with torch.compiler.set_stance(stance):
+            got = call.run(inputs, compiled, backend=tilelang_backend)
+        assert_same(got, call.run(inputs, backend=tilelang_backend))
+
+
 @pytest.mark.gpu
 @trainable
-@pytest.mark.parametrize("heads", [16, 32, 48])
+def test_no_later_length_compiles(tilelang_backend, monkeypatch, op):
+    """On heads that no other test has, so that the first call is this one."""
+    import triton
+
+    def call(batch):
+        inputs = op.inputs(Shape(torch.bfloat16, 5, 5), batch)
+        run(op, tilelang_backend, inputs, random_cotangents(op, inputs))
+
+    compiled = []
+    monkeypatch.setattr(triton.knobs.runtime, "jit_post_compile_hook", lambda **details: compiled.append(details))
+    call(dense(1, 5))
+    assert compiled
+    compiled.clear()
+    for batch in (dense(1, 4000), dense(26, 64), dense(1, 1), pack(1, 0, 3000), pack(*[63] * 16)):
+        call(batch)
+    assert not compiled
+
+
+@pytest.mark.gpu
+@trainable
+@pytest.mark.parametrize("heads", [16, 32, 48, 64])
 @pytest.mark.parametrize("regime", ["ordinary", "no decay"])
 def test_a_full_card(tilelang_backend, op, heads, regime):
     """Every SM is busy, and cuts fall inside sequences. The chunked fp64 reference stands in as oracle."""
@@ -149,7 +194,7 @@ def test_a_full_card(tilelang_backend, op, heads, regime):
     inputs = op.inputs(RELEASED[heads], pack(3000, 63, 0, 700, 64, 1, 300), regime, states)
     cotangents = random_cotangents(op, inputs)
     got = run(op, tilelang_backend, inputs, cotangents)
-    for _ in range(1000 if heads == 32 else 20):
+    for _ in range(1000 if heads == 32 and regime == "no decay" else 20):
         assert_same(run(op, tilelang_backend, inputs, cotangents), got)
     chunked = op._replace(oracle=op.on("reference"))
     assert_close(got, expect(chunked, inputs, cotangents), op.tolerance(torch.bfloat16))

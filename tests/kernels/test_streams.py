@@ -24,13 +24,13 @@ def no_synchronisation():
 
 
 @every_call
-def test_no_host_synchronisation(triton_backend, call):
-    call.run(call.inputs(pack(5, 6)))
-    for batch in (pack(70, 0, 131, 1), dense(2, 65)):
+def test_no_host_synchronisation(gpu_backend, call):
+    call.run(call.inputs(pack(5, 6)), backend=gpu_backend)
+    for batch in (pack(70, 0, 131, 1), dense(2, 65), dense(1, 800)):
         inputs = call.inputs(batch)
         with no_synchronisation():
-            got = call.run(inputs)
-        assert_same(got, call.run(call.inputs(batch), backend=triton_backend))
+            got = call.run(inputs, backend=gpu_backend)
+        assert_same(got, call.run(call.inputs(batch), backend=gpu_backend))
 
 
 def test_boundaries_from_the_host_need_no_synchronisation(triton_backend):
@@ -46,22 +46,22 @@ def test_boundaries_from_the_host_need_no_synchronisation(triton_backend):
 
 
 @every_call
-def test_graph_replays_on_new_inputs_and_boundaries(triton_backend, call):
-    static = call.inputs(pack(70, 0, 131, 1))
+def test_graph_replays_on_new_inputs_and_boundaries(gpu_backend, call):
+    static = call.inputs(pack(70, 0, 931, 1))
     stream, graph = torch.cuda.Stream(), torch.cuda.CUDAGraph()
     stream.wait_stream(torch.cuda.current_stream())
     with torch.cuda.stream(stream):
-        call.run(static)
+        call.run(static, backend=gpu_backend)
     torch.cuda.current_stream().wait_stream(stream)
     with torch.cuda.graph(graph):
-        got = call.run(static)
-    for seed, batch in enumerate([pack(1, 1, 1, 199), pack(0, 65, 65, 72)], 1):
+        got = call.run(static, backend=gpu_backend)
+    for seed, batch in enumerate([pack(1, 1, 1, 999), pack(0, 365, 365, 272)], 1):
         inputs = call.inputs(batch, seed)
         tensors = {name: x for name, x in inputs.items() if torch.is_tensor(x)}
         for name, tensor in tensors.items():
             static[name].copy_(tensor)
         graph.replay()
-        assert_same(got, call.run(inputs))
+        assert_same(got, call.run(inputs, backend=gpu_backend))
         assert_same({name: static[name] for name in tensors}, tensors)  # a pool has changed alike
 
 

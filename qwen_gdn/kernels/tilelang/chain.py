@@ -60,9 +60,8 @@ def _chain(
         tl.store(carried + cut * (HV * K * K), state, mask=is_linked)
 
 
-def chain(carried: Tensor, links: Tensor, linked: Tensor, reverse: bool) -> None:
+def chain(carried: Tensor, links: Tensor, linked: Tensor, cuts: int, heads: int, reverse: bool) -> None:
     """Updates `carried` in place."""
-    cuts, heads = linked.shape[0], int(linked.shape[1])
     variant = links.device, links.dtype, heads, reverse
     if cuts < 2 and variant in _compiled:
         return  # nothing to do. The first call launches all the same, so that no later length has to compile.

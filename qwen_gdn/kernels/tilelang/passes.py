@@ -70,9 +70,9 @@ def _cross_cuts(ops: Operands, arguments: dict[str, Any], reverse: bool) -> None
     """Fills `carried`."""
     if is_tracing():  # the count of cuts may be symbolic
         return
-    pairs = arguments["linked"].numel()
-    launch("summary_backward" if reverse else "summary", ops.v, pairs if reverse else 2 * pairs, **arguments)
-    chain(arguments["carried"], arguments["links"], arguments["linked"], reverse)
+    cuts, heads = count_ranges(ops)[1], ops.layout["HV"]
+    launch("summary_backward" if reverse else "summary", ops.v, cuts * heads * (1 if reverse else 2), **arguments)
+    chain(arguments["carried"], arguments["links"], arguments["linked"], cuts, heads, reverse)
 
 
 def forward(
@@ -81,9 +81,14 @@ def forward(
     """Fills `o` and the norm's y, where they are given. Returns the final state or an absent tensor."""
     (ranges, inner), heads = count_ranges(ops), ops.layout["HV"]
     planned, weight = schedule(ops, norm and norm.weight)
-    carried = ops.v.new_empty((inner, heads, HEAD_SIZE, HEAD_SIZE), dtype=torch.float32)
-    links = ops.v.new_empty((inner, heads, 2, HEAD_SIZE, HEAD_SIZE))
-    kept = Kept(*planned, carried, links, ops.v.new_empty((inner, heads), dtype=torch.int32))
+    # Flat and never empty, or torch.compile would tell the lengths that have cuts from those that have none.
+    pairs = inner * heads
+    kept = Kept(
+        *planned,
+        carried=ops.v.new_empty(pairs * HEAD_SIZE**2 + 2, dtype=torch.float32),
+        links=ops.v.new_empty(pairs * 2 * HEAD_SIZE**2 + 2),
+        linked=ops.v.new_empty(pairs + 2, dtype=torch.int32),
+    )
     state = ops.new_state(final)
     arguments = _arguments(ops, kept, faded) | _given(initial)
     _cross_cuts(ops, arguments, False)

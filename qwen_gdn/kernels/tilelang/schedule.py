@@ -4,6 +4,7 @@ Each head's chunks, over all sequences, are cut into ranges of equal length, and
 may fall inside a sequence. `formats.py` has the layout of the results.
 """
 
+import functools
 from typing import NamedTuple
 
 import torch
@@ -151,14 +152,13 @@ class Schedule(NamedTuple):
     cuts: Tensor
 
 
+@functools.cache
 def _ranges_to_fill(heads: int, processors: int) -> int:
     """One block to a processor, or two or three in turn where that leaves far fewer processors idle."""
-    best, time = 1, float(cdiv(heads, processors))
-    for waves in (1, 2, 3):
-        count = min(waves * processors // heads, _MOST_RANGES)
-        if count and waves / count < (1 if waves == 1 else 0.85) * time:
-            best, time = count, waves / count
-    return best
+    counts = [min(max(waves * processors // heads, 1), _MOST_RANGES) for waves in (1, 2, 3)]
+    times = {count: cdiv(count * heads, processors) / count for count in counts}
+    best = min(times, key=times.__getitem__)
+    return best if times[best] < 0.85 * times[counts[0]] else counts[0]
 
 
 def count_ranges(ops: Operands) -> tuple[int, int]:
