@@ -5,8 +5,8 @@ import math
 import pytest
 import torch
 
-from qwen_gdn.kernels import chunk_local_cumsum, group_reduce_vector
-from tests.kernels.calls import CALLS
+from qwen_gdn.kernels import chunk_local_cumsum, dispatch, group_reduce_vector
+from tests.kernels.calls import CALLS, launches_of
 from tests.kernels.cases import BF16, DEVICE, FP16, RELEASED, Shape, dense, normal, pack
 from tests.kernels.harness import (
     MIXER,
@@ -164,6 +164,28 @@ def test_one_compiled_graph_serves_every_length(tilelang_backend, name):
         assert_same(got, call.run(inputs, backend=tilelang_backend))
 
 
+@pytest.mark.parametrize("name", ["rule", "mixer"])
+@pytest.mark.parametrize("training", [False, True])
+def test_short_calls_take_triton_and_the_first_compiles_both(tilelang_backend, monkeypatch, name, training):
+    from qwen_gdn.kernels.autograd import crossover
+
+    def backends(batch):
+        used.clear()
+        launches_of(CALLS[name]._replace(trainable=training), CALLS[name].inputs(batch))
+        return list(dict.fromkeys(used))
+
+    used, load = [], dispatch.load
+    monkeypatch.setattr(crossover, "_compiled", set())
+    monkeypatch.setattr(dispatch, "choose", lambda *request: "tilelang")
+    monkeypatch.setattr(dispatch, "load", lambda backend: used.append(backend) or load(backend))
+    assert backends(dense(1, 512)) == ["tilelang", "triton"]
+    assert backends(dense(1, 1024)) == ["triton"]
+    assert backends(dense(1, 2048)) == ["tilelang" if training else "triton"]
+    assert backends(dense(1, 4096)) == backends(pack(*[30] * 20)) == ["tilelang"]
+    monkeypatch.setenv(dispatch.ENVIRONMENT, "tilelang")
+    assert backends(dense(1, 512)) == ["tilelang"]
+
+
 @pytest.mark.gpu
 @trainable
 def test_no_later_length_compiles(tilelang_backend, monkeypatch, op):
@@ -171,15 +193,15 @@ def test_no_later_length_compiles(tilelang_backend, monkeypatch, op):
     import triton
 
     def call(batch):
-        inputs = op.inputs(Shape(torch.bfloat16, 5, 5), batch)
-        run(op, tilelang_backend, inputs, random_cotangents(op, inputs))
+        inputs = op.inputs(Shape(torch.bfloat16, 5, 5), batch, states=False)
+        run(op, None, inputs, random_cotangents(op, inputs, states=False))
 
     compiled = []
     monkeypatch.setattr(triton.knobs.runtime, "jit_post_compile_hook", lambda **details: compiled.append(details))
     call(dense(1, 5))
     assert compiled
     compiled.clear()
-    for batch in (dense(1, 4000), dense(26, 64), dense(1, 1), pack(1, 0, 3000), pack(*[63] * 16)):
+    for batch in (dense(1, 4000), dense(1, 500), dense(26, 64), dense(1, 1), pack(1, 0, 3000), pack(*[63] * 16)):
         call(batch)
     assert not compiled
 

@@ -70,7 +70,7 @@ def test_every_length_and_pack_takes_the_same_compiled_kernels(triton_backend, c
     """Compares what each launch would run, so that variants which earlier tests compiled hide nothing."""
 
     def variants(batch):
-        launches = launches_of(call, call.inputs(batch))
+        launches = launches_of(call, call.inputs(batch), backend=triton_backend)
         return {kernel.run(*args, grid=(1,), warmup=True, **constants).hash for kernel, args, constants in launches}
 
     first = variants(dense(1, 1024))

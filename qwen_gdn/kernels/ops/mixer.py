@@ -5,6 +5,7 @@ import operator
 from torch import Tensor
 
 from qwen_gdn.kernels import dispatch
+from qwen_gdn.kernels.autograd.crossover import faster
 from qwen_gdn.kernels.autograd.mixer import mixer
 from qwen_gdn.kernels.ops.checks import check, check_count, check_eps, check_lead, checked_sequences
 from qwen_gdn.kernels.spec import CONV_WIDTH, GATES, needs_gradient
@@ -96,5 +97,11 @@ def gated_delta_mixer(
     if initial_state is not None:
         check("initial_state", initial_state, "[N, Hv, K, V] for N sequences", (N, Hv, K, V), device)
     tensors = (x, z, a, b, conv_weight, A_log, dt_bias, norm_weight, conv_state, initial_state, cu_seqlens)
-    backend = dispatch.choose(backend, "gated_delta_mixer", device, dtype, K, V, needs_gradient(tensors))
-    return mixer(backend, *tensors, K, float(eps), gate, float(beta_scale), bool(output_final_state))
+    args, training = (
+        (*tensors, K, float(eps), gate, float(beta_scale), bool(output_final_state)),
+        needs_gradient(tensors),
+    )
+    chosen = dispatch.choose(backend, "gated_delta_mixer", device, dtype, K, V, training)
+    if backend is None and chosen == "tilelang":
+        chosen = faster("mixer", args, a, N, training)
+    return mixer(chosen, *args)

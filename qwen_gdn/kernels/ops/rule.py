@@ -7,6 +7,7 @@ from typing import Any
 from torch import Tensor
 
 from qwen_gdn.kernels import dispatch
+from qwen_gdn.kernels.autograd.crossover import faster
 from qwen_gdn.kernels.autograd.recurrent import recurrent_rule
 from qwen_gdn.kernels.autograd.rule import chunk_rule
 from qwen_gdn.kernels.ops import peer_keywords
@@ -134,8 +135,10 @@ def _run(
     scale = checked_scale(scale, K)
     if keywords:
         peer_keywords.check_gates(g, keywords)
-    backend = dispatch.choose(backend, op, device, dtype, K, V, needs_gradient((q, k, v, g, beta, initial_state)))
-    if keywords:
         g, beta = peer_keywords.apply_gates(g, beta, keywords)
-    o, state = rule(backend, q, k, v, g, beta, initial_state, cu_seqlens, scale, bool(l2norm), bool(final))
+    args = q, k, v, g, beta, initial_state, cu_seqlens, scale, bool(l2norm), bool(final)
+    chosen = dispatch.choose(backend, op, device, dtype, K, V, training := needs_gradient(args[:6]))
+    if backend is None and chosen == "tilelang":
+        chosen = faster("rule", args, g, N, training)
+    o, state = rule(chosen, *args)
     return o, state.mT.contiguous() if state is not None and state_v_first else state

@@ -59,7 +59,7 @@ def _sources() -> list[str]:
 
 
 def cache_path(dtype: torch.dtype) -> Path:
-    """One file holds all kernels of a dtype. A driver loads only cubins of its own major CUDA version or an older one."""
+    """One file holds all kernels of a dtype. A driver cannot load the cubins of a later major CUDA version."""
     return cache.path_of(f"hopper-{ELEMENTS[dtype]}-cuda{(torch.version.cuda or '').split('.')[0]}", _sources())
 
 

@@ -13,32 +13,19 @@ from torch import Tensor
 from qwen_gdn.kernels.tilelang.formats import HEAD_SIZE
 from qwen_gdn.kernels.triton.runtime import launch
 
-_OPTIONS = {"BV": 16, "TURN": False, "num_warps": 8, "num_stages": 3}
+_COLUMNS = 16
 
 _compiled: set[tuple[torch.device, torch.dtype, int, bool]] = set()
 
 
 @triton.jit(do_not_specialize=["cuts"])
-def _chain(
-    carried,
-    links,
-    linked,
-    cuts,
-    HV: tl.constexpr,
-    K: tl.constexpr,
-    BV: tl.constexpr,
-    REVERSE: tl.constexpr,
-    TURN: tl.constexpr,
-):
+def _chain(carried, links, linked, cuts, HV: tl.constexpr, K: tl.constexpr, BV: tl.constexpr, REVERSE: tl.constexpr):
     head, vs = tl.program_id(0) // (K // BV), tl.program_id(0) % (K // BV) * BV + tl.arange(0, BV)
     ks, places = tl.arange(0, K), tl.arange(0, 32)
     bits = tl.sum(tl.load(linked + places * HV + head, mask=places < cuts, other=0) << places)
     if bits == 0:
         return
-    if TURN:
-        carried += head * (K * K) + ks[None, :] * K + vs[:, None]
-    else:
-        carried += head * (K * K) + ks[:, None] * K + vs[None, :]
+    carried += head * (K * K) + ks[:, None] * K + vs[None, :]
     links += head * (2 * K * K) + ks[:, None] * K + ks[None, :]
     state = tl.load(carried + (cuts - 1 if REVERSE else 0) * (HV * K * K))
     for step in range(1, cuts):
@@ -48,14 +35,11 @@ def _chain(
         own = tl.load(carried + cut * (HV * K * K))
         high = tl.load(links + link * (HV * 2 * K * K), mask=is_linked, other=0.0)
         low = tl.load(links + link * (HV * 2 * K * K) + K * K, mask=is_linked, other=0.0)
-        if REVERSE == TURN:
+        if not REVERSE:
             high, low = tl.trans(high), tl.trans(low)
         rounded = state.to(high.dtype)
         rest = (state - rounded.to(tl.float32)).to(high.dtype)
-        if TURN:
-            through = tl.dot(rounded, high, tl.dot(rest, high, tl.dot(rounded, low)))
-        else:
-            through = tl.dot(high, rounded, tl.dot(high, rest, tl.dot(low, rounded)))
+        through = tl.dot(high, rounded, tl.dot(high, rest, tl.dot(low, rounded)))
         state = own + tl.where(is_linked, through, 0.0)
         tl.store(carried + cut * (HV * K * K), state, mask=is_linked)
 
@@ -67,6 +51,6 @@ def chain(carried: Tensor, links: Tensor, linked: Tensor, cuts: int, heads: int,
         return  # nothing to do. The first call launches all the same, so that no later length has to compile.
     _compiled.add(variant)
     launch(
-        _chain, heads * HEAD_SIZE // _OPTIONS["BV"], carried, links, linked, cuts,
-        HV=heads, K=HEAD_SIZE, REVERSE=reverse, **_OPTIONS,
+        _chain, heads * HEAD_SIZE // _COLUMNS, carried, links, linked, cuts,
+        HV=heads, K=HEAD_SIZE, BV=_COLUMNS, REVERSE=reverse, num_warps=8, num_stages=3,
     )  # fmt: skip

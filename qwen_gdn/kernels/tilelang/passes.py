@@ -105,10 +105,10 @@ def backward(
     ops: Operands, kept: Kept, do: Tensor, initial: Tensor | None, dfinal: Tensor | None, faded: float,
     dq: Tensor, dk: Tensor, dv: Tensor,
 ) -> tuple[Tensor, Tensor]:  # fmt: skip
-    """Fills `dq`, `dk` and `dv`. Returns the gates' partial sums, and the initial state's gradient or an absent tensor."""
+    """Fills `dq`, `dk` and `dv`. Returns the gates' partial sums, and the initial state's gradient if any."""
     slots, heads, key_heads = ops.slots, ops.layout["HV"], ops.layout["HK"]
     blocks, dout, dvalues = count_ranges(ops)[0] * heads, tiles(do), tiles(dv)
-    arguments = _arguments(ops, kept, faded) | {
+    arguments: dict[str, Any] = _arguments(ops, kept, faded) | {
         "states": do.new_empty((slots, heads, HEAD_SIZE, HEAD_SIZE)),
         "systems": do.new_empty((slots, heads, CHUNK, CHUNK), dtype=torch.float16),
         "progress": do.new_empty(blocks, dtype=torch.int32),

@@ -43,7 +43,7 @@ def _boundary(cu, n, tokens):
 
 @triton.jit
 def _list_chunks(table, slots, cu, sequences, tokens, length):
-    """Fills the table, leaving out the slots that hold no chunk, and returns its length. This is `find_chunk` at scale."""
+    """Fills the table with the slots that hold a chunk, found as by `find_chunk`, and returns its length."""
     total = 0
     for base in range(0, slots, LISTED):
         slot = base + tl.arange(0, LISTED)

@@ -37,7 +37,8 @@ def group_reduce_into(buffer: Tensor, groups: int, out: Tensor) -> None:
     width = _width(buffer, size, stride)
     launch(
         "group_sum", buffer, batch * length * cdiv(groups * size // width, SUM_THREADS), source=buffer, target=out,
-        stride=stride, target_stride=rows(out)[1], aligned=int(width > 1), groups=groups, members=heads // groups, size=size,
+        stride=stride, target_stride=rows(out)[1], aligned=int(width > 1),
+        groups=groups, members=heads // groups, size=size,
     )  # fmt: skip
 
 

@@ -25,7 +25,8 @@ from qwen_gdn.kernels.tilelang.programs.tiles import BLOCK, TILE, VECTOR, Lane
 # Only q, k and the vectors have two stages. dQ and dK take the place of q and k.
 _BUFFERS = {
     "dout": TILE, "residuals": TILE, "dvalues": TILE, "state": 2 * TILE, "dstate": 2 * TILE,
-    "system": BLOCK, "inverse": BLOCK, "scores": BLOCK, "x": BLOCK, "y": BLOCK, "column_sums": 4 * VECTOR, "traces": 128,
+    "system": BLOCK, "inverse": BLOCK, "scores": BLOCK, "x": BLOCK, "y": BLOCK,
+    "column_sums": 4 * VECTOR, "traces": 128,
 }  # fmt: skip
 # The arrivals at each barrier, in the order of a step. A warp arrives once.
 _STAGE_BARRIERS = {"full": 1, "done": 12, "free": 1}

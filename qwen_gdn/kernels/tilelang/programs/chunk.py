@@ -70,7 +70,7 @@ def decay(lane: Lane, i: Value, of_rows: Buffer, of_columns: Buffer) -> Value:
 def weigh(lane: Lane, vectors: Value, qk: Buffer | None, kk: Buffer | None) -> None:
     """Turns q k^T into D * q k^T, and k k^T into N."""
     g_rows = tiles.rows_of(lane, vectors + G)
-    k_scales = None if kk is None else tiles.rows_of(lane, vectors + K_SCALE)
+    k_scales: Buffer = None if kk is None else tiles.rows_of(lane, vectors + K_SCALE)
     for j in T.unroll(8):
         g_columns, strengths = tiles.columns_of(lane, vectors + G, j), tiles.columns_of(lane, vectors + STRENGTH, j)
         for n in T.unroll(4):

@@ -1,4 +1,4 @@
-"""The chunked running sum and the group sum. A thread owns 16 bytes of a row, or one element where rows are not aligned."""
+"""The chunked running sum and the group sum. A thread owns 16 bytes of a row, or if unaligned one element."""
 
 from types import SimpleNamespace
 from typing import Any
@@ -111,12 +111,13 @@ def _group_sum(p: Parameters, block: Value, width: int) -> None:
 
 def cumsum(fp32: bool) -> Any:
     """The kernel of `chunk_cumsum`."""
-    values = floats if fp32 else elements
+    values: Any = floats if fp32 else elements
 
     @T.prim_func
     def kernel(
         blocks: T.int32, source: values, target: values, stride: T.int32, aligned: T.int32, heads: T.int32,
-        chunk: T.int32, reverse: T.int32, slots: T.int32, cu: ints, sequences: T.int32, tokens: T.int32, length: T.int32,
+        chunk: T.int32, reverse: T.int32, slots: T.int32,
+        cu: ints, sequences: T.int32, tokens: T.int32, length: T.int32,
     ) -> None:  # fmt: skip
         with T.Kernel(blocks, threads=SUM_THREADS) as block:
             thread = wide(block) * SUM_THREADS + wide(T.get_thread_binding())
@@ -130,7 +131,7 @@ def cumsum(fp32: bool) -> Any:
 
 def group_sum(fp32: bool) -> Any:
     """The kernel of `group_reduce`."""
-    values = floats if fp32 else elements
+    values: Any = floats if fp32 else elements
 
     @T.prim_func
     def kernel(
