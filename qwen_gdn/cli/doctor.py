@@ -1,7 +1,9 @@
 """`qwen-gdn doctor`."""
 
 import argparse
+import contextlib
 import time
+import warnings
 
 import torch
 
@@ -9,6 +11,7 @@ from qwen_gdn.cli.models import load_model, short_of_memory
 from qwen_gdn.cli.selfcheck import checks_for
 from qwen_gdn.conversion import check_source
 from qwen_gdn.finetuning.source import half_precision
+from qwen_gdn.kernels.dispatch import choose
 from qwen_gdn.report import describe
 
 DEVICE = torch.device("cuda", 0) if torch.cuda.is_available() else torch.device("cpu")
@@ -19,8 +22,12 @@ _TOKENS = 160
 def run(args: argparse.Namespace) -> None:
     if args.warm is not None:
         check_source(args.warm)
-    print(describe())
     dtype = half_precision() or torch.float32
+    # Compiles TileLang's kernels where they are used. The report and the checks then say whatever stands in the way.
+    with warnings.catch_warnings(), contextlib.suppress(RuntimeError):
+        warnings.simplefilter("ignore")
+        choose(None, "gated_delta_mixer", DEVICE, dtype, 128, 128, training=True)
+    print(describe())
     print(
         f"\nRelative error of results and gradients in {str(dtype).removeprefix('torch.')}, against fp64:", flush=True
     )
@@ -35,7 +42,8 @@ def run(args: argparse.Namespace) -> None:
         if "FAILED" in verdict:
             failed[backend] = None
     if failed:
-        remedy = "Reinstall torch." if "reference" in failed else "Until then, set QWEN_GDN_BACKEND=reference."
+        sound = "triton" if list(failed) == ["tilelang"] else "reference"
+        remedy = "Reinstall torch." if "reference" in failed else f"Until then, set QWEN_GDN_BACKEND={sound}."
         raise ValueError(f"The self-check failed for {' and '.join(failed)}. Please report the output above. {remedy}")
     if args.warm is not None:
         with short_of_memory("Warm the cache with a smaller model that has the same heads."):

@@ -83,6 +83,7 @@ def new_process(monkeypatch, tmp_path):
     def forget():
         monkeypatch.setattr(build, "_loaded", {})
         monkeypatch.setattr(build, "_started", started := {})
+        monkeypatch.setattr(build, "_unstarted", {})
         monkeypatch.setattr(dispatch, "_warned", set())
         dispatch.decline.cache_clear()
         runs.append(started)
@@ -125,11 +126,15 @@ def test_the_real_compiler_fills_the_cache(new_process):
 
 
 @pytest.mark.filterwarnings("error::UserWarning")
-def test_inference_never_waits_and_the_next_process_gains(compiler, new_process):
+def test_inference_never_waits_and_the_next_process_gains(compiler, new_process, monkeypatch):
+    monkeypatch.chdir(compiler)
+    monkeypatch.setenv(cache.VARIABLE, "relative")
+    monkeypatch.setattr(sys, "path", [compiler, *sys.path])  # scripts put a Path there
     assert "not compiled yet" in report._back_ends(("gated_delta_mixer",), CARD, torch.bfloat16, 128, 128)[-1]
     assert choose(False) == "triton"
     (compiler / "go").touch()
     build._started[torch.bfloat16].wait()
+    assert build.cache_path(torch.bfloat16).exists()
     assert choose(False) == "triton"  # so that one process gives the same bits throughout
     assert (choose(True), choose(False)) == ("tilelang", "tilelang")
     new_process()
@@ -151,6 +156,15 @@ def test_a_failed_compile_warns_once_and_triton_runs(compiler, training):
     with pytest.raises(ValueError, match=r"backend='tilelang' cannot run.*libz3"):
         dispatch.choose("tilelang", "gated_delta_mixer", CARD, torch.bfloat16, 128, 128)
     assert attempts(compiler) == 1
+
+
+def test_a_compiler_that_cannot_start_or_ends_silently_is_a_failure(compiler, new_process, monkeypatch):
+    for program, cause in [("/no/such/python", "did not start"), ("true", "could not compile")]:
+        monkeypatch.setattr(sys, "executable", program)
+        new_process()
+        with pytest.warns(UserWarning, match=cause):
+            assert choose(True) == "triton"
+        assert not build.cache_path(torch.bfloat16).exists()
 
 
 def test_without_tilelang_a_filled_cache_still_serves(compiler, new_process, monkeypatch):

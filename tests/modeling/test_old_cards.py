@@ -93,7 +93,7 @@ def test_nothing_needs_a_newer_card(monkeypatch, capability, dtype):
             model.train()(batch, labels=batch, use_cache=False, **layout).loss.backward()
         with torch.no_grad():
             model.eval()(batch[:, :1], past_key_values=model(batch, use_cache=True).past_key_values)
-    assert watch.ours == {("sm70", name) for name in ("mixer_forward", "mixer_backward", "mixer_step")}
+    assert watch.ours == {("sm70", name) for name in ("mixer_forward", "mixer_backward", "mixer_infer", "mixer_step")}
     assert watch.attention
     assert all("efficient" in name and kind != torch.bfloat16 for name, kind in watch.attention), watch.attention
 

@@ -99,7 +99,7 @@ def test_every_layer_runs_the_triton_kernels(monkeypatch):
     monkeypatch.setenv("QWEN_GDN_BACKEND", "triton")
     steps = {"mixer": 2, "norm": 1, "add_norm": 6, "gated": 4, "norm_rotate": 2}
     wanted = {f"{step}_{way}": count for step, count in steps.items() for way in ("forward", "backward")}
-    wanted |= {"softmax_loss": 1, "mixer_step": 0}
+    wanted |= {"softmax_loss": 1, "mixer_infer": 0, "mixer_step": 0}
     calls = dict.fromkeys(wanted, 0)
     monkeypatch.setenv("QWEN_GDN_GRAPHS", "0")  # a replay calls nothing
 
@@ -122,7 +122,7 @@ def test_every_layer_runs_the_triton_kernels(monkeypatch):
     assert_close_gradients(gradients(ours, got.loss), gradients(stock, want.loss))
     assert calls == wanted
     assert torch.equal(tiny.greedy(ours.eval(), ids, 3), tiny.greedy(stock.eval(), ids, 3))
-    assert (calls["mixer_forward"], calls["mixer_step"]) == (4, 4)
+    assert (calls["mixer_infer"], calls["mixer_step"]) == (2, 4)
 
 
 def test_hooks_on_the_fused_modules_take_effect():

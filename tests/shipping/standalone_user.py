@@ -41,7 +41,8 @@ def check_back_ends():
         assert "__global__" in "".join(build.sources(name).values())
     if importlib.util.find_spec("triton"):
         for module in pkgutil.walk_packages(kernels.__path__, "qwen_gdn.kernels."):
-            importlib.import_module(module.name)
+            if not module.name.startswith("qwen_gdn.kernels.tilelang.programs."):  # only they need TileLang
+                importlib.import_module(module.name)
     q, k, v = torch.randn(3, 1, 5, 1, 128, device=DEVICE)
     g, beta = -torch.rand(1, 5, 1, device=DEVICE), torch.rand(1, 5, 1, device=DEVICE)
 

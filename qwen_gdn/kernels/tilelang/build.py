@@ -43,6 +43,7 @@ class Unavailable(RuntimeError):
 
 
 _loaded: dict[torch.dtype, dict[str, Image]] = {}
+_unstarted: dict[torch.dtype, str] = {}
 _starting = threading.Lock()
 _started: dict[torch.dtype, "_Compile"] = {}
 
@@ -81,12 +82,16 @@ class _Compile:
     """A run of the compiler. It finds this very package, wherever that came from, and stays off the GPU."""
 
     def __init__(self, dtype: torch.dtype) -> None:
-        search = [str(Path(__file__).parents[3]), *filter(None, sys.path)]
+        search = [
+            str(Path(__file__).parents[3]),
+            *(os.path.abspath(entry) for entry in sys.path if isinstance(entry, str)),
+        ]
+        places = {"PYTHONPATH": os.pathsep.join(search), cache.VARIABLE: str(cache_path(dtype).parent.absolute())}
         self.dtype, self.result, self.log = dtype, tempfile.TemporaryFile(), tempfile.TemporaryFile()  # noqa: SIM115
         self.process = subprocess.Popen(
             [sys.executable, "-m", _COMPILER, ELEMENTS[dtype]],
             stdin=subprocess.DEVNULL, stdout=self.result, stderr=self.log, cwd="/", start_new_session=True,
-            env=os.environ | {"PYTHONPATH": os.pathsep.join(search), "CUDA_VISIBLE_DEVICES": ""},
+            env=os.environ | places | {"CUDA_VISIBLE_DEVICES": ""},
         )  # fmt: skip
 
     def wait(self) -> None:
@@ -98,7 +103,8 @@ class _Compile:
 
     def failure(self) -> str | None:
         """What went wrong, if it has ended badly."""
-        if not self.process.poll():
+        status = self.process.poll()  # 0 whatever happened, where the program ignores SIGCHLD
+        if status is None or (status == 0 and os.fstat(self.result.fileno()).st_size):
             return None
         errors = re.findall(
             r"^[\w.]*(?:Error|Exception)\b.*", _content(self.log).decode(errors="replace"), re.MULTILINE
@@ -127,14 +133,21 @@ def obstacle(dtype: torch.dtype) -> str | None:
         return None
     if dtype in _started:
         return _started[dtype].failure()
-    return None if importlib.util.find_spec("tilelang") else "TileLang is not installed; run pip install tilelang"
+    if getattr(sys, "frozen", False):
+        return "a frozen program cannot start TileLang's compiler; fill the kernel cache with qwen-gdn doctor"
+    if importlib.util.find_spec("tilelang") is None:
+        return "TileLang is not installed; run pip install tilelang"
+    return _unstarted.get(dtype)
 
 
 def start(dtype: torch.dtype) -> None:
     """Starts a compile if one is needed, and does not wait for it."""
     with _starting:
         if not is_ready(dtype) and dtype not in _started and not obstacle(dtype):
-            _started[dtype] = _Compile(dtype)
+            try:
+                _started[dtype] = _Compile(dtype)
+            except OSError as error:
+                _unstarted[dtype] = f"TileLang's compiler did not start ({error}); fill the cache with qwen-gdn doctor"
 
 
 def images(dtype: torch.dtype) -> dict[str, Image]:
@@ -146,7 +159,7 @@ def images(dtype: torch.dtype) -> dict[str, Image]:
         if reason := obstacle(dtype):
             raise Unavailable(reason)
         content = _content(_started[dtype].result)
+        _loaded[dtype] = _from_bytes(content)
         if cache.read(cache_path(dtype)) is None:
             cache.write(cache_path(dtype), content)  # for its warning
-        _loaded[dtype] = _from_bytes(content)
     return _loaded[dtype]

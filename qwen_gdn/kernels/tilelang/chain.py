@@ -31,7 +31,7 @@ def _chain(carried, links, linked, cuts, HV: tl.constexpr, K: tl.constexpr, BV: 
     for step in range(1, cuts):
         cut = cuts - 1 - step if REVERSE else step
         link = cut + 1 if REVERSE else cut
-        is_linked = (bits >> link) & 1 != 0
+        is_linked = tl.full((K, 1), 1, tl.int32) & (bits >> link) != 0
         own = tl.load(carried + cut * (HV * K * K))
         high = tl.load(links + link * (HV * 2 * K * K), mask=is_linked, other=0.0)
         low = tl.load(links + link * (HV * 2 * K * K) + K * K, mask=is_linked, other=0.0)
