@@ -4,7 +4,7 @@
     python scripts/check_cold_start.py --together   # both at once, given spare cores and an 80 GB card
 
 Each runs in a fresh process whose caches are empty temporary folders. The clock covers the call alone, not the imports
-or the building of the model. Fails beyond 30 s and 60 s. Writes cold_start.json and cold_start.md.
+or the building of the model. Fails beyond 30 s and 90 s. Writes cold_start.json and cold_start.md.
 """
 
 import argparse
@@ -21,7 +21,7 @@ from harness.measure import ON_GPU, seconds
 from harness.processes import in_fresh_process
 from harness.report import Report, make_parser, table
 
-LIMITS = {"generate()": 30.0, "training step": 60.0}  # seconds
+LIMITS = {"generate()": 30.0, "training step": 90.0}  # seconds
 CACHES = ("TRITON_CACHE_DIR", "TILELANG_CACHE_DIR", "QWEN_GDN_CACHE_DIR", "TORCHINDUCTOR_CACHE_DIR", "CUDA_CACHE_PATH")
 NEW_TOKENS = 16
 

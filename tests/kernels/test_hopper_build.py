@@ -9,7 +9,9 @@ import sys
 import time
 import warnings
 from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures.process import BrokenProcessPool
 from pathlib import Path
+from unittest import mock
 
 import pytest
 import torch
@@ -156,6 +158,15 @@ def test_a_failed_compile_warns_once_and_triton_runs(compiler, training):
     with pytest.raises(ValueError, match=r"backend='tilelang' cannot run.*libz3"):
         dispatch.choose("tilelang", "gated_delta_mixer", CARD, torch.bfloat16, 128, 128)
     assert attempts(compiler) == 1
+
+
+def test_after_a_worker_dies_the_compiler_does_the_work_itself(monkeypatch):
+    from qwen_gdn.kernels.tilelang import compiler
+
+    images = {name: build.Image({}, 32, 0, name.encode()) for name in build.SUMS}
+    monkeypatch.setattr(compiler, "ProcessPoolExecutor", mock.Mock(side_effect=BrokenProcessPool))
+    monkeypatch.setattr(compiler, "_compile_kernel", lambda name, element: images[name])
+    assert compiler._compile_all(build.SUMS, "f32") == build.to_bytes(images)
 
 
 def test_a_compiler_that_cannot_start_or_ends_silently_is_a_failure(compiler, new_process, monkeypatch):

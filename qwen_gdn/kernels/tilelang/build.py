@@ -106,10 +106,9 @@ class _Compile:
         status = self.process.poll()  # 0 whatever happened, where the program ignores SIGCHLD
         if status is None or (status == 0 and os.fstat(self.result.fileno()).st_size):
             return None
-        errors = re.findall(
-            r"^[\w.]*(?:Error|Exception)\b.*", _content(self.log).decode(errors="replace"), re.MULTILINE
-        )
-        cause = errors[-1][:300] if errors else f"its process ended with status {self.process.returncode}"
+        lines = _content(self.log).decode(errors="replace").strip().splitlines()
+        errors = [line for line in lines if re.match(r"[\w.]*(Error|Exception)\b", line)]
+        cause = (errors or lines or ["no message"])[-1][:300] + f"; exit status {status}"
         return (
             f"TileLang could not compile its kernels ({cause}); run pip install tilelang==0.1.16, "
             f"or for the whole error python -m {_COMPILER} {ELEMENTS[self.dtype]} > /dev/null"

@@ -11,13 +11,14 @@ import os
 import signal
 import sys
 from collections.abc import Iterator
-from concurrent.futures import ProcessPoolExecutor
+from concurrent.futures import BrokenExecutor, ProcessPoolExecutor
 from pathlib import Path
 
 from qwen_gdn.kernels.native import cache, nvrtc
 from qwen_gdn.kernels.tilelang import build
 
 _SET_PARENT_DEATH_SIGNAL = 1
+_MOST_WORKERS = 5  # each holds torch and TileLang in memory
 
 
 def compile_text(text: str, element: str) -> nvrtc.Compiled:
@@ -38,15 +39,19 @@ def _compile_kernel(name: str, element: str) -> build.Image:
     return build.Image(source.parameters, source.threads, source.shared_bytes, compile_text(source.text, element).image)
 
 
-def _compile_all(names: tuple[str, ...], element: str) -> bytes:
-    import qwen_gdn.kernels.tilelang.programs.lowering  # noqa: F401 (once, for all workers)
+def _die_with_parent() -> None:
+    ctypes.CDLL(None).prctl(_SET_PARENT_DEATH_SIGNAL, int(signal.SIGKILL))
 
-    # A worker that outlived a killed parent would hold the lock for ever.
-    with ProcessPoolExecutor(
-        min(len(names), len(os.sched_getaffinity(0))), multiprocessing.get_context("fork"),
-        ctypes.CDLL(None).prctl, (_SET_PARENT_DEATH_SIGNAL, int(signal.SIGKILL)),
-    ) as pool:  # fmt: skip
-        return build.to_bytes(dict(zip(names, pool.map(_compile_kernel, names, [element] * len(names)), strict=True)))
+
+def _compile_all(names: tuple[str, ...], element: str) -> bytes:
+    """Workers start afresh: importing TileLang initialises the CUDA driver, which does not survive a fork."""
+    workers = min(len(names), len(os.sched_getaffinity(0)), _MOST_WORKERS)
+    try:
+        with ProcessPoolExecutor(workers, multiprocessing.get_context("spawn"), _die_with_parent) as pool:
+            images = list(pool.map(_compile_kernel, names, [element] * len(names)))
+    except BrokenExecutor:  # a worker was killed, perhaps for memory
+        images = [_compile_kernel(name, element) for name in names]
+    return build.to_bytes(dict(zip(names, images, strict=True)))
 
 
 @contextlib.contextmanager
