@@ -29,7 +29,7 @@ NEW_TOKENS = 16
 def start_cold(job: str, args: argparse.Namespace) -> dict[str, Any]:
     models.hide_peers()
     forbid_fallback()
-    with tempfile.TemporaryDirectory() as folder:
+    with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as folder:  # a compile may still be writing there
         os.environ.update({name: str(Path(folder, name)) for name in CACHES})
         model = models.random_model(models.read_config(args.config)["text_config"], ours=True)
         if job == "generate()":
