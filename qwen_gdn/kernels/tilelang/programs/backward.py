@@ -368,18 +368,8 @@ def _prepare(p: Parameters, layout: _Layout, walked: Range, warp: Value) -> None
 def _run(p: Parameters, layout: _Layout, block: Value) -> None:
     warp = tiles.start_block(layout)
     walked = ranges.whole_range(p, block, True)
-    if warp < 8:
-        do.set_registers(template=(168,))
-        _carry(p, layout, walked, warp)
-    elif warp < 12:
-        do.set_registers(template=(152,))
-        _prepare(p, layout, walked, warp)
-    else:
-        do.set_registers(template=(24,))
-        if T.get_thread_binding() == 12 * 32:
-            _load(p, layout, walked)
-        elif T.get_thread_binding() == 13 * 32:
-            _store(p, layout, walked, block)
+    carry, prepare, load, store = [partial(role, p, layout, walked) for role in (_carry, _prepare, _load, _store)]
+    tiles.take_role(warp, (168, 152, 24), carry, prepare, load, partial(store, block))
 
 
 def backward() -> Any:

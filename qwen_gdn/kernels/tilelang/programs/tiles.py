@@ -18,6 +18,8 @@ TILE = 2 * BLOCK
 WARP_ROWS = BLOCK // 4  # a warp's 16 rows of a block
 VECTOR = 256  # a float for each token
 
+Role = Callable[..., None]
+
 
 @dataclass(frozen=True, eq=False)
 class Lane:
@@ -56,6 +58,25 @@ def start_block(layout: Any) -> Value:
     do.sync(0, 512)
     warp = i32.uniform(T.get_thread_binding() >> 5)
     return warp
+
+
+@T.macro
+def take_role(
+    warp: Value, registers: tuple[int, int, int], carry: Role, prepare: Role, load: Role, store: Role | None
+) -> None:
+    """Warpgroups 0 and 1 carry the state, and 2 prepares. In 3, one thread loads and another stores."""
+    if warp < 8:
+        do.set_registers(template=registers[:1])
+        carry(warp)
+    elif warp < 12:
+        do.set_registers(template=registers[1:2])
+        prepare(warp)
+    else:
+        do.set_registers(template=registers[2:])
+        if T.get_thread_binding() == 12 * 32:
+            load()
+        elif store is not None and T.get_thread_binding() == 13 * 32:
+            store()
 
 
 @T.macro

@@ -210,18 +210,8 @@ def _run(p: Parameters, layout: _Layout, block: Value) -> None:
     if layout.job == "replay" and T.get_thread_binding() == 0:
         p.progress[block] = 0
     if walked.steps > 0:
-        if warp < 8:
-            do.set_registers(template=(176,))
-            _carry(p, layout, walked, warp)
-        elif warp < 12:
-            do.set_registers(template=(136,))
-            _prepare(p, layout, walked, warp)
-        else:
-            do.set_registers(template=(24,))
-            if T.get_thread_binding() == 12 * 32:
-                _load(p, layout, walked)
-            elif layout.result is not None and T.get_thread_binding() == 13 * 32:
-                _store(p, layout, walked)
+        carry, prepare, load, store = [partial(role, p, layout, walked) for role in (_carry, _prepare, _load, _store)]
+        tiles.take_role(warp, (176, 136, 24), carry, prepare, load, None if layout.result is None else store)
 
 
 def walk(job: str) -> Any:
