@@ -42,10 +42,10 @@ def faster(op: str, args: tuple[Any, ...], gates: Tensor, sequences: int, traini
     if torch.compiler.is_compiling() or gates.shape[2] > _MOST_HEADS or os.environ.get(dispatch.ENVIRONMENT):
         return "tilelang"
     tokens = gates.shape[0] * gates.shape[1]
-    backends = ["tilelang", "triton"]
-    chosen = backends.pop(_SHORTEST_MEAN * sequences <= tokens <= _MOST_TOKENS[training])
+    short = _SHORTEST_MEAN * sequences <= tokens <= _MOST_TOKENS[training]
+    chosen, other = ("triton", "tilelang") if short else ("tilelang", "triton")
     variant = op, training, gates.device, gates.shape[2], args[0].dtype, args[0].shape[2], args[0].stride(1)
     if tokens and variant not in _compiled and type(gates) is Tensor and not torch._C._len_torch_dispatch_stack():
         _compiled.add(variant)
-        _compile(op, backends[0], args, training)
+        _compile(op, other, args, training)
     return chosen

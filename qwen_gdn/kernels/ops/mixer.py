@@ -97,10 +97,8 @@ def gated_delta_mixer(
     if initial_state is not None:
         check("initial_state", initial_state, "[N, Hv, K, V] for N sequences", (N, Hv, K, V), device)
     tensors = (x, z, a, b, conv_weight, A_log, dt_bias, norm_weight, conv_state, initial_state, cu_seqlens)
-    args, training = (
-        (*tensors, K, float(eps), gate, float(beta_scale), bool(output_final_state)),
-        needs_gradient(tensors),
-    )
+    args = *tensors, K, float(eps), gate, float(beta_scale), bool(output_final_state)
+    training = needs_gradient(tensors)
     chosen = dispatch.choose(backend, "gated_delta_mixer", device, dtype, K, V, training)
     if backend is None and chosen == "tilelang":
         chosen = faster("mixer", args, a, N, training)
