@@ -76,7 +76,7 @@ class Attention(Mixin):
             output, weights = self._attend_rows(spread(query), keys, values, attention_mask, dropout, layout, kwargs)
             if spans is not None and layout.compacted is not None:
                 output = spans.gather(output)[None]
-        return self.o_proj(kernels.decoder.gated(output, gate, False).flatten(2)), weights
+        return project(kernels.decoder.gated(output, gate, False).flatten(2), self.o_proj)[0], weights
 
     def _attend_rows(
         self, query: Tensor, keys: Tensor, values: Tensor, mask: Any, dropout: float, layout: Layout, options: dict

@@ -19,8 +19,13 @@ class MLP(Mixin):
 
     def forward(self, x: Tensor) -> Tensor:
         (gate, up), activation = project(x, self.gate_proj, self.up_proj), self.act_fn
-        fuses = type(activation).__name__ in ("SiLU", "SiLUActivation") and is_bare(activation)
-        return self.down_proj(kernels.decoder.gated(up, gate, True) if fuses else activation(gate) * up)
+        gated = kernels.decoder.gated(up, gate, True) if is_fusable_silu(activation) else activation(gate) * up
+        return project(gated, self.down_proj)[0]
+
+
+def is_fusable_silu(activation: Any) -> bool:
+    """Whether a fused step may compute SiLU in place of calling `activation`."""
+    return type(activation).__name__ in ("SiLU", "SiLUActivation") and is_bare(activation)
 
 
 class DecoderLayer(Mixin):

@@ -95,7 +95,7 @@ def mix(layer: Any, out_proj: Callable, hidden: Tensor, layout: Layout, **option
         if stored.record_past:
             stored.record(width, functools.partial(_replay, mixer, inputs, spans, width))
         stored.write(states, width)
-    output = out_proj(mixed.flatten(2))
+    (output,) = project(mixed.flatten(2), out_proj)
     return spans.scatter(output.squeeze(0), rows, width) if spans is not None and gathers else output
 
 

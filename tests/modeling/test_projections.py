@@ -62,4 +62,4 @@ def test_a_models_layers_share_their_projections_backward():
     ids = tiny.tokens(1, 5)
     with mock.patch.object(projections._Projections, "apply", wraps=projections._Projections.apply) as shared:
         tiny.make_ours().train()(ids, labels=ids)
-    assert [len(call.args) - 1 for call in shared.call_args_list] == [4, 2, 3, 2, 4, 2]  # each mixer, then its MLP
+    assert [len(call.args[1]) for call in shared.call_args_list] == [4, 2, 3, 2, 4, 2]  # each mixer, then its MLP

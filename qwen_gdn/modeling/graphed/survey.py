@@ -13,8 +13,9 @@ import torch
 from torch import Tensor, nn
 from torch.nn.modules import module as torch_modules
 
+from qwen_gdn.modeling.projections import LORA_MODULE
+
 _KNOWN = ("torch.nn.modules.", "transformers.activations", "transformers.models.qwen3_", "qwen_gdn.")
-_LORA = "peft.tuners.lora.layer"
 # Transformers leaves these in place for good. They act only on a call that wants inner outputs or gradients.
 _IDLE_HOOKS = ("output_capturing_hook", "make_inputs_require_grads")
 _ADAPTER_STATE = operator.attrgetter("_active_adapter", "_disable_adapters", "merged_adapters", "scaling")
@@ -78,7 +79,7 @@ def _is_router(module: nn.Module) -> bool:
 
 
 def _is_lora(module: nn.Module) -> bool:
-    return type(module).__module__ == _LORA and type(module).__name__ in ("Linear", "Embedding")
+    return type(module).__module__ == LORA_MODULE and type(module).__name__ in ("Linear", "Embedding")
 
 
 def module_obstacle(module: Any) -> str | None:
