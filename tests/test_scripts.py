@@ -173,6 +173,11 @@ def test_cold_start(tmp_path, tiny_config):
     assert [row["job"] for row in rows_of(tmp_path / "cold_start.json")] == ["generate()", "training step"]
 
 
+def test_sums_benchmark(tmp_path):
+    run("bench_sums.py", "--backends", "reference", "--shrink", 2**12, "--out", tmp_path)
+    assert [row["share_of_copy"]["reference"] > 0 for row in rows_of(tmp_path / "sums.json")] == [True] * 6
+
+
 def test_the_real_job(tmp_path, tiny_config):
     run("check_checkpoint.py", "--config", tiny_config, "--prompt", 150, "--out", tmp_path)
     count = len(checkpoints.tensor_list(models.read_config(tiny_config)))
