@@ -45,6 +45,14 @@ A back end that serves `norm` also serves the decoder layer's steps of `ops/deco
     gated_backward(dout, value, gate, silu) -> [dvalue, dgate]
     norm_rotate_forward(heads, weight, cos, signed_sin, eps) -> [out]
     norm_rotate_backward(dout, <the forward's arguments>, for_weight) -> [dheads, (dweight)]
+
+Likewise the experts' steps of `ops/experts.py`, of which the reference has only `weighted_swiglu`:
+
+    sum_routes(rows, places) -> [rows[places].sum(1)]
+    weighted_swiglu_forward(gate_up, shares) -> [out]
+    weighted_swiglu_backward(dout, gate_up, shares) -> [dgate_up, dshares]
+
+A kernel back end that has `softmax_loss` also has `scaled(x, factor, dtype) -> [x factor]`, for a factor on the device.
 """
 
 from collections.abc import Iterable

@@ -14,6 +14,7 @@ from transformers.models.qwen3_next import modeling_qwen3_next as qwen3_next
 from qwen_gdn.modeling.attention import Attention
 from qwen_gdn.modeling.backbone import Backbone, MoeBackbone
 from qwen_gdn.modeling.decoder import MLP, DecoderLayer
+from qwen_gdn.modeling.experts import Experts
 from qwen_gdn.modeling.fronts import QwenGDNForCausalLM, QwenGDNForConditionalGeneration, QwenGDNModel
 from qwen_gdn.modeling.layers import GatedDeltaNet, InterleavedGatedDeltaNet, RMSNorm
 from qwen_gdn.modeling.swap import replaces_stock, speeds_up
@@ -93,6 +94,11 @@ class Qwen3_5MoeMLP(MLP, moe.Qwen3_5MoeMLP):
 
 
 @speeds_up
+class Qwen3_5MoeExperts(Experts, moe.Qwen3_5MoeExperts):
+    pass
+
+
+@speeds_up
 class Qwen3_5MoeDecoderLayer(DecoderLayer, moe.Qwen3_5MoeDecoderLayer):
     pass
 
@@ -140,6 +146,11 @@ class Qwen3NextAttention(Attention, qwen3_next.Qwen3NextAttention):
 
 @speeds_up
 class Qwen3NextMLP(MLP, qwen3_next.Qwen3NextMLP):
+    pass
+
+
+@speeds_up
+class Qwen3NextExperts(Experts, qwen3_next.Qwen3NextExperts):
     pass
 
 

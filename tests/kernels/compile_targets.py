@@ -64,7 +64,11 @@ def decoder(kernels, new, key_dim, value_dim, size=1024):
     torch.autograd.grad(outputs, inputs, outputs)
     differentiate([kernels.decoder.gated(x, x, True)], [x])
     differentiate([kernels.decoder.norm_rotate(heads, new(256), tables, tables, 1e-6)], [heads])
-    kernels.fused_linear_cross_entropy(new(1, 1), new(248320, 1), torch.zeros(1, dtype=torch.long), backend="triton")
+    inputs = [new(1, 1), new(248320, 1)]
+    differentiate([kernels.fused_linear_cross_entropy(*inputs, torch.zeros(1).long(), backend="triton")], inputs)
+    inputs = [new(16, size), new(16)]
+    differentiate([kernels.experts.weighted_swiglu(*inputs)], inputs)
+    kernels.experts.collect(inputs[0], kernels.experts.sort_routes(torch.arange(16).view(2, 8), 256))
 
 
 WORKLOADS = {"mixer": mixer, "rule": rule, "small": small, "decoder": decoder}

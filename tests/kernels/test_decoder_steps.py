@@ -4,7 +4,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 
-from qwen_gdn.kernels import decoder, dispatch
+from qwen_gdn.kernels import decoder, dispatch, experts
 from tests.kernels.cases import DTYPES, normal
 from tests.kernels.harness import TOLERANCE, assert_close, assert_same, evaluate, in_fp64
 
@@ -97,3 +97,34 @@ def test_norm_rotate(shape, turned, rows, dtype):
     assert_step(
         lambda heads, weight: decoder.norm_rotate(heads, weight, cos, sin, 0.1), formula, ["out"], inputs, dtype
     )
+
+
+@every_dtype
+@pytest.mark.parametrize("shape", [(9, 64), (5, 1100)], ids=str)
+def test_weighted_swiglu(shape, dtype):
+    def formula(gate_up, shares):
+        return shares[:, None] * F.silu(gate_up[:, : shape[1]]) * gate_up[:, shape[1] :]
+
+    draw = normal(0)
+    gate_up = 3 * draw(shape[0], 2 * shape[1], dtype=dtype)
+    gate_up[0, :2] = torch.tensor([-200, 200])
+    inputs = {"gate_up": gate_up, "shares": draw(shape[0], dtype=dtype)}
+    assert_step(experts.weighted_swiglu, formula, ["out"], inputs, dtype)
+
+
+@every_dtype
+@pytest.mark.parametrize(("tokens", "top", "size"), [(7, 3, 40), (2, 1, 2100)])
+def test_rows_go_to_their_experts_and_come_back(tokens, top, size, dtype):
+    """Each expert scales by its own factor; the first and the last get no token."""
+    draw, count = normal(0), 6
+    chosen, factors = draw(tokens, count - 2).topk(top).indices + 1, draw(count, dtype=dtype)
+
+    def routed(x):
+        routes = experts.sort_routes(chosen, count)
+        sizes = routes.ends.diff(prepend=routes.ends.new_zeros(1))
+        return experts.collect(experts.spread(x, routes) * factors.repeat_interleave(sizes)[:, None], routes)
+
+    def formula(x):
+        return x * factors[chosen].double().sum(1, keepdim=True)
+
+    assert_step(routed, formula, ["out"], {"x": draw(tokens, size, dtype=dtype)}, dtype)

@@ -15,6 +15,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from qwen_gdn.kernels import dispatch
+from qwen_gdn.kernels.autograd.registry import register
 
 # About 4,096 tokens of Qwen's vocabulary: with fewer, dhidden has too few tiles to fill an H100.
 _BLOCK_BYTES = 2**31
@@ -100,11 +101,14 @@ def _has_bfloat16(device: torch.device) -> bool:
 _library.impl("linear_cross_entropy", _by_blocks, "CompositeExplicitAutograd")
 torch.library.register_fake("qwen_gdn::linear_cross_entropy", _results, lib=_library)
 _compute = torch.ops.qwen_gdn.linear_cross_entropy.default
+_scale = register("scaled", "Tensor x, Tensor factor, ScalarType dtype")
 
 
-def _scaled(grad: Tensor, factor: Tensor, dtype: torch.dtype) -> Tensor:
+def _scaled(backend: str, grad: Tensor, factor: Tensor, dtype: torch.dtype) -> Tensor:
     if torch.compiler.is_compiling():
         return (grad * factor).to(dtype)
+    if backend != "reference":
+        return _scale(backend, grad, factor, dtype)[0]
     return torch.mul(grad, factor, out=torch.empty_like(grad, dtype=dtype))  # with no second copy in fp32
 
 
@@ -113,7 +117,7 @@ class _Summed(torch.autograd.Function):
     def forward(ctx: Any, backend: str, hidden: Tensor, weight: Tensor, labels: Tensor, *options: Any) -> Tensor:
         losses, *grads = _compute(backend, hidden, weight, labels, None, *options)
         ctx.save_for_backward(hidden, weight, labels, *grads)
-        ctx.options = options
+        ctx.backend, ctx.options = backend, options
         return losses.sum()
 
     @staticmethod
@@ -144,7 +148,7 @@ class _EachToken(torch.autograd.Function):
 
 def _gradients(ctx: Any, hidden: Tensor, weight: Tensor, boosted: Any, factor: Tensor) -> tuple[Tensor | None, ...]:
     parts = zip(boosted, (hidden.dtype, weight.dtype), ctx.options[2:], strict=True)
-    grads = [_scaled(grad, factor, dtype) if wanted else None for grad, dtype, wanted in parts]
+    grads = [_scaled(ctx.backend, grad, factor, dtype) if wanted else None for grad, dtype, wanted in parts]
     return None, *grads, None, None, None, None, None
 
 

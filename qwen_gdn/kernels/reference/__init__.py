@@ -4,7 +4,7 @@ Its arithmetic is fp64 for fp64 inputs and fp32 otherwise. It reads `cu_seqlens`
 """
 
 from qwen_gdn.kernels.reference.chunked import chunk_rule
-from qwen_gdn.kernels.reference.decoder import add_norm, gated, norm_rotate
+from qwen_gdn.kernels.reference.decoder import add_norm, gated, norm_rotate, weighted_swiglu
 from qwen_gdn.kernels.reference.layer import mixer
 from qwen_gdn.kernels.reference.loss import softmax_loss
 from qwen_gdn.kernels.reference.recurrent import decode_pool, decode_tree, recurrent_rule
@@ -25,6 +25,7 @@ __all__ = [
     "norm_rotate",
     "recurrent_rule",
     "softmax_loss",
+    "weighted_swiglu",
 ]
 
 

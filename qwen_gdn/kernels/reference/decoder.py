@@ -29,3 +29,9 @@ def norm_rotate(heads: Tensor, weight: Tensor, cos: Tensor, signed_sin: Tensor, 
     turning, still = _norm(heads, weight, eps).split([size, heads.shape[-1] - size], dim=-1)
     turned = turning * cos + turning.roll(size // 2, -1) * signed_sin
     return torch.cat((turned.to(heads.dtype), still.to(heads.dtype)), dim=-1)
+
+
+def weighted_swiglu(gate_up: Tensor, shares: Tensor) -> Tensor:
+    """Takes the arguments of `weighted_swiglu_forward` in `spec`."""
+    gate, up = gate_up.chunk(2, dim=-1)
+    return (gated(up, gate, True) * shares[:, None]).to(gate_up.dtype)

@@ -34,7 +34,11 @@ _MODULES = {
     "gated_backward": "gating",
     "norm_rotate_forward": "rotary",
     "norm_rotate_backward": "rotary",
+    "sum_routes": "experts",
+    "weighted_swiglu_forward": "experts",
+    "weighted_swiglu_backward": "experts",
     "softmax_loss": "loss",
+    "scaled": "loss",
     "chunk_cumsum": "cumsum",
     "group_reduce": "group_sum",
 }

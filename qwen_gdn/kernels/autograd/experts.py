@@ -1,0 +1,71 @@
+"""The steps around a mixture's grouped products, differentiable on every back end."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.autograd.function import once_differentiable
+
+from qwen_gdn.kernels import dispatch
+from qwen_gdn.kernels.autograd.registry import register
+
+_sum_routes = register("sum_routes", "Tensor rows, Tensor places")
+_swiglu = register("weighted_swiglu_forward", "Tensor gate_up, Tensor shares")
+_swiglu_backward = register("weighted_swiglu_backward", "Tensor dout, Tensor gate_up, Tensor shares")
+
+
+class _Routed(torch.autograd.Function):
+    """Spreading and collecting are each other's transpose."""
+
+    @staticmethod
+    def note(ctx: Any, backend: str, tokens: Tensor, places: Tensor) -> None:
+        ctx.save_for_backward(tokens, places)
+        ctx.backend = backend
+
+
+class Spread(_Routed):
+    """x[tokens]."""
+
+    @staticmethod
+    def forward(ctx: Any, backend: str, x: Tensor, tokens: Tensor, places: Tensor) -> Tensor:
+        _Routed.note(ctx, backend, tokens, places)
+        return x.index_select(0, tokens)
+
+    @staticmethod
+    def backward(ctx: Any, drows: Tensor) -> tuple[Tensor | None, ...]:
+        return None, Collect.apply(ctx.backend, drows, *ctx.saved_tensors), None, None
+
+
+class Collect(_Routed):
+    """rows[places].sum(1)."""
+
+    @staticmethod
+    def forward(ctx: Any, backend: str, rows: Tensor, tokens: Tensor, places: Tensor) -> Tensor:
+        _Routed.note(ctx, backend, tokens, places)
+        return (
+            rows[places].sum(1, dtype=rows.dtype) if backend == "reference" else _sum_routes(backend, rows, places)[0]
+        )
+
+    @staticmethod
+    def backward(ctx: Any, dx: Tensor) -> tuple[Tensor | None, ...]:
+        return None, Spread.apply(ctx.backend, dx, *ctx.saved_tensors), None, None
+
+
+class _WeightedSwiglu(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, backend: str, gate_up: Tensor, shares: Tensor) -> Tensor:
+        ctx.save_for_backward(gate_up, shares)
+        ctx.backend = backend
+        return _swiglu(backend, gate_up, shares)[0]
+
+    @staticmethod
+    @once_differentiable
+    def backward(ctx: Any, dout: Tensor) -> tuple[Tensor | None, ...]:
+        return None, *_swiglu_backward(ctx.backend, dout, *ctx.saved_tensors)
+
+
+def weighted_swiglu(backend: str, gate_up: Tensor, shares: Tensor) -> Tensor:
+    """Takes the arguments of `weighted_swiglu_forward` in `spec`."""
+    if backend == "reference":
+        return dispatch.load(backend).weighted_swiglu(gate_up, shares)
+    return _WeightedSwiglu.apply(backend, gate_up, shares)

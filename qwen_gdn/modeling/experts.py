@@ -1,0 +1,43 @@
+"""The forward of a mixture's routed experts: Transformers' grouped products, with the steps around them fused."""
+
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from transformers.integrations import moe
+
+from qwen_gdn import kernels
+from qwen_gdn.modeling.decoder import is_fusable_silu
+from qwen_gdn.modeling.hooks import is_eager
+from qwen_gdn.modeling.swap import Mixin
+
+
+class Experts(Mixin):
+    """The sum over each token's chosen experts of share down(silu(gate(x)) up(x))."""
+
+    def forward(self, hidden_states: Tensor, top_k_index: Tensor, top_k_weights: Tensor) -> Tensor:
+        gate_up, down = self.gate_up_proj, self.down_proj
+        if not (is_eager() and _is_plain(self, gate_up, down) and _takes_groups(self, hidden_states, top_k_index)):
+            return super().forward(hidden_states, top_k_index, top_k_weights)
+        routes = kernels.experts.sort_routes(top_k_index, len(gate_up))
+        rows = kernels.experts.spread(hidden_states.to(gate_up.dtype), routes)
+        rows = moe._grouped_linear(rows, gate_up, routes.ends)
+        rows = kernels.experts.weighted_swiglu(rows, top_k_weights.flatten().index_select(0, routes.order))
+        return kernels.experts.collect(moe._grouped_linear(rows, down, routes.ends), routes).to(hidden_states.dtype)
+
+
+def _is_plain(experts: Any, *weights: Tensor) -> bool:
+    """Whether every expert is here, as an ordinary tensor. Under expert parallelism some routes lead nowhere."""
+    count = getattr(getattr(experts, "config", None), "num_experts", None)
+    if getattr(experts, "_is_expert_parallel", False) or experts.num_experts != count:
+        return False
+    whole = all(type(weight) in (nn.Parameter, Tensor) and len(weight) == count for weight in weights)
+    return whole and is_fusable_silu(experts.act_fn)
+
+
+def _takes_groups(experts: Any, hidden: Tensor, chosen: Tensor) -> bool:
+    """Whether Transformers would run its grouped products on this call."""
+    implementation = experts.config._experts_implementation
+    if implementation == "auto":
+        implementation = moe.get_best_experts_implementation(experts, hidden, chosen)
+    return implementation == "grouped_mm" and type(hidden) is torch.Tensor and chosen.numel() > 0
