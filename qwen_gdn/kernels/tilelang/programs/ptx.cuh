@@ -105,7 +105,7 @@ template <class Word> INLINE void write_words(int address, const Word* x) {
 }
 
 template <class Word> INLINE void load_words(Word* x, const void* pointer) {
-    asm volatile("ld.global.nc.v4.b32 {%0,%1,%2,%3}, [%4];" : INTO(x) : "l"(pointer));
+    asm volatile("ld.global.nc.L2::128B.v4.b32 {%0,%1,%2,%3}, [%4];" : INTO(x) : "l"(pointer));
 }
 
 INLINE void store_words(const void* pointer, const void* words, bool wanted = true) {

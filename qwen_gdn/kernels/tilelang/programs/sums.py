@@ -10,7 +10,7 @@ from qwen_gdn.kernels.tilelang.programs import tiles
 from qwen_gdn.kernels.tilelang.programs.ptx import Buffer, Value, at, do, elements, floats, ints, u32, wide
 from qwen_gdn.kernels.tilelang.programs.ranges import Parameters
 
-_IN_FLIGHT = 8  # rows that a running sum loads at once
+_IN_FLIGHT = 16  # rows that a running sum loads at once
 
 
 @T.macro
