@@ -16,6 +16,7 @@ from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS
 from transformers.models.qwen3_5.modeling_qwen3_5 import eager_attention_forward
 
 from qwen_gdn import kernels
+from qwen_gdn.modeling.hooks import is_eager
 from qwen_gdn.modeling.layers import is_fusable_norm
 from qwen_gdn.modeling.layout import Layout, Spans
 from qwen_gdn.modeling.projections import project
@@ -214,8 +215,11 @@ def _attend_by_span(query: Tensor, key: Tensor, value: Tensor, spans: Spans, sca
     q, k, v = spans.gather(query), spans.gather(key), spans.gather(value)
     if not dropout and has_flash(q.device, q.dtype, operator.index(q.shape[2])):
         # Told of a longest sequence of 1, the kernel takes it for decoding, where no sequence is empty.
-        cuts, longest = spans.cu_seqlens, max(spans.longest, 2)
-        output: Any = varlen_attn(q, k, v, cuts, cuts, longest, longest, scale=scale, window_size=(-1, 0), **_GROUPED)
+        pack: Any = q, k, v, *[spans.cu_seqlens] * 2, *[max(spans.longest, 2)] * 2
+        if not is_eager():
+            output: Any = varlen_attn(*pack, scale=scale, window_size=(-1, 0), **_GROUPED)
+        else:  # the kernel behind it: the wrapper's Python takes longer than the attention of a short pack
+            output = torch.ops.aten._flash_attention_forward(*pack, 0.0, True, False, scale=scale)[0]
     else:
         lengths = [length for length in spans.lengths or spans.cu_seqlens.diff().tolist() if length]
         sequences = zip(*(part.transpose(0, 1)[None].split(lengths, dim=2) for part in (q, k, v)), strict=True)

@@ -18,6 +18,7 @@ from qwen_gdn import kernels
 from qwen_gdn.kernels.dispatch import check_torch
 from qwen_gdn.modeling.attention import has_flash, rotation
 from qwen_gdn.modeling.cache import open_cache
+from qwen_gdn.modeling.fetching import fetch
 from qwen_gdn.modeling.graphed.engine import release_memory, run_graphed
 from qwen_gdn.modeling.graphed.pool import Layers
 from qwen_gdn.modeling.graphed.survey import Snapshot
@@ -192,10 +193,10 @@ class Backbone(TextModel):
             return None
         if not has_flash(hidden.device, kernels.decoder.product_dtype(hidden), config.head_dim):
             return None
-        harmless = offsets.clamp(0, width).cummax(0).values.int()
+        fetched, harmless = fetch(offsets), offsets.clamp(0, width).cummax(0).values.int()
         layout = Layout(None, Spans(harmless, (), min(longest, width), None, True), attend_by_span=True)
         output = self.run_layers(hidden, self._rotary_positions(position_ids, width, None), None, layout, **options)
-        spans = find_spans(hidden, None, cu_seqlens=offsets)
+        spans = find_spans(torch.empty(1, width, 0, device="cpu"), None, cu_seqlens=fetched() if fetched else offsets)
         return output if (width if spans is None else spans.longest) <= longest else None
 
     def _run_in_pieces(self, hidden: Tensor, positions: Tensor, cache: Cache) -> Tensor | None:

@@ -11,6 +11,7 @@ from torch import Tensor, nn
 from transformers.loss.loss_utils import ForCausalLMLoss
 
 from qwen_gdn import kernels
+from qwen_gdn.modeling.fetching import fetch
 from qwen_gdn.modeling.hooks import SHARDING, is_bare, is_eager, is_watched
 from qwen_gdn.modeling.logits import lazy_logits
 from qwen_gdn.modeling.swap import Mixin
@@ -85,6 +86,7 @@ class _Fusing:
         self.ignore_index, self.count = options.get("ignore_index", -100), options.get("num_items_in_batch")
         shifted = options.get("shift_labels")
         self.targets = F.pad(labels[..., 1:], (0, 1), value=self.ignore_index) if shifted is None else shifted
+        self.fetched = fetch(self.targets)
 
     def __getattr__(self, name: str) -> Any:
         return getattr(self.whole, name)
@@ -120,6 +122,7 @@ class _Fusing:
             self.targets.reshape(hidden.shape[:2]).to(hidden.device),
             ignore_index=self.ignore_index,
             reduction="mean" if count is None else "sum",
+            labels_cpu=self.fetched().reshape(hidden.shape[:2]) if self.fetched else None,
         )
         if count is not None:
             loss = loss / (count.to(loss.device) if isinstance(count, Tensor) else count)

@@ -56,6 +56,15 @@ def test_slices_int32_labels_and_another_ignore_index(backend):
     assert_loss(backend, inputs | {"labels": inputs["labels"].int(), "weight": inputs["weight"].T.contiguous().T})
 
 
+@pytest.mark.parametrize("reduction", ["mean", "none"])
+def test_a_host_copy_of_the_labels_changes_nothing(backend, reduction):
+    inputs = loss_inputs(reduction=reduction)
+    cotangents = {"loss": torch.ones((2, 5) if reduction == "none" else (), device=DEVICE)}
+    function = functools.partial(fused_linear_cross_entropy, backend=backend)
+    given = functools.partial(function, labels_cpu=inputs["labels"].cpu())
+    assert_same(evaluate(given, ["loss"], inputs, cotangents), evaluate(function, ["loss"], inputs, cotangents))
+
+
 def test_logits_whose_exponentials_overflow(backend):
     inputs = loss_inputs(shape=(4,), vocabulary=9000)
     assert_loss(backend, inputs | {"hidden": inputs["hidden"] * 40})
@@ -171,6 +180,8 @@ def test_the_released_vocabulary_in_two_blocks(triton_backend):
         (lambda x: {"labels": x["labels"] - 1}, "labels holds -101"),
         (lambda x: {"labels": x["labels"][:, 1:]}, r"labels has shape \[2, 4\]"),
         (lambda x: {"labels": x["labels"].float()}, "labels has dtype"),
+        (lambda x: {"labels_cpu": x["labels"].cpu()[:1]}, r"labels_cpu has shape \[1, 5\]"),
+        (lambda x: {"labels_cpu": x["labels"].cpu() + 300}, "labels holds .* from 0 to 299"),
         (lambda x: {"weight": x["weight"].T}, r"weight has shape \[32, 300\]"),
         (lambda x: {"weight": x["weight"][:0]}, "neither axis may be empty"),
         (lambda x: {"weight": x["weight"].half()}, "weight has dtype torch.float16"),

@@ -218,8 +218,9 @@ def test_the_hidden_states_of_a_padded_batch_have_gradients():
     assert_close(got[:, 3:], want)
 
 
-def test_the_call_of_varlen_attention_with_a_stand_in(monkeypatch):
-    """Torch's op has no CPU kernel. Its public wrapper still runs, and checks our arguments."""
+@pytest.mark.parametrize("eager", [True, False])
+def test_the_call_of_varlen_attention_with_a_stand_in(monkeypatch, eager):
+    """Torch's op has no CPU kernel. A compiler gets its public wrapper, which still runs and checks our arguments."""
     calls = []
 
     def stand_in(q, k, v, cu_q, cu_k, max_q, max_k, is_causal, scale, *rest):
@@ -234,8 +235,16 @@ def test_the_call_of_varlen_attention_with_a_stand_in(monkeypatch):
         ]
         return torch.cat(outputs, dim=1).transpose(0, 1), None, None
 
+    def kernel(q, k, v, cu_q, cu_k, max_q, max_k, dropout, is_causal, debug, *, scale):
+        assert not dropout and not debug
+        return stand_in(q, k, v, cu_q, cu_k, max_q, max_k, is_causal, scale)
+
     monkeypatch.setattr(attention, "has_flash", lambda *_: True)
-    monkeypatch.setattr(torch.ops.torch_attn, "_varlen_attn", stand_in)
+    monkeypatch.setattr(attention, "is_eager", lambda: eager)
+    if eager:
+        monkeypatch.setattr(torch.ops.aten, "_flash_attention_forward", kernel)
+    else:
+        monkeypatch.setattr(torch.ops.torch_attn, "_varlen_attn", stand_in)
     ours, stock = make_pair()
     ids, real = tokens(3, 6), bits(["011011", "000000", "111111"]).bool()
     got = ours(ids, attention_mask=real).logits[real]
@@ -290,8 +299,10 @@ def test_fused_attention_is_as_accurate_as_stock(case, autocast, monkeypatch):
         ids, real = tokens(3, 250), bits(["1" * 250, "0" * 250, "0" * 100 + "1" * 101 + "0" * 49]).bool()
         options = {"attention_mask": real}
     weights = torch.randn(sum(lengths), tiny.VOCABULARY, device=DEVICE)
-    calls, varlen = [], attention.varlen_attn
-    monkeypatch.setattr(attention, "varlen_attn", lambda *args, **kwargs: calls.append(1) or varlen(*args, **kwargs))
+    calls, varlen = [], torch.ops.aten._flash_attention_forward
+    monkeypatch.setattr(
+        torch.ops.aten, "_flash_attention_forward", lambda *args, **kwargs: calls.append(1) or varlen(*args, **kwargs)
+    )
 
     def run(model, forward, half):
         if half and not autocast:

@@ -1,7 +1,5 @@
 """A pack that comes with its offsets and its longest length is queued before the host reads them."""
 
-from unittest import mock
-
 import pytest
 import torch
 from transformers import DataCollatorWithFlattening
@@ -55,15 +53,15 @@ def test_malformed_offsets_are_still_refused(order):
 
 
 @pytest.mark.gpu
-def test_the_layers_never_wait_for_the_device():
+def test_a_training_step_never_waits_for_its_own_kernels():
     ours = make_pair()[0].bfloat16().train()
     batch = collate(tokens(sum(LENGTHS)).split(LENGTHS))
-    want = ours(**batch | {"max_length_q": None}).logits
-    assert torch.equal(ours(**batch | {"max_length_q": 7}).logits, want)
-    with mock.patch.object(backbone, "find_spans", return_value=mock.Mock(longest=66)):
-        torch.cuda.set_sync_debug_mode("error")
-        try:
-            got = ours(**batch).logits
-        finally:
-            torch.cuda.set_sync_debug_mode("default")
-    assert torch.equal(got, want)
+    batch["labels"] = batch["input_ids"].where(batch["position_ids"] > 0, -100)
+    want = ours(**batch | {"max_length_q": None})
+    assert torch.equal(ours(**batch | {"max_length_q": 7}).logits, want.logits)
+    torch.cuda.set_sync_debug_mode("error")
+    try:
+        got = ours(**batch)
+    finally:
+        torch.cuda.set_sync_debug_mode("default")
+    assert torch.equal(got.logits, want.logits) and torch.equal(got.loss, want.loss)

@@ -6,7 +6,6 @@ from unittest import mock
 import pytest
 import torch
 from torch.nn.attention import SDPBackend, sdpa_kernel
-from torch.utils._python_dispatch import TorchDispatchMode
 
 import qwen_gdn
 from qwen_gdn.kernels import dispatch
@@ -15,22 +14,9 @@ from qwen_gdn.kernels.triton import runtime as triton_runtime
 from tests.kernels import emulation, old_cards
 from tests.kernels.harness import relative_error
 from tests.modeling import tiny
+from tests.modeling.watch import Watch
 
 HEADS = {"linear_key_head_dim": 128, "linear_value_head_dim": 128}
-
-
-class Watch(TorchDispatchMode):
-    def __init__(self):
-        super().__init__()
-        self.ours, self.attention = set(), set()
-
-    def __torch_dispatch__(self, function, types, args=(), kwargs=None):
-        name = function.overloadpacket.__name__
-        if function.namespace == "qwen_gdn" and args[0] != "reference":
-            self.ours.add((args[0], name))
-        elif "attention" in name or "attn" in name:
-            self.attention.add((name, args[0].dtype))
-        return function(*args, **kwargs or {})
 
 
 @pytest.fixture

@@ -25,13 +25,13 @@ _BOOST = 2.0**14
 _library = torch.library.Library("qwen_gdn", "FRAGMENT")
 _library.define(
     "linear_cross_entropy(str backend, Tensor hidden, Tensor weight, Tensor labels, Tensor? shares, ScalarType dtype, "
-    "int ignore_index, bool for_hidden, bool for_weight) -> (Tensor, Tensor, Tensor)"
+    "int ignore_index, bool for_hidden, bool for_weight, Tensor? labels_cpu=None) -> (Tensor, Tensor, Tensor)"
 )
 
 
 def _results(
     backend: str, hidden: Tensor, weight: Tensor, labels: Tensor, shares: Tensor | None, dtype: torch.dtype,
-    ignore_index: int, for_hidden: bool, for_weight: bool,
+    ignore_index: int, for_hidden: bool, for_weight: bool, labels_cpu: Tensor | None = None,
 ) -> tuple[Tensor, Tensor, Tensor]:  # fmt: skip
     """Room for (each token's loss, dhidden, dweight). A gradient that is not wanted is empty."""
     wide = torch.promote_types(dtype, torch.float32)
@@ -44,13 +44,13 @@ def _results(
 
 def _by_blocks(
     backend: str, hidden: Tensor, weight: Tensor, labels: Tensor, shares: Tensor | None, dtype: torch.dtype,
-    ignore_index: int, for_hidden: bool, for_weight: bool,
+    ignore_index: int, for_hidden: bool, for_weight: bool, labels_cpu: Tensor | None = None,
 ) -> tuple[Tensor, Tensor, Tensor]:  # fmt: skip
     losses, dhidden, dweight = _results(
         backend, hidden, weight, labels, shares, dtype, ignore_index, for_hidden, for_weight
     )
     vocabulary, ignored = len(weight), labels == ignore_index
-    places = _places(labels, ignore_index, vocabulary)
+    places = _places(labels, labels_cpu, ignore_index, vocabulary)
     if not len(places):
         return losses, dhidden, dweight.zero_()
     if shares is not None:
@@ -73,18 +73,18 @@ def _by_blocks(
     return losses.masked_fill_(ignored, 0), dhidden, dweight
 
 
-def _places(labels: Tensor, ignore_index: int, vocabulary: int) -> Tensor:
+def _places(labels: Tensor, labels_cpu: Tensor | None, ignore_index: int, vocabulary: int) -> Tensor:
     """The rows to compute: those that count or, in a CUDA graph, which cannot depend on the labels, all."""
     if labels.is_cuda and torch.cuda.is_current_stream_capturing():
         return torch.arange(len(labels), device=labels.device)
-    values = labels.cpu()
+    values = labels.cpu() if labels_cpu is None else labels_cpu
     places = (values != ignore_index).nonzero().squeeze(1)
     values = values[places]
     if len(wrong := values[(values < 0) | (values >= vocabulary)]):
         raise ValueError(
             f"labels holds {int(wrong[0])}, but must be from 0 to {vocabulary - 1}, or {ignore_index} to ignore it."
         )
-    return places.to(labels.device, non_blocking=True)
+    return (places.pin_memory() if labels.is_cuda else places).to(labels.device, non_blocking=True)
 
 
 def _product(out: Tensor, left: Tensor, right: Tensor, add: bool) -> Tensor:
@@ -117,7 +117,7 @@ class _Summed(torch.autograd.Function):
     def forward(ctx: Any, backend: str, hidden: Tensor, weight: Tensor, labels: Tensor, *options: Any) -> Tensor:
         losses, *grads = _compute(backend, hidden, weight, labels, None, *options)
         ctx.save_for_backward(hidden, weight, labels, *grads)
-        ctx.backend, ctx.options = backend, options
+        ctx.backend, ctx.options = backend, options[:-1]
         return losses.sum()
 
     @staticmethod
@@ -132,8 +132,8 @@ class _EachToken(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, backend: str, hidden: Tensor, weight: Tensor, labels: Tensor, *options: Any) -> Tensor:
         ctx.save_for_backward(hidden, weight, labels)
-        ctx.backend, ctx.options = backend, options
-        return _compute(backend, hidden, weight, labels, None, *options[:2], False, False)[0]
+        ctx.backend, ctx.options = backend, options[:-1]
+        return _compute(backend, hidden, weight, labels, None, *options[:2], False, False, options[-1])[0]
 
     @staticmethod
     def backward(ctx: Any, dlosses: Tensor) -> tuple[Tensor | None, ...]:
@@ -149,7 +149,7 @@ class _EachToken(torch.autograd.Function):
 def _gradients(ctx: Any, hidden: Tensor, weight: Tensor, boosted: Any, factor: Tensor) -> tuple[Tensor | None, ...]:
     parts = zip(boosted, (hidden.dtype, weight.dtype), ctx.options[2:], strict=True)
     grads = [_scaled(ctx.backend, grad, factor, dtype) if wanted else None for grad, dtype, wanted in parts]
-    return None, *grads, None, None, None, None, None
+    return None, *grads, *[None] * 6
 
 
 def _differentiable_gradients(
@@ -162,15 +162,17 @@ def _differentiable_gradients(
     logits = F.linear(*(tensor.to(dtype) for tensor in inputs)).to(dlosses.dtype)
     losses = F.cross_entropy(logits, labels.long(), ignore_index=ignore_index, reduction="none")
     grads = torch.autograd.grad(losses, [*compress(inputs, wanted)], dlosses.expand_as(losses), create_graph=True)
-    return None, grads[0] if wanted[0] else None, grads[-1] if wanted[1] else None, None, None, None, None, None
+    return None, grads[0] if wanted[0] else None, grads[-1] if wanted[1] else None, *[None] * 6
 
 
 def linear_cross_entropy(
-    backend: str, hidden: Tensor, weight: Tensor, labels: Tensor, dtype: torch.dtype, ignore_index: int, summed: bool
-) -> Tensor:
+    backend: str, hidden: Tensor, weight: Tensor, labels: Tensor, labels_cpu: Tensor | None, dtype: torch.dtype,
+    ignore_index: int, summed: bool,
+) -> Tensor:  # fmt: skip
     """The loss of each row of `hidden` [tokens, D], or their sum. The products read their operands in `dtype`."""
     wanted = [torch.is_grad_enabled() and tensor.requires_grad for tensor in (hidden, weight)]
     if any(wanted):
-        return (_Summed if summed else _EachToken).apply(backend, hidden, weight, labels, dtype, ignore_index, *wanted)
-    losses = _compute(backend, hidden, weight, labels, None, dtype, ignore_index, False, False)[0]
+        function = _Summed if summed else _EachToken
+        return function.apply(backend, hidden, weight, labels, dtype, ignore_index, *wanted, labels_cpu)
+    losses = _compute(backend, hidden, weight, labels, None, dtype, ignore_index, False, False, labels_cpu)[0]
     return losses.sum() if summed else losses

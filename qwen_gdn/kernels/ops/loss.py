@@ -20,6 +20,7 @@ def fused_linear_cross_entropy(
     ignore_index: int = -100,
     reduction: str = "mean",
     backend: str | None = None,
+    labels_cpu: Tensor | None = None,
 ) -> Tensor:
     """`cross_entropy(hidden @ weight.T, labels)`, with at most 2 GiB of logits at a time.
 
@@ -34,6 +35,7 @@ def fused_linear_cross_entropy(
         ignore_index: the label of rows that do not count.
         reduction: "mean" over the rows that count (NaN, with zero gradients, if there is none), "sum" or "none".
         backend: the name of a back end, which then runs or raises; None chooses one.
+        labels_cpu: a copy of `labels` on the host, which spares the forward its wait for the device.
 
     Returns:
         The loss in fp32 (fp64 for fp64): a scalar, or with "none" one for each label.
@@ -43,6 +45,9 @@ def fused_linear_cross_entropy(
     device, size = hidden.device, hidden.shape[-1]
     check("weight", weight, "[vocabulary, D]", (weight.shape[0], size), device)
     check("labels", labels, "hidden's without the last axis", hidden.shape[:-1], device, INTEGERS)
+    if labels_cpu is not None:
+        check("labels_cpu", labels_cpu, "like labels", labels.shape, torch.device("cpu"), INTEGERS)
+        labels_cpu = labels_cpu.reshape(-1)
     if 0 in weight.shape:
         raise ValueError(f"weight has shape {list(weight.shape)}, but neither axis may be empty.")
     if reduction not in _REDUCTIONS:
@@ -54,8 +59,8 @@ def fused_linear_cross_entropy(
         raise ValueError(f"weight has dtype {weight.dtype}, but must be cast to that of hidden, {hidden.dtype}.")
 
     backend = dispatch.choose(backend, "fused_linear_cross_entropy", device, dtype)
-    rows = hidden.reshape(-1, size)
-    loss = linear_cross_entropy(backend, rows, weight, labels.reshape(-1), dtype, ignore_index, reduction != "none")
+    rows, summed = hidden.reshape(-1, size), reduction != "none"
+    loss = linear_cross_entropy(backend, rows, weight, labels.reshape(-1), labels_cpu, dtype, ignore_index, summed)
     if reduction != "mean":
         return loss if reduction == "sum" else loss.view(labels.shape)
     count = (labels != ignore_index).sum()
