@@ -113,7 +113,7 @@ def gradients(model: Any) -> dict[str, Tensor]:
     return {name: grad.float() for name, grad in found.items()}
 
 
-# Each of the next three functions runs in the process of its stack.
+# Each of the next four functions runs in the process of its stack.
 
 
 def start(stack: str, args: argparse.Namespace) -> None:
@@ -168,7 +168,7 @@ def write_truth(job: str, args: argparse.Namespace, truth: Path) -> None:
     torch.save((want, limits), truth)
 
 
-def measure(stack: str, job: str, args: argparse.Namespace, truth: Path) -> dict[str, Any]:
+def check(stack: str, job: str, args: argparse.Namespace, truth: Path) -> dict[str, Any]:
     model = build(stack, job, args, **first_layers(args))
     batch, (want, limits) = make_batch(model, job, args), torch.load(truth, map_location=DEVICE)
     loss_of(model, job, batch).backward()
@@ -176,15 +176,17 @@ def measure(stack: str, job: str, args: argparse.Namespace, truth: Path) -> dict
     allowed = {name: limit[stack != OURS] for name, limit in limits.items()}
     if any(errors[name] > allowed[name] for name in errors):
         return {"errors": errors, "failure": f"errors of {errors}, where {allowed} are allowed"}
-    del model, want
-    release()
+    return {"errors": errors, "allowed": allowed}
 
+
+def measure(stack: str, job: str, args: argparse.Namespace) -> dict[str, Any]:
     model = build(stack, job, args)
+    batch = make_batch(model, job, args)
     trained = [parameter for parameter in model.parameters() if parameter.requires_grad]
     call = functools.partial(step, model, job, batch, trained)
     if ON_GPU:
         torch.cuda.reset_peak_memory_stats()
-    row: dict[str, Any] = {"errors": errors, "allowed": allowed, "loss": call().item()}
+    row: dict[str, Any] = {"loss": call().item()}
     alone = seconds(call)
     row["alone_ms"] = alone * 1e3
     row["ms"] = alone * 1e3 if alone > 2 else eager_ms(call, calls=min(math.ceil(0.6 / alone), 6), rounds=3)
@@ -258,15 +260,18 @@ def main() -> None:
             if failed := started.result():
                 report.add(stack=stack, **failed)
                 del pools[stack]
-        take_turn()
+        checked = {}
         for job in args.jobs if OURS in pools else ():
             if failed := pools[OURS].submit(run, write_truth, job, args, truth).result():
                 report.add(stack=OURS, shape=job, **failed)
                 continue
             for stack in pools if job in args.peer_jobs else [OURS]:
-                row = pools[stack].submit(run, measure, stack, job, args, truth).result()
-                report.add(stack=stack, shape=job, **row)
-                print(stack, job, {key: value for key, value in row.items() if key != "kernels"}, flush=True)
+                checked[stack, job] = pools[stack].submit(run, check, stack, job, args, truth).result()
+        take_turn()
+        for (stack, job), row in checked.items():
+            row |= {} if "failure" in row else pools[stack].submit(run, measure, stack, job, args).result()
+            report.add(stack=stack, shape=job, **row)
+            print(stack, job, {key: value for key, value in row.items() if key != "kernels"}, flush=True)
     report.finish(*(kernel_table(report, job) for job in args.jobs), step_table(report, args))
     if failure := report.get("failure", stack=OURS):
         raise SystemExit(f"Our stack failed: {failure}")

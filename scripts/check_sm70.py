@@ -20,6 +20,7 @@ from harness.cases import HEAD_SIZE, Case, Shape, add_shape_options, grid, mixer
 from harness.contest import WAYS
 from harness.measure import DEVICE, copy_bandwidth, eager_ms, kernel_times, relative_error
 from harness.report import MISSING, Report, cell, make_parser, ratio, summarize, table
+from harness.turns import take_turn
 from qwen_gdn import kernels
 from qwen_gdn.kernels.sm70 import support
 
@@ -166,6 +167,7 @@ def main() -> None:
     report, shapes = Report("sm70", args.out), grid(args.heads, args.tokens)
     print("Compiling the kernels and checking their answers.", flush=True)
     sections = [check(report, CHECKED)]
+    take_turn()
     try:
         header = ["Heads", "Tokens", "Mixer", "Stock", "Speed-up", "Rule, chunked / recurrent", "Speed-up"]
         title = "Wall time in ms in fp16. The mixer's are forward / forward + backward; the rule's are forward:"
