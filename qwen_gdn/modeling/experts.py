@@ -2,7 +2,6 @@
 
 from typing import Any
 
-import torch
 from torch import Tensor, nn
 from transformers.integrations import moe
 
@@ -11,14 +10,17 @@ from qwen_gdn.modeling.decoder import is_fusable_silu
 from qwen_gdn.modeling.hooks import is_eager
 from qwen_gdn.modeling.swap import Mixin
 
+_DISPATCHER = moe.use_experts_implementation.__code__.co_filename  # where a stock class gets its forward
+
 
 class Experts(Mixin):
     """The sum over each token's chosen experts of share down(silu(gate(x)) up(x))."""
 
     def forward(self, hidden_states: Tensor, top_k_index: Tensor, top_k_weights: Tensor) -> Tensor:
+        stock = super().forward
+        if not (is_eager() and _is_plain(self, stock) and _takes_groups(self, hidden_states, top_k_index)):
+            return stock(hidden_states, top_k_index, top_k_weights)
         gate_up, down = self.gate_up_proj, self.down_proj
-        if not (is_eager() and _is_plain(self, gate_up, down) and _takes_groups(self, hidden_states, top_k_index)):
-            return super().forward(hidden_states, top_k_index, top_k_weights)
         routes = kernels.experts.sort_routes(top_k_index, len(gate_up))
         rows = kernels.experts.spread(hidden_states.to(gate_up.dtype), routes)
         rows = moe._grouped_linear(rows, gate_up, routes.ends)
@@ -26,12 +28,16 @@ class Experts(Mixin):
         return kernels.experts.collect(moe._grouped_linear(rows, down, routes.ends), routes).to(hidden_states.dtype)
 
 
-def _is_plain(experts: Any, *weights: Tensor) -> bool:
-    """Whether every expert is here, as an ordinary tensor. Under expert parallelism some routes lead nowhere."""
-    count = getattr(getattr(experts, "config", None), "num_experts", None)
+def _is_plain(experts: Any, stock: Any) -> bool:
+    """Whether the experts are Transformers' own, and all here. Under expert parallelism some routes lead nowhere."""
+    if getattr(getattr(stock, "__code__", None), "co_filename", None) != _DISPATCHER:
+        return False
+    if getattr(experts._apply_gate, "__func__", None) is not moe._default_apply_gate:
+        return False
+    count, weights = experts.config.num_experts, experts.parameters()
     if getattr(experts, "_is_expert_parallel", False) or experts.num_experts != count:
         return False
-    whole = all(type(weight) in (nn.Parameter, Tensor) and len(weight) == count for weight in weights)
+    whole = all(type(weight) is nn.Parameter and len(weight) == count for weight in weights)
     return whole and is_fusable_silu(experts.act_fn)
 
 
@@ -40,4 +46,5 @@ def _takes_groups(experts: Any, hidden: Tensor, chosen: Tensor) -> bool:
     implementation = experts.config._experts_implementation
     if implementation == "auto":
         implementation = moe.get_best_experts_implementation(experts, hidden, chosen)
-    return implementation == "grouped_mm" and type(hidden) is torch.Tensor and chosen.numel() > 0
+    grouped = moe.ALL_EXPERTS_FUNCTIONS.get(implementation) is moe.grouped_mm_experts_forward
+    return grouped and type(hidden) is Tensor and chosen.numel() > 0

@@ -32,9 +32,12 @@ class _Projections(torch.autograd.Function):
         ctx.save_for_backward(x if any(ctx.needs_input_grad[2::3]) else None, *tensors)
         ctx.scales, outputs = scales, []
         for scale, weight, low, up in zip(scales, tensors[::3], tensors[1::3], tensors[2::3], strict=True):
-            outputs.append(F.linear(x, weight))
-            if low is not None:
-                outputs[-1].flatten(0, -2).addmm_(low, up.T, alpha=scale)
+            output = F.linear(x, weight)
+            if low is not None and torch._C._len_torch_dispatch_stack():  # selective checkpointing may keep `output`
+                output = output.add(F.linear(low, up).view_as(output), alpha=scale)
+            elif low is not None:
+                output.flatten(0, -2).addmm_(low, up.T, alpha=scale)
+            outputs.append(output)
         return tuple(outputs)
 
     @staticmethod
@@ -44,13 +47,13 @@ class _Projections(torch.autograd.Function):
         with torch._C._DisableAutocast():  # it would narrow some products alone
             for place, scale, output in zip(range(0, len(tensors), 3), ctx.scales, outputs, strict=True):
                 (weight, low, up), (for_weight, for_low, for_up) = tensors[place : place + 3], wanted[place : place + 3]
-                grad = output.flatten(0, -2)
+                grad = output.reshape(-1, output.shape[-1])  # batched gradients have no flatten
                 if for_x:
                     dx = grad @ weight if dx is None else dx.addmm_(grad, weight)
                 grads.append(grad.T @ x.flatten(0, -2) if for_weight else None)
                 grads.append(torch.addmm(low, grad, up, beta=0, alpha=scale) if for_low else None)
                 grads.append(torch.addmm(up, grad.T, low, beta=0, alpha=scale) if for_up else None)
-        return None if dx is None else dx.unflatten(0, outputs[0].shape[:-1]), None, *grads
+        return None if dx is None else dx.view(*outputs[0].shape[:-1], dx.shape[-1]), None, *grads
 
 
 def project(x: Tensor, *layers: Any) -> tuple[Tensor, ...]:

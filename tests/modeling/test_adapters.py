@@ -1,11 +1,13 @@
 """LoRA inside the projections' products, against PEFT's own forward."""
 
 import copy
+import functools
 from unittest import mock
 
 import pytest
 import torch
 from torch import nn
+from torch.utils.checkpoint import checkpoint, create_selective_checkpoint_contexts
 
 import qwen_gdn
 from qwen_gdn.modeling.projections import project
@@ -58,6 +60,28 @@ def test_outputs_and_two_derivatives_are_pefts(case):
     want = results([layer(x) for layer in layers], x, model, second=True)
     for got, exact in zip(results(outputs, x, model, second=True), want, strict=True):
         assert_close(got, exact)
+
+
+def test_selective_checkpointing_may_keep_the_products():
+    x, layers, model = make()
+    policy = functools.partial(create_selective_checkpoint_contexts, [torch.ops.aten.mm.default])
+
+    def squares(x):
+        return [output.square() for output in project(x, *layers)]
+
+    got = results(checkpoint(squares, x, use_reentrant=False, context_fn=policy), x, model)
+    for mine, want in zip(got, results([layer(x).square() for layer in layers], x, model), strict=True):
+        assert_close(mine, want)
+
+
+def test_batched_gradients():
+    x, layers, _ = make()
+    cotangents = [torch.randn(3, 2, 9, layer.out_features, device=DEVICE) for layer in layers]
+    got, want = (
+        torch.autograd.grad(outputs, x, cotangents, is_grads_batched=True)[0]
+        for outputs in (project(x, *layers), [layer(x) for layer in layers])
+    )
+    assert_close(got, want)
 
 
 def test_dropout_is_off_in_evaluation():

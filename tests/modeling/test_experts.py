@@ -4,6 +4,7 @@ from unittest import mock
 
 import pytest
 import torch
+from transformers.integrations import moe
 
 from qwen_gdn.kernels import experts as steps
 from tests.modeling import tiny
@@ -49,3 +50,17 @@ def test_any_other_case_is_left_to_transformers(change, sorts):
         model.set_experts_implementation(change)
     assert_close(ours(*inputs), stock(*inputs))
     assert not sorts.called
+
+
+@pytest.mark.parametrize("replaced", ["gate", "forward", "grouped_mm"])
+def test_a_replaced_part_of_the_stock_experts_runs(replaced, monkeypatch):
+    model, ours, stock, inputs = make("moe_text")
+    model.set_experts_implementation("grouped_mm")
+    want = 2 * stock(*inputs)
+    if replaced == "gate":
+        ours._apply_gate = lambda rows: 2 * moe._default_apply_gate(ours, rows)
+    elif replaced == "forward":
+        monkeypatch.setattr(type(stock), "forward", lambda *_: want)
+    else:
+        monkeypatch.setitem(moe.ALL_EXPERTS_FUNCTIONS._global_mapping, "grouped_mm", lambda *_: want)
+    assert_close(ours(*inputs), want)

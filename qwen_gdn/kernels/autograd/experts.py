@@ -33,6 +33,8 @@ class Spread(_Routed):
 
     @staticmethod
     def backward(ctx: Any, drows: Tensor) -> tuple[Tensor | None, ...]:
+        if torch._C._are_functorch_transforms_active():
+            return None, drows[ctx.saved_tensors[1]].sum(1), None, None
         return None, Collect.apply(ctx.backend, drows, *ctx.saved_tensors), None, None
 
 
@@ -48,7 +50,7 @@ class Collect(_Routed):
 
     @staticmethod
     def backward(ctx: Any, dx: Tensor) -> tuple[Tensor | None, ...]:
-        return None, Spread.apply(ctx.backend, dx, *ctx.saved_tensors), None, None
+        return None, dx.index_select(0, ctx.saved_tensors[0]), None, None
 
 
 class _WeightedSwiglu(torch.autograd.Function):
