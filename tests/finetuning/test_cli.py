@@ -55,7 +55,7 @@ def test_ctrl_c_leaves_nothing_behind(cli, models, tmp_path, monkeypatch):
 
 def test_convert_gives_a_folder_that_opens_with_our_class(cli, models, tmp_path):
     printed = cli("convert", models(), tmp_path / "out")
-    assert re.search(r"Copying weights: 100%.* (\d+k)/\1 .*B/s", printed.err) and printed.out.count("\n") == 1
+    assert re.search(r"Copying weights: 100%.* ([\d.]+[kM])/\1 .*B/s", printed.err) and printed.out.count("\n") == 1
     assert isinstance(
         AutoModelForCausalLM.from_pretrained(tmp_path / "out", trust_remote_code=True), QwenGDNForCausalLM
     )

@@ -95,7 +95,7 @@ def test_autocast_over_fp32_weights_takes_the_fp32_step(precision, dtype, tmp_pa
     for layer in stock.model.layers[::2]:
         # A sample's first output is normalised from k.q, so with random keys, rounding alone moves gradients by 25%.
         for weight in (layer.linear_attn.in_proj_qkv.weight.data, layer.linear_attn.conv1d.weight.data):
-            weight[64:128] += weight[:64]
+            weight[tiny.HEAD_SIZE : 2 * tiny.HEAD_SIZE] += weight[: tiny.HEAD_SIZE]
     model, start, seen = qwen_gdn.patch(copy.deepcopy(stock)), trained_weights(stock), set()
     stock_step = train(stock, tmp_path), start
     AcceleratorState._reset_state(reset_partial_state=True)

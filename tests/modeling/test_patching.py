@@ -149,7 +149,8 @@ def test_describe_names_versions_back_ends_and_reasons(monkeypatch):
     assert "chunk_gated_delta_rule reference" in report
     monkeypatch.delenv("QWEN_GDN_BACKEND")
     report = " ".join(qwen_gdn.describe(tiny.make_ours(linear_key_head_dim=24).double()).split())
-    assert "float64, heads of 24 x 64: gated_delta_mixer reference" in report and "triton declined: " in report
+    assert f"float64, heads of 24 x {tiny.HEAD_SIZE}: gated_delta_mixer reference" in report
+    assert "triton declined: " in report
 
 
 def test_describe_notices_a_replaced_forward():

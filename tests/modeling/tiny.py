@@ -2,6 +2,7 @@
 
 import copy
 import json
+import os
 from pathlib import Path
 
 import torch
@@ -16,6 +17,8 @@ KINDS = ("text", "multimodal", "moe_text", "moe_multimodal", "next")
 VOCABULARY = 128
 IMAGE, VISION_START, VISION_END = 124, 126, 127
 TOLERANCE = 2e-4  # relative L2 in fp32: the mixer's limit
+# These two back ends take no other size, so a run that prefers one would not reach its kernels.
+HEAD_SIZE = 128 if os.environ.get("QWEN_GDN_BACKEND") in ("tilelang", "sm70") else 64
 
 _TEXT = {
     "vocab_size": VOCABULARY,
@@ -27,8 +30,8 @@ _TEXT = {
     "head_dim": 64,
     "linear_num_key_heads": 1,
     "linear_num_value_heads": 2,
-    "linear_key_head_dim": 64,
-    "linear_value_head_dim": 64,
+    "linear_key_head_dim": HEAD_SIZE,
+    "linear_value_head_dim": HEAD_SIZE,
     "initializer_range": 0.1,
     "bos_token_id": None,
     "eos_token_id": None,
