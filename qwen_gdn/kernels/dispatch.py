@@ -115,10 +115,10 @@ def choose(
     Only a call that is `training`, or that asks for TileLang, waits for it to compile. Triton serves the others.
     """
     request = Request(op, device, dtype, key_dim, value_dim)
+    if backend is not None and backend not in BACKENDS:
+        raise ValueError(f"backend is {backend!r}, but must be None or one of {', '.join(BACKENDS)}.")
     check_torch(device)
     if backend is not None:
-        if backend not in BACKENDS:
-            raise ValueError(f"backend is {backend!r}, but must be None or one of {', '.join(BACKENDS)}.")
         reason = decline(backend, request)
         if reason is not None:
             raise ValueError(

@@ -2,6 +2,7 @@
 
 from typing import Any
 
+import torch
 from torch import Tensor, nn
 from transformers.integrations import moe
 
@@ -26,6 +27,17 @@ class Experts(Mixin):
         rows = moe._grouped_linear(rows, gate_up, routes.ends)
         rows = kernels.experts.weighted_swiglu(rows, top_k_weights.flatten().index_select(0, routes.order))
         return kernels.experts.collect(moe._grouped_linear(rows, down, routes.ends), routes).to(hidden_states.dtype)
+
+
+def never_waits(experts: Any) -> bool:
+    """Whether a CUDA graph can hold a call. Except in bf16 on Hopper, the grouped products read their sizes back."""
+    if not isinstance(experts, Experts) or not _is_plain(experts, super(Experts, experts).forward):
+        return False
+    weight, grouped = experts.down_proj, moe.ALL_EXPERTS_FUNCTIONS.get("grouped_mm") is moe.grouped_mm_experts_forward
+    native = (
+        weight.is_cuda and weight.dtype == torch.bfloat16 and torch.cuda.get_device_capability(weight.device) == (9, 0)
+    )
+    return native and grouped and experts.config._experts_implementation in ("grouped_mm", "auto")
 
 
 def _is_plain(experts: Any, stock: Any) -> bool:

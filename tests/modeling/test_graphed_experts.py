@@ -6,7 +6,7 @@ import torch
 import qwen_gdn
 from qwen_gdn.modeling.graphed import engine
 from tests.modeling.test_graphs import engine_of, left_padded, loops, steps, stock_rows  # noqa: F401
-from tests.modeling.tiny import assert_close, cache_of, greedy, image_prompt, make_pair, tokens
+from tests.modeling.tiny import assert_close, cache_of, error, greedy, image_prompt, make_pair, tokens
 
 pytest.importorskip("triton")
 # ruff: noqa: F811
@@ -66,6 +66,22 @@ def test_decoding_after_an_image(triton, loops):
     assert torch.equal(greedy(ours, count=4, **prompt), greedy(stock, count=4, **prompt))
     assert loops.call_count == 1
     assert engine_of(ours).prompts is None
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("kind", ["moe_text", "next"])
+def test_a_prompt_in_bf16_on_hopper_replays_with_new_routes(triton, kind):
+    if torch.cuda.get_device_capability() != (9, 0):
+        pytest.skip("needs Hopper")
+    ours = make_pair(kind)[0].bfloat16()
+    for length in (100, 37, 128):
+        ids = tokens(1, length)
+        got, want = (ours(ids, use_cache=graphed).logits[0] for graphed in (True, False))
+        assert torch.tensor(list(map(error, got, want))).median() < 2e-2  # a near tie may flip a token's route
+    assert engine_of(ours).prompts.replays[128].graph is not None
+    ours.set_experts_implementation("eager")
+    assert ours(tokens(1, 200), use_cache=True).logits.isfinite().all()
+    assert not engine_of(ours).prompts or 256 not in engine_of(ours).prompts.replays
 
 
 def test_what_the_fused_step_cannot_serve_runs_layer_by_layer(steps, monkeypatch):

@@ -54,8 +54,9 @@ def softmax_loss(logits: Tensor, labels: Tensor, shares: Tensor | None) -> Tenso
     return losses
 
 
-@triton.jit
-def _scaled(x, factor, out, count, BLOCK: tl.constexpr):
+@triton.jit(do_not_specialize=["rows"])
+def _scaled(x, factor, out, rows, D: tl.constexpr, BLOCK: tl.constexpr):
+    count = tl.cast(rows, tl.int64) * D
     place = tl.program_id(0).to(tl.int64) * BLOCK + tl.arange(0, BLOCK)
     product = tl.load(x + place, mask=place < count) * tl.load(factor)
     tl.store(out + place, product.to(out.dtype.element_ty), mask=place < count)
@@ -64,5 +65,5 @@ def _scaled(x, factor, out, count, BLOCK: tl.constexpr):
 def scaled(x: Tensor, factor: Tensor, dtype: torch.dtype) -> list[Tensor]:
     """See `spec`. PyTorch's product with a cast takes twice as long."""
     x, out = x.contiguous(), x.new_empty(x.shape, dtype=dtype)
-    launch(_scaled, cdiv(x.numel(), _SCALED_TILE), x, factor, out, x.numel(), BLOCK=_SCALED_TILE, num_warps=4)
+    launch(_scaled, cdiv(x.numel(), _SCALED_TILE), x, factor, out, len(x), D=x.shape[1], BLOCK=_SCALED_TILE)
     return [out]
