@@ -1,5 +1,6 @@
 """The forward of a mixture's routed experts: Transformers' grouped products, with the steps around them fused."""
 
+import inspect
 from typing import Any
 
 import torch
@@ -10,8 +11,6 @@ from qwen_gdn import kernels
 from qwen_gdn.modeling.decoder import is_fusable_silu
 from qwen_gdn.modeling.hooks import is_eager
 from qwen_gdn.modeling.swap import Mixin
-
-_DISPATCHER = moe.use_experts_implementation.__code__.co_filename  # where a stock class gets its forward
 
 
 class Experts(Mixin):
@@ -29,20 +28,32 @@ class Experts(Mixin):
         return kernels.experts.collect(moe._grouped_linear(rows, down, routes.ends), routes).to(hidden_states.dtype)
 
 
-def never_waits(experts: Any) -> bool:
-    """Whether a CUDA graph can hold a call. Except in bf16 on Hopper, the grouped products read their sizes back."""
+def never_waits(block: Any) -> bool:
+    """Whether a CUDA graph can hold a call of a mixture's block. A forward that someone has replaced may wait."""
+    experts = block.experts
     if not isinstance(experts, Experts) or not _is_plain(experts, super(Experts, experts).forward):
         return False
-    weight, grouped = experts.down_proj, moe.ALL_EXPERTS_FUNCTIONS.get("grouped_mm") is moe.grouped_mm_experts_forward
-    native = (
+    grouped = moe.ALL_EXPERTS_FUNCTIONS.get("grouped_mm") is moe.grouped_mm_experts_forward
+    if not grouped or experts.config._experts_implementation not in ("grouped_mm", "auto"):
+        return False
+    untouched = all(_file_of(type(module).forward) == inspect.getfile(type(module)) for module in (block, block.gate))
+    return untouched and _has_grouped_kernel(experts.down_proj)
+
+
+def _has_grouped_kernel(weight: Tensor) -> bool:
+    """Elsewhere torch reads the groups' sizes back, and loops."""
+    return (
         weight.is_cuda and weight.dtype == torch.bfloat16 and torch.cuda.get_device_capability(weight.device) == (9, 0)
     )
-    return native and grouped and experts.config._experts_implementation in ("grouped_mm", "auto")
+
+
+def _file_of(function: Any) -> str | None:
+    return getattr(getattr(function, "__code__", None), "co_filename", None)
 
 
 def _is_plain(experts: Any, stock: Any) -> bool:
     """Whether the experts are Transformers' own, and all here. Under expert parallelism some routes lead nowhere."""
-    if getattr(getattr(stock, "__code__", None), "co_filename", None) != _DISPATCHER:
+    if _file_of(stock) != inspect.getfile(moe):
         return False
     if getattr(experts._apply_gate, "__func__", None) is not moe._default_apply_gate:
         return False

@@ -1,9 +1,13 @@
 """Mixtures of experts and Qwen3-Next on the graphed step. Without a GPU its kernels are interpreted, uncaptured."""
 
+import functools
+from unittest import mock
+
 import pytest
 import torch
 
 import qwen_gdn
+from qwen_gdn.modeling import experts
 from qwen_gdn.modeling.graphed import engine
 from tests.modeling.test_graphs import engine_of, left_padded, loops, steps, stock_rows  # noqa: F401
 from tests.modeling.tiny import assert_close, cache_of, error, greedy, image_prompt, make_pair, tokens
@@ -66,6 +70,22 @@ def test_decoding_after_an_image(triton, loops):
     assert torch.equal(greedy(ours, count=4, **prompt), greedy(stock, count=4, **prompt))
     assert loops.call_count == 1
     assert engine_of(ours).prompts is None
+
+
+@pytest.mark.parametrize("kind", ["moe_text", "next"])
+@pytest.mark.parametrize("change", [None, "eager", "block", "router", "no kernel"])
+def test_only_experts_that_never_wait_take_the_prompts_graph(triton, monkeypatch, kind, change):
+    ours = make_pair(kind)[0]
+    block = ours.model.layers[0].mlp
+    monkeypatch.setattr(experts, "_has_grouped_kernel", lambda weight: change != "no kernel")
+    if change == "eager":
+        ours.set_experts_implementation(change)
+    elif change in ("block", "router"):
+        owner = type(block if change == "block" else block.gate)
+        monkeypatch.setattr(owner, "forward", functools.wraps(stock := owner.forward)(lambda *args: stock(*args)))
+    with mock.patch.object(engine.Prompts, "run", return_value=None) as run:
+        ours(tokens(1, 3), use_cache=True)
+    assert run.called == (change is None)
 
 
 @pytest.mark.gpu
