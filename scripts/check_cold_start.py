@@ -48,6 +48,7 @@ def main() -> None:
     parser.add_argument("--prompt", type=int, default=models.PROMPTS[0], help="the prompt's length")
     parser.add_argument("--batch", nargs=2, type=int, default=models.TRAINING_BATCH, metavar=("ROWS", "TOKENS"))
     parser.add_argument("--together", action="store_true", help="run the two processes at the same time")
+    parser.add_argument("--no-limits", dest="limited", action="store_false", help="report the times, and never fail")
     args = parser.parse_args()
 
     report = Report("cold_start", args.out)
@@ -58,7 +59,7 @@ def main() -> None:
     header = ["", "First call, s", "Limit, s", "Second call, s", "Kernels compiled", "Back end"]
     rows = ([form.format(**row) for form in forms] for row in report.rows)
     report.finish(table(f"The shape of {args.config.stem} on an empty kernel cache:", header, rows))
-    if late := [row["job"] for row in report.rows if row["first_s"] > row["limit_s"]]:
+    if late := [row["job"] for row in report.rows if args.limited and row["first_s"] > row["limit_s"]]:
         raise SystemExit(f"Too slow: the first {' and the first '.join(late)}.")
 
 

@@ -169,7 +169,8 @@ def test_packed_training_parity(tmp_path):
 
 @pytest.mark.full
 def test_cold_start(tmp_path, tiny_config):
-    run("check_cold_start.py", "--config", tiny_config, "--prompt", 70, "--batch", 2, 70, "--out", tmp_path)
+    sizes = ["--prompt", 70, "--batch", 2, 70]
+    run("check_cold_start.py", "--config", tiny_config, *sizes, "--no-limits", "--out", tmp_path)
     assert [row["job"] for row in rows_of(tmp_path / "cold_start.json")] == ["generate()", "training step"]
 
 

@@ -111,9 +111,9 @@ def test_it_learns_and_the_folder_loads_with_or_without_the_package(cli, models,
     assert isinstance(AutoModelForCausalLM.from_pretrained(out, trust_remote_code=True), QwenGDNForCausalLM)
 
 
-@pytest.mark.parametrize("kind", ["multimodal", "next"])
+@pytest.mark.parametrize("kind", ["multimodal", "moe_multimodal", "next"])
 def test_lora_gives_the_merged_model_and_the_adapter(kind, cli, models, data, tmp_path, in_fp32):
-    peft = pytest.importorskip("peft", minversion="0.22")
+    peft = pytest.importorskip("peft", minversion="0.22" if kind == "next" else None)
     source, out, records = models(kind), tmp_path / "out", pairs(2)
     held = write_jsonl(tmp_path / "held.jsonl", records)
     cli(
