@@ -215,7 +215,8 @@ def _attend_by_span(query: Tensor, key: Tensor, value: Tensor, spans: Spans, sca
     q, k, v = spans.gather(query), spans.gather(key), spans.gather(value)
     if not dropout and has_flash(q.device, q.dtype, operator.index(q.shape[2])):
         # Told of a longest sequence of 1, the kernel takes it for decoding, where no sequence is empty.
-        pack: Any = q, k, v, *[spans.cu_seqlens] * 2, *[max(spans.longest, 2)] * 2
+        cuts, longest = spans.cu_seqlens, max(spans.longest, 2)
+        pack = q, k, v, cuts, cuts, longest, longest
         if not is_eager():
             output: Any = varlen_attn(*pack, scale=scale, window_size=(-1, 0), **_GROUPED)
         else:  # the kernel behind it: the wrapper's Python takes longer than the attention of a short pack

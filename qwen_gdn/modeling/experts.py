@@ -33,8 +33,7 @@ def never_waits(block: Any) -> bool:
     experts = block.experts
     if not isinstance(experts, Experts) or not _is_plain(experts, super(Experts, experts).forward):
         return False
-    grouped = moe.ALL_EXPERTS_FUNCTIONS.get("grouped_mm") is moe.grouped_mm_experts_forward
-    if not grouped or experts.config._experts_implementation not in ("grouped_mm", "auto"):
+    if not _is_stock_grouped("grouped_mm") or experts.config._experts_implementation not in ("grouped_mm", "auto"):
         return False
     untouched = all(_file_of(type(module).forward) == inspect.getfile(type(module)) for module in (block, block.gate))
     return untouched and _has_grouped_kernel(experts.down_proj)
@@ -64,10 +63,13 @@ def _is_plain(experts: Any, stock: Any) -> bool:
     return whole and is_fusable_silu(experts.act_fn)
 
 
+def _is_stock_grouped(implementation: str) -> bool:
+    return moe.ALL_EXPERTS_FUNCTIONS.get(implementation) is moe.grouped_mm_experts_forward
+
+
 def _takes_groups(experts: Any, hidden: Tensor, chosen: Tensor) -> bool:
     """Whether Transformers would run its grouped products on this call."""
     implementation = experts.config._experts_implementation
     if implementation == "auto":
         implementation = moe.get_best_experts_implementation(experts, hidden, chosen)
-    grouped = moe.ALL_EXPERTS_FUNCTIONS.get(implementation) is moe.grouped_mm_experts_forward
-    return grouped and type(hidden) is Tensor and chosen.numel() > 0
+    return _is_stock_grouped(implementation) and type(hidden) is Tensor and chosen.numel() > 0

@@ -14,21 +14,13 @@ _swiglu = register("weighted_swiglu_forward", "Tensor gate_up, Tensor shares")
 _swiglu_backward = register("weighted_swiglu_backward", "Tensor dout, Tensor gate_up, Tensor shares")
 
 
-class _Routed(torch.autograd.Function):
-    """Spreading and collecting are each other's transpose."""
-
-    @staticmethod
-    def note(ctx: Any, backend: str, tokens: Tensor, places: Tensor) -> None:
-        ctx.save_for_backward(tokens, places)
-        ctx.backend = backend
-
-
-class Spread(_Routed):
-    """x[tokens]."""
+class Spread(torch.autograd.Function):
+    """x[tokens], the transpose of `Collect`."""
 
     @staticmethod
     def forward(ctx: Any, backend: str, x: Tensor, tokens: Tensor, places: Tensor) -> Tensor:
-        _Routed.note(ctx, backend, tokens, places)
+        ctx.save_for_backward(tokens, places)
+        ctx.backend = backend
         return x.index_select(0, tokens)
 
     @staticmethod
@@ -38,15 +30,15 @@ class Spread(_Routed):
         return None, Collect.apply(ctx.backend, drows, *ctx.saved_tensors), None, None
 
 
-class Collect(_Routed):
+class Collect(torch.autograd.Function):
     """rows[places].sum(1)."""
 
     @staticmethod
     def forward(ctx: Any, backend: str, rows: Tensor, tokens: Tensor, places: Tensor) -> Tensor:
-        _Routed.note(ctx, backend, tokens, places)
-        return (
-            rows[places].sum(1, dtype=rows.dtype) if backend == "reference" else _sum_routes(backend, rows, places)[0]
-        )
+        ctx.save_for_backward(tokens)
+        if backend == "reference":
+            return rows[places].sum(1, dtype=rows.dtype)
+        return _sum_routes(backend, rows, places)[0]
 
     @staticmethod
     def backward(ctx: Any, dx: Tensor) -> tuple[Tensor | None, ...]:

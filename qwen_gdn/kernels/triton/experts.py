@@ -8,6 +8,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from qwen_gdn.kernels.triton.gating import tile_settings
 from qwen_gdn.kernels.triton.maths import sigmoid
 from qwen_gdn.kernels.triton.runtime import cdiv, launch, padded
 
@@ -67,9 +68,8 @@ def sum_routes(rows: Tensor, places: Tensor) -> list[Tensor]:
 
 def _plan(gate_up: Tensor) -> tuple[int, int, dict[str, int]]:
     """(the rows, the programs, the settings)."""
-    count, size = gate_up.shape[0], int(gate_up.shape[1]) // 2
-    block = min(padded(size), 512)
-    return count, cdiv(count, _TILE // block), {"D": size, "ROWS": _TILE // block, "BD": block, "num_warps": 4}
+    count, settings = gate_up.shape[0], tile_settings(int(gate_up.shape[1]) // 2)
+    return count, cdiv(count, settings["ROWS"]), settings
 
 
 def weighted_swiglu_forward(gate_up: Tensor, shares: Tensor) -> list[Tensor]:

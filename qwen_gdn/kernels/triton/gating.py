@@ -58,7 +58,8 @@ def _gated_backward(
 
 
 @functools.cache
-def _settings(size: int) -> dict[str, int]:
+def tile_settings(size: int) -> dict[str, int]:
+    """For a gate over rows of `size`."""
     block = min(padded(size), 512)
     return {"D": size, "ROWS": _TILE // block, "BD": block, "num_warps": 4}
 
@@ -67,7 +68,7 @@ def _plan(gate: Tensor) -> tuple[Tensor, int, int, int, dict[str, int]]:
     """(the gate, its row stride, the rows, the programs, the settings). Attention's gate is every other row of q's."""
     size = int(gate.shape[-1])
     gate, stride = (gate, size) if gate.is_contiguous() else rows(gate[None], gate.ndim)
-    count, settings = gate.numel() // size, _settings(size)
+    count, settings = gate.numel() // size, tile_settings(size)
     return gate, stride, count, cdiv(count, settings["ROWS"]) * cdiv(size, settings["BD"]), settings
 
 

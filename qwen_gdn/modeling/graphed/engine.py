@@ -73,7 +73,6 @@ class Engine:
         self.routes = bool(self.snapshot.routers)  # its modules may wait for the device, which no graph can
         if self.unfused and not self.obstacle and self.routes:
             self.obstacle = f"{self.unfused}, and only the fused step routes tokens to experts"
-        self.mixtures = [module for module in self.snapshot.modules if "experts" in module._modules]
         self.scratch = Scratch()
         self.slots: list[Slot] = []  # the latest last
         self.loans: weakref.WeakKeyDictionary[Any, tuple[Slot, Loan]] = weakref.WeakKeyDictionary()
@@ -207,7 +206,7 @@ def run_graphed(backbone: Any, hidden: Tensor, positions: Tensor, padding: Tenso
         return None
     with in_turn(like.device):
         if width > 1:
-            if not all(map(never_waits, engine.mixtures)) or backbone.config._attn_implementation != "sdpa":
+            if not all(map(never_waits, engine.snapshot.mixtures)) or backbone.config._attn_implementation != "sdpa":
                 return None
             if engine.prompts is None:
                 with lasting():

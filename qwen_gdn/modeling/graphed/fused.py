@@ -21,8 +21,7 @@ def fusion_obstacle(backbone: Any, snapshot: Snapshot) -> str | None:
     if snapshot.adapters:
         return "it has adapters; merge_and_unload() removes them"
     linears = [module for module in snapshot.modules if isinstance(module, nn.Linear)]
-    mixtures = [module for module in snapshot.modules if hasattr(module, "experts")]
-    matrices = [matrix for module in (*linears, *mixtures) for matrix in module.parameters()]
+    matrices = [matrix for module in (*linears, *snapshot.mixtures) for matrix in module.parameters()]
     if any(linear.bias is not None for linear in linears) or any(matrix.dtype != weight.dtype for matrix in matrices):
         return "its projections have biases or differ in dtype"
     if not all(tensor.is_contiguous() for tensor in snapshot.tensors):

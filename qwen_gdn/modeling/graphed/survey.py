@@ -40,6 +40,7 @@ class Snapshot:
             self.tables += module._forward_hooks, module._forward_pre_hooks
         self.adapters = [module for module in self.modules if _is_lora(module)]
         self.routers: list[Any] = [module for module in self.modules if _is_router(module)]
+        self.mixtures = [module for module in self.modules if "experts" in module._modules]
         self.reading = self._read()
 
     def _read(self) -> list[Any]:
