@@ -6,16 +6,16 @@ import re
 import shutil
 import sys
 from pathlib import Path
-from typing import Any
 
 import torch
-from huggingface_hub import hf_hub_download, snapshot_download
 from huggingface_hub.utils import tqdm
 from transformers import AutoConfig
 
-from qwen_gdn.modeling import QwenGDNForCausalLM, folder, quantised
-from qwen_gdn.modeling.carried import HEAD
-from qwen_gdn.modeling.configs import check_model_type
+from qwen_gdn.checkpoint import files
+from qwen_gdn.checkpoint.extra import HEAD
+from qwen_gdn.checkpoint.hub import fetch, read_config, refuse_gguf
+from qwen_gdn.modeling import QwenGDNForCausalLM
+from qwen_gdn.quantization import formats
 
 # Weights in other formats, and a trainer's state.
 _NOT_COPIED = (".safetensors", ".bin", ".pt", ".pth", ".gguf", ".onnx", ".index.json")
@@ -37,21 +37,21 @@ def convert(source: str | os.PathLike, destination: str | os.PathLike, *, standa
     origin = fetch(source)
     if target.resolve().is_relative_to(origin.resolve()):
         raise ValueError(f"{target} is inside the source, {origin}, which must not change. Choose another destination.")
-    config = _read_config(origin / folder.CONFIG, source)
-    shards = folder.find_shards(origin)
+    config = read_config(origin / files.CONFIG, source)
+    shards = files.find_shards(origin)
     if not shards:
-        _refuse_gguf(origin)
+        refuse_gguf(origin)
         raise FileNotFoundError(
-            f"{source} has neither {folder.WEIGHTS} nor {folder.INDEX}. Give a checkpoint in safetensors format."
+            f"{source} has neither {files.WEIGHTS} nor {files.INDEX}. Give a checkpoint in safetensors format."
         )
-    _check_tensors(origin, folder.read_headers(shards), source)
+    _check_tensors(origin, files.read_headers(shards), source)
 
-    index = [] if shards == [origin / folder.WEIGHTS] else [origin / folder.INDEX]
+    index = [] if shards == [origin / files.WEIGHTS] else [origin / files.INDEX]
     try:
-        with folder.staged(target) as scratch:
+        with files.staged(target) as scratch:
             _copy_weights([*shards, *index], scratch)
             copy_companions(origin, scratch)
-            folder.write_entry_points(scratch, config, standalone)
+            files.write_entry_points(scratch, config, standalone)
     except OSError as error:
         if error.errno not in (errno.ENOSPC, errno.EDQUOT):
             raise
@@ -61,7 +61,7 @@ def convert(source: str | os.PathLike, destination: str | os.PathLike, *, standa
 
 
 def _is_empty(path: Path) -> bool:
-    return all(entry.name.startswith(folder.STAGING_PREFIX) for entry in path.iterdir())
+    return all(entry.name.startswith(files.STAGING_PREFIX) for entry in path.iterdir())
 
 
 def _copy_weights(paths: list[Path], target: Path) -> None:
@@ -78,56 +78,13 @@ def _copy_weights(paths: list[Path], target: Path) -> None:
 def copy_companions(origin: Path, target: Path) -> None:
     """Copy all but the weights and the stub: the config, the tokenizer and processor files, the licence."""
     for path in origin.iterdir():
-        if path.is_file() and not path.name.endswith(_NOT_COPIED) and path.name != folder.STUB_FILE:
+        if path.is_file() and not path.name.endswith(_NOT_COPIED) and path.name != files.STUB_FILE:
             shutil.copyfile(path, target / path.name)
     if (origin / _TEMPLATES).is_dir():
         shutil.copytree(origin / _TEMPLATES, target / _TEMPLATES, copy_function=shutil.copyfile)
 
 
-def check_source(source: str | os.PathLike) -> None:
-    """Refuse a folder or Hub name that is not a checkpoint of a model that we run. Only its config is fetched."""
-    path = Path(source).expanduser()
-    if not (path / folder.CONFIG).is_file():
-        _refuse_gguf(path)
-    if path.is_dir():
-        _read_config(path / folder.CONFIG, source)
-        return
-    if path.exists() or not isinstance(source, str) or not re.fullmatch(r"\w[\w.-]*(/\w[\w.-]*)?", source):
-        raise FileNotFoundError(f"{source} is not a folder. Give the folder of a checkpoint, or its Hub name.")
-    try:
-        config_file = hf_hub_download(source, folder.CONFIG)
-    except OSError as error:
-        raise FileNotFoundError(
-            f"{source} is not a folder, and the Hub gave no {folder.CONFIG} for it. Check the name, your login and "
-            f"the connection."
-        ) from error
-    _read_config(Path(config_file), source)
-
-
-def fetch(source: str | os.PathLike) -> Path:
-    """The folder that holds `source`, downloaded if it is a Hub name."""
-    check_source(source)  # before gigabytes of the wrong model arrive
-    if (path := Path(source).expanduser()).is_dir():
-        return path
-    return Path(snapshot_download(str(source), ignore_patterns=["*.bin", "*.pt", "*.pth", "*.gguf", "*.onnx"]))
-
-
-def _read_config(path: Path, source: object) -> dict[str, Any]:
-    if not path.is_file():
-        raise FileNotFoundError(f"{source} has no {folder.CONFIG}. Give the folder of a checkpoint, or its Hub name.")
-    config = folder.read_json(path)
-    check_model_type(config.get("model_type"), source)
-    quantised.check_quantisation(config, source)
-    return config
-
-
-def _refuse_gguf(path: Path) -> None:
-    for file in sorted(path.iterdir()) if path.is_dir() else [path]:
-        if file.suffix == ".gguf" and file.is_file():
-            raise ValueError(f"{file} is in GGUF format, but qwen_gdn reads only safetensors. {quantised.REMEDY}")
-
-
-def _check_tensors(origin: Path, stored: dict[str, folder.Stored], source: object) -> None:
+def _check_tensors(origin: Path, stored: dict[str, files.Stored], source: object) -> None:
     """Refuse a checkpoint that lacks a tensor of its language model, or has one of the wrong shape."""
     config = AutoConfig.from_pretrained(origin, trust_remote_code=False)
     with torch.device("meta"):
@@ -150,18 +107,18 @@ def _check_tensors(origin: Path, stored: dict[str, folder.Stored], source: objec
         stored = {name: entry._replace(shape=wanted.get(name, ())) for name, entry in stored.items()}
     elif coded := [name for name in wanted if name in stored and stored[name].dtype not in _UNQUANTISED]:
         raise ValueError(
-            f"{coded[0]} in {stored[coded[0]].file} is quantised to {stored[coded[0]].dtype}, but {folder.CONFIG} has "
-            f"no quantization_config that says how. {quantised.REMEDY}"
+            f"{coded[0]} in {stored[coded[0]].file} is quantized to {stored[coded[0]].dtype}, but {files.CONFIG} has "
+            f"no quantization_config that says how. {formats.REMEDY}"
         )
     if missing := wanted.keys() - stored.keys():
-        raise folder.missing_tensors(source, missing)
+        raise files.missing_tensors(source, missing)
     for name, shape in wanted.items():
         if stored[name].shape != shape:
             raise ValueError(
-                f"{name} in {stored[name].file} has shape {stored[name].shape}, but {folder.CONFIG} calls for "
+                f"{name} in {stored[name].file} has shape {stored[name].shape}, but {files.CONFIG} calls for "
                 f"{shape}. Check that the config belongs to these weights."
             )
 
 
-def _any_under(stored: dict[str, folder.Stored], prefix: str) -> bool:
+def _any_under(stored: dict[str, files.Stored], prefix: str) -> bool:
     return any(name.startswith(prefix) for name in stored)

@@ -8,15 +8,15 @@ from torch import nn
 from transformers import GenerationMixin
 from transformers.utils import cached_file
 
-from qwen_gdn.modeling import folder
+from qwen_gdn.checkpoint import files
+from qwen_gdn.checkpoint.config import MODEL_TYPES
+from qwen_gdn.checkpoint.extra import ExtraTensors, collect
+from qwen_gdn.modeling.auto import WithHead
 from qwen_gdn.modeling.backbone import TextModel
-from qwen_gdn.modeling.carried import Carried, collect
-from qwen_gdn.modeling.configs import MODEL_TYPES
-from qwen_gdn.modeling.fronts import WithHead
-from qwen_gdn.modeling.generating import Generating
-from qwen_gdn.modeling.others.backbone import OtherBackbone
-from qwen_gdn.modeling.others.families import FAMILIES, check_layers, register_classes
-from qwen_gdn.modeling.swap import OURS, check_config, swap_modules
+from qwen_gdn.modeling.generate import Generation
+from qwen_gdn.modeling.hybrids.backbone import HybridBackbone
+from qwen_gdn.modeling.hybrids.families import FAMILIES, check_layers, register_classes
+from qwen_gdn.modeling.registry import OURS, check_config, swap_modules
 
 _Model = TypeVar("_Model", bound=nn.Module)
 
@@ -42,7 +42,7 @@ def patch(model: _Model) -> _Model:
         )
     for backbone in found:
         check_config(backbone.config)
-        if issubclass(OURS.get(type(backbone), object), OtherBackbone):
+        if issubclass(OURS.get(type(backbone), object), HybridBackbone):
             check_layers(backbone.config)
         for module in backbone.modules():
             _check_replaceable(module)
@@ -52,8 +52,8 @@ def patch(model: _Model) -> _Model:
     for module, rest in zip(headed, carried, strict=True):
         vars(module)["_carried"] = rest
     for module in model.modules():  # the other models keep their stock head
-        if isinstance(module, GenerationMixin) and any(isinstance(part, OtherBackbone) for part in module.modules()):
-            vars(module)["create_masks_for_generate"] = Generating.create_masks_for_generate
+        if isinstance(module, GenerationMixin) and any(isinstance(part, HybridBackbone) for part in module.modules()):
+            vars(module)["create_masks_for_generate"] = Generation.create_masks_for_generate
     return model
 
 
@@ -67,10 +67,10 @@ def _check_replaceable(module: nn.Module) -> None:
         )
 
 
-def _left_in_source(model: Any) -> Carried:
+def _left_in_source(model: Any) -> ExtraTensors:
     """What stock loading dropped, if the checkpoint is still on this machine."""
     if getattr(model, "_weight_conversions", None) is None or not model.name_or_path:  # it came from no folder
-        return Carried()
+        return ExtraTensors()
     shards = _find_shards(model)
     if not shards:
         warnings.warn(
@@ -79,15 +79,15 @@ def _left_in_source(model: Any) -> Carried:
             f"QwenGDNForCausalLM to keep them.",
             stacklevel=4,
         )
-    return collect(model, folder.read_headers(shards))
+    return collect(model, files.read_headers(shards))
 
 
 def _find_shards(model: Any) -> list[Path]:
     if Path(model.name_or_path).is_dir():
-        return folder.find_shards(Path(model.name_or_path))
+        return files.find_shards(Path(model.name_or_path))
     revision = getattr(model.config, "_commit_hash", None)
     try:
-        config = cached_file(model.name_or_path, folder.CONFIG, revision=revision, local_files_only=True)
+        config = cached_file(model.name_or_path, files.CONFIG, revision=revision, local_files_only=True)
     except (OSError, ValueError):
         return []
-    return folder.find_shards(Path(config).parent) if config else []
+    return files.find_shards(Path(config).parent) if config else []

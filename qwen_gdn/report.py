@@ -7,14 +7,14 @@ from typing import Any, get_args
 import torch
 from torch import nn
 
+from qwen_gdn.generation.runner import MOST_ROUTED_ROWS, runner_of
 from qwen_gdn.kernels.dispatch import explain, load
-from qwen_gdn.kernels.spec import Op, Request
+from qwen_gdn.kernels.spec import Op, OpSignature
+from qwen_gdn.layers.gdn import GatedDeltaNet
 from qwen_gdn.modeling.backbone import Backbone
-from qwen_gdn.modeling.generating import Generating, loop_obstacle
-from qwen_gdn.modeling.graphed.engine import MOST_ROUTED_ROWS, engine_of
-from qwen_gdn.modeling.layers import GatedDeltaNet
-from qwen_gdn.modeling.others.backbone import OtherBackbone, packing_obstacle
-from qwen_gdn.modeling.others.layers import OlmoGatedDeltaNet, OtherGatedDeltaNet, QwenLikeGatedDeltaNet
+from qwen_gdn.modeling.generate import Generation, loop_obstacle
+from qwen_gdn.modeling.hybrids.backbone import HybridBackbone, packing_obstacle
+from qwen_gdn.modeling.hybrids.layers import HybridGatedDeltaNet, OlmoGatedDeltaNet, QwenLikeGatedDeltaNet
 
 _PACKAGES = ("qwen-gdn", "torch", "transformers", "triton", "tilelang")
 _MODEL_OPS: tuple[Op, ...] = ("gated_delta_mixer", "norm", "fused_linear_cross_entropy")
@@ -26,7 +26,7 @@ _HEADLESS_OPS = ("chunk_local_cumsum", "group_reduce_vector", "norm", "fused_lin
 
 
 def describe(model: nn.Module | None = None) -> str:
-    """A report to print: versions, the device, the back end that each op takes, and why a faster one declined.
+    """A report to print: versions, the device, the backend that each op takes, and why a faster one declined.
 
     With a `model`, it says how many of its layers are ours and covers their devices, dtype and head sizes. Without
     one, it covers the default device and the released models' heads.
@@ -36,23 +36,23 @@ def describe(model: nn.Module | None = None) -> str:
     if model is None:
         cuda = torch.cuda.is_available()
         device = torch.device("cuda", torch.cuda.current_device()) if cuda else torch.device("cpu")
-        return "\n".join(lines + _back_ends(get_args(Op), device, torch.bfloat16 if cuda else torch.float32, 128, 128))
+        return "\n".join(lines + _backends(get_args(Op), device, torch.bfloat16 if cuda else torch.float32, 128, 128))
     if not isinstance(model, nn.Module):
         raise TypeError(f"describe takes a loaded model or nothing, not a {type(model).__name__}.")
 
     layers: list[Any] = [module for module in model.modules() if type(module).__name__.endswith("GatedDeltaNet")]
     ours = [layer for layer in layers if _runs_our_forward(layer)]
     summary = f"{type(model).__name__}: {len(ours)} of {len(layers)} Gated DeltaNet layers run on qwen_gdn."
-    if any(not isinstance(layer, (GatedDeltaNet, OtherGatedDeltaNet)) for layer in layers):
+    if any(not isinstance(layer, (GatedDeltaNet, HybridGatedDeltaNet)) for layer in layers):
         summary += " Call qwen_gdn.patch(model) to change that."
     elif len(ours) < len(layers):
         summary += " Another library has replaced the forward of the others."
     lines.append(summary)
     for ops, setting in dict.fromkeys((_ops(layer), _setting(layer)) for layer in ours):
-        lines += _back_ends(ops, *setting)
-    lines += [_extent(module.config) for module in model.modules() if isinstance(module, OtherBackbone)]
+        lines += _backends(ops, *setting)
+    lines += [_extent(module.config) for module in model.modules() if isinstance(module, HybridBackbone)]
     lines += [_decoding(module) for module in model.modules() if isinstance(module, Backbone)]
-    obstacles = (loop_obstacle(module) for module in model.modules() if isinstance(module, Generating))
+    obstacles = (loop_obstacle(module) for module in model.modules() if isinstance(module, Generation))
     lines += [f"generate() takes Transformers' slower loop: {obstacle}." for obstacle in obstacles if obstacle]
     return "\n".join(lines)
 
@@ -70,7 +70,7 @@ def _extent(config: Any) -> str:
 
 
 def _decoding(backbone: Backbone) -> str:
-    engine = engine_of(backbone)
+    engine = runner_of(backbone)
     if engine.obstacle:
         return f"Decoding runs layer by layer, without a graph: {engine.obstacle}."
     if engine.unfused:
@@ -105,9 +105,7 @@ def _setting(layer: Any) -> tuple[torch.device, torch.dtype, int, int]:
     )
 
 
-def _back_ends(
-    ops: tuple[Op, ...], device: torch.device, dtype: torch.dtype, key_dim: int, value_dim: int
-) -> list[str]:
+def _backends(ops: tuple[Op, ...], device: torch.device, dtype: torch.dtype, key_dim: int, value_dim: int) -> list[str]:
     card = ""
     if device.type == "cuda":
         major, minor = torch.cuda.get_device_capability(device)
@@ -115,7 +113,7 @@ def _back_ends(
     lines = [f"On {device}{card}, {str(dtype).removeprefix('torch.')}, heads of {key_dim} x {value_dim}:"]
     reasons: dict[str, None] = {}
     for op in ops:
-        choice = explain(Request(op, device, dtype, *((0, 0) if op in _HEADLESS_OPS else (key_dim, value_dim))))
+        choice = explain(OpSignature(op, device, dtype, *((0, 0) if op in _HEADLESS_OPS else (key_dim, value_dim))))
         lines.append(f"  {op:<34}{choice.backend}")
         reasons |= dict.fromkeys(f"  {name} declined: {reason}" for name, reason in choice.declined.items())
         if choice.backend == "tilelang" and not load("tilelang").build.is_ready(dtype):

@@ -143,7 +143,7 @@ def main() -> None:
             if report.get("wrong", stack="ours"):
                 raise SystemExit(f"Our answer is wrong: {report.get('failure', stack='ours')}")
     backend = report.get("backend")
-    report.finish(model_table(report, args), f"Our back end: {backend}." if backend else "")
+    report.finish(model_table(report, args), f"Our backend: {backend}." if backend else "")
 
 
 if __name__ == "__main__":

@@ -100,7 +100,7 @@ def main() -> None:
     parts, stages = ([row for row in report.rows if key in row] for key in ("part", "stage"))
     forms = ("{part}", "{ours:.2e}", "{stock:.2e}", "{ratio:.2f}")
     report.finish(
-        f"{args.model or args.config.stem + ' with random values'}. Back end: {report.get('backend')}.",
+        f"{args.model or args.config.stem + ' with random values'}. Backend: {report.get('backend')}.",
         table(
             "Relative L2 error of the bf16 logits against the fp32 stock model:",
             ["", "Ours", "Stock", f"Ratio (limit {LIMIT})"],

@@ -56,7 +56,7 @@ def main() -> None:
         for row in pool.map(lambda job: in_fresh_process(start_cold, job, args), LIMITS):
             report.add(**row, limit_s=LIMITS[row["job"]])
     forms = ("{job}", "{first_s:.1f}", "{limit_s:.0f}", "{second_s:.2f}", "{kernels}", "{backend}")
-    header = ["", "First call, s", "Limit, s", "Second call, s", "Kernels compiled", "Back end"]
+    header = ["", "First call, s", "Limit, s", "Second call, s", "Kernels compiled", "Backend"]
     rows = ([form.format(**row) for form in forms] for row in report.rows)
     report.finish(table(f"The shape of {args.config.stem} on an empty kernel cache:", header, rows))
     if late := [row["job"] for row in report.rows if args.limited and row["first_s"] > row["limit_s"]]:

@@ -103,7 +103,7 @@ def check_long(args: argparse.Namespace) -> Outcome:
 
 def memory_of(model: Any) -> dict[str, float]:
     """The number of graphs alive, and GiB: at the peaks, and now."""
-    from qwen_gdn.modeling.graphed.engine import engine_of
+    from qwen_gdn.generation.runner import runner_of
 
     private = [segment for segment in torch.cuda.memory_snapshot() if any(segment["segment_pool_id"])]
     sizes = {
@@ -112,7 +112,7 @@ def memory_of(model: Any) -> dict[str, float]:
         "reserved": torch.cuda.memory_reserved(),
         "allocated": torch.cuda.memory_allocated(),
         "reserved by graphs": sum(segment["total_size"] for segment in private),
-        "cache pools": sum(slot.pool.nbytes for slot in engine_of(model.model).slots),
+        "cache pools": sum(slot.pool.nbytes for slot in runner_of(model.model).slots),
     }
     graphs = sum(type(thing) is torch.cuda.CUDAGraph for thing in gc.get_objects())
     return {"graphs": graphs} | {name: size / 2**30 for name, size in sizes.items()}

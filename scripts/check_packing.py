@@ -78,7 +78,7 @@ def main() -> None:
     report.add(stock=stock, ours=ours, backend=backend)
     rows = [[str(step), f"{stock[step]:.4f}", f"{ours[step]:.4f}", f"{gap:+.2%}"] for step, gap in gaps.items()]
     title = f"Held-out loss, {args.samples} paragraphs a step, {'bf16 autocast' if ON_GPU else 'fp32'}:"
-    report.finish(table(title, ["Steps", "Stock, padded", "Ours, packed", "Gap"], rows), f"Back end: {backend}.")
+    report.finish(table(title, ["Steps", "Stock, padded", "Ours, packed", "Gap"], rows), f"Backend: {backend}.")
     if not stock[args.steps] < (1 - 5 * LIMIT) * stock[0]:
         raise SystemExit("The stock model has hardly learnt, so the comparison shows nothing. Give it more --steps.")
     if not abs(gaps[args.steps]) <= LIMIT:

@@ -1,4 +1,4 @@
-"""For the owner of a V100 or T4: checks the sm70 back end's answers on this card, then times it.
+"""For the owner of a V100 or T4: checks the sm70 backend's answers on this card, then times it.
 
     python scripts/check_sm70.py
     python scripts/check_sm70.py --tokens 1x2048   # less memory
@@ -161,7 +161,7 @@ def main() -> None:
     parser.set_defaults(heads=[CHECKED.heads])
     args = parser.parse_args()
     if reason := support.unusable(DEVICE):  # before a kernel of torch's own fails with "no kernel image"
-        raise SystemExit(f"The sm70 back end cannot run on {DEVICE}: {reason}")
+        raise SystemExit(f"The sm70 backend cannot run on {DEVICE}: {reason}")
     models.hide_peers()
 
     report, shapes = Report("sm70", args.out), grid(args.heads, args.tokens)

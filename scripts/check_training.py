@@ -115,7 +115,7 @@ def main() -> None:
     report.add(backend=backend)
     precision = "fp16 autocast with loss scaling against fp32" if args.fp16 else "bf16 autocast" if ON_GPU else "fp32"
     title = f"{args.steps} steps of {args.rows} x {LENGTH} bytes, {precision}:"
-    report.finish(table(title, ["", "First loss", "Held-out loss", "Against stock"], rows), f"Back end: {backend}.")
+    report.finish(table(title, ["", "First loss", "Held-out loss", "Against stock"], rows), f"Backend: {backend}.")
     if misses := find_misses({name: report.get("gap", run=name) for name in runs}):
         raise SystemExit("\n".join(misses))
 

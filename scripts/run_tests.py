@@ -13,7 +13,8 @@ from collections.abc import Sequence
 from harness.environment import PYTHON, ROOT, VENV, ask, pip_install, prepare
 
 OLDEST_TRANSFORMERS = "5.17.0"
-MODEL_TESTS = ROOT / "tests" / "modeling"
+TESTS = ROOT / "tests"
+MODEL_TESTS = [TESTS / name for name in ("batch", "cache", "checkpoint", "generation", "layers", "modeling")]
 NOTHING_SELECTED = 5  # pytest's exit code
 
 
@@ -35,13 +36,13 @@ def model_selection(arguments: Sequence[str]) -> list[str]:
     options, paths = [], []
     for argument in arguments:
         path = (ROOT / argument.split("::")[0]).resolve()
-        if argument and path.exists() and (path == ROOT or path.is_relative_to(MODEL_TESTS.parent)):
+        if argument and path.exists() and (path == ROOT or path.is_relative_to(TESTS)):
             paths.append((argument, path))
         else:
             options.append(argument)
-    if not paths or any(MODEL_TESTS.is_relative_to(path) for _, path in paths):
-        return [*options, str(MODEL_TESTS)]
-    inside = [argument for argument, path in paths if path.is_relative_to(MODEL_TESTS)]
+    if not paths or any(TESTS.is_relative_to(path) for _, path in paths):
+        return [*options, *map(str, MODEL_TESTS)]
+    inside = [argument for argument, path in paths if any(map(path.is_relative_to, MODEL_TESTS))]
     return [*options, *inside] if inside else []
 
 

@@ -11,24 +11,32 @@ import qwen_gdn
 
 PACKAGE = Path(qwen_gdn.__file__).parent
 BACK_END = {"kernels.varlen", "kernels.launch", "kernels.spec"}
+KERNELS = {"kernels", "kernels.dispatch", "kernels.spec", "kernels.decode"}
+# Each of these imports only from those after it.
+MODEL_STACK = ("modeling", "generation", "layers", "checkpoint", "quantization", "distributed", "batch", "cache")
+MODELING = {*MODEL_STACK, *KERNELS}
+EVERYWHERE = {"compat", "env"}
 
-# All of ours that each room may import, besides itself. "" is the top of the package, "kernels" its public ops.
+# All of ours that each package may import, besides itself. "" is the top of the package, "kernels" its public ops.
 ALLOWED = {
     "": {"conversion", "modeling", "patching", "report"},
     "__main__": {"cli"},
-    "cli": {"", "conversion", "finetuning", "modeling", "report", "kernels", "kernels.dispatch", "kernels.spec"},
-    "finetuning": {"conversion", "modeling"},
-    "conversion": {"modeling"},
-    "patching": {"modeling"},
-    "report": {"modeling", "kernels.dispatch", "kernels.spec"},
-    "modeling": {"kernels", "kernels.dispatch", "kernels.spec", "kernels.step"},
+    "cli": {"", "conversion", "finetuning", "data", "report", *MODELING},
+    "finetuning": {"conversion", "data", *MODELING},
+    "data": set(),
+    "conversion": MODELING,
+    "patching": MODELING,
+    "report": MODELING,
+    **{package: {*MODEL_STACK[place + 1 :], *KERNELS} for place, package in enumerate(MODEL_STACK)},
+    "compat": set(),
+    "env": set(),
     "kernels": {"kernels.ops", "kernels.varlen"},
     "kernels.ops": {"kernels.autograd", "kernels.dispatch", "kernels.spec"},
     "kernels.autograd": {"kernels.dispatch", "kernels.spec"},
     "kernels.dispatch": {"kernels.reference", "kernels.triton", "kernels.tilelang", "kernels.sm70", "kernels.spec"},
     "kernels.reference": {"kernels.spec"},  # an indexing bug shared with the kernels would pass every comparison
     "kernels.triton": BACK_END,
-    "kernels.step": {"kernels.triton", "kernels.launch"},
+    "kernels.decode": {"kernels.triton", "kernels.launch"},
     "kernels.tilelang": BACK_END | {"kernels.triton", "kernels.native"},
     "kernels.sm70": BACK_END | {"kernels.native"},
     "kernels.native": set(),
@@ -38,8 +46,8 @@ ALLOWED = {
 }
 
 
-def room_of(parts):
-    """The room of a dotted name below the package, which may go on past a module to a name inside it."""
+def package_of(parts):
+    """The package of a dotted name below the package, which may go on past a module to a name inside it."""
     for depth in (2, 1) if parts[:1] == ["kernels"] else (1,):
         path = PACKAGE.joinpath(*parts[:depth])
         if len(parts) >= depth and (path.is_dir() or path.with_suffix(".py").is_file()):
@@ -59,11 +67,13 @@ def imports_of(path):
 def test_imports_run_one_way():
     wrong = []
     for path in sorted(PACKAGE.rglob("*.py")):
-        room = room_of([part for part in path.relative_to(PACKAGE).with_suffix("").parts if part != "__init__"])
-        assert room in ALLOWED, f"say in ALLOWED what {room} may import"
-        outside = {"scripts", "tests"} | ({"transformers", "accelerate"} if room.startswith("kernels") else set())
+        package = package_of([part for part in path.relative_to(PACKAGE).with_suffix("").parts if part != "__init__"])
+        assert package in ALLOWED, f"say in ALLOWED what {package} may import"
+        outside = {"scripts", "tests"} | ({"transformers", "accelerate"} if package.startswith("kernels") else set())
         for top, *rest in imports_of(path):
-            if top in outside or (top == "qwen_gdn" and room_of(rest) not in {room, *ALLOWED[room]}):
+            if top in outside or (
+                top == "qwen_gdn" and package_of(rest) not in {package, *ALLOWED[package], *EVERYWHERE}
+            ):
                 wrong.append(f"{path.relative_to(PACKAGE)} imports {'.'.join([top, *rest])}")
     assert not wrong
 

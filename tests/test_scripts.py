@@ -224,8 +224,8 @@ def test_held_out_text_is_not_trained_on():
 @pytest.mark.parametrize(
     ("arguments", "selection"),
     [
-        ([], [str(run_tests.MODEL_TESTS)]),
-        (["tests", "-k", "cache"], ["-k", "cache", str(run_tests.MODEL_TESTS)]),
+        ([], list(map(str, run_tests.MODEL_TESTS))),
+        (["tests", "-k", "cache"], ["-k", "cache", *map(str, run_tests.MODEL_TESTS)]),
         (["tests/kernels", "-x"], []),
         (["tests/kernels", "tests/modeling/__init__.py::name"], ["tests/modeling/__init__.py::name"]),
     ],

@@ -6,7 +6,7 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any, NoReturn
 
-from qwen_gdn.finetuning.recipe import Recipe
+from qwen_gdn.finetuning.config import FinetuneConfig
 
 _MODEL = "a Hub name, such as Qwen/Qwen3.5-0.8B, or the folder of a checkpoint"
 
@@ -64,7 +64,7 @@ def make_parser() -> argparse.ArgumentParser:
         ("convert", _convert, "copy a checkpoint to a folder that trust_remote_code=True opens on these kernels"),
         ("generate", _generate, "stream a model's answer to a prompt"),
         ("finetune", _finetune, "train a model, or a LoRA adapter, on a file of texts or chats"),
-        ("doctor", _doctor, "show which back ends run on this machine, and check their results"),
+        ("doctor", _doctor, "show which backends run on this machine, and check their results"),
     ):
         add_arguments(commands.add_parser(name, help=summary, description=f"{summary[0].upper()}{summary[1:]}."))
     return parser
@@ -93,7 +93,7 @@ def _generate(parser: argparse.ArgumentParser) -> None:
 def _finetune(parser: argparse.ArgumentParser) -> None:
     def add(flag: str, help: str, **options: Any) -> None:
         name = options.setdefault("dest", flag.removeprefix("--").replace("-", "_"))
-        parser.add_argument(flag, default=getattr(Recipe, name), help=help, **options)
+        parser.add_argument(flag, default=getattr(FinetuneConfig, name), help=help, **options)
 
     parser.add_argument("model", metavar="MODEL", help=_MODEL)
     parser.add_argument(

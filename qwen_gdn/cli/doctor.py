@@ -7,10 +7,9 @@ import warnings
 
 import torch
 
+from qwen_gdn.checkpoint.hub import check_source, half_precision
 from qwen_gdn.cli.models import load_model, short_of_memory
 from qwen_gdn.cli.selfcheck import checks_for
-from qwen_gdn.conversion import check_source
-from qwen_gdn.finetuning.source import half_precision
 from qwen_gdn.kernels.dispatch import choose
 from qwen_gdn.report import describe
 
@@ -61,7 +60,7 @@ def _warm(name: str) -> None:
         model.generate(batch, attention_mask=torch.ones_like(batch), min_new_tokens=8, max_new_tokens=8, pad_token_id=0)
     print(f"Warmed generation in {time.perf_counter() - start:.1f} s.", flush=True)
     if any(parameter.is_meta for parameter in model.parameters()) or getattr(model, "is_quantized", False):
-        print("Training is not warmed, as the model is quantised or partly offloaded.")
+        print("Training is not warmed, as the model is quantized or partly offloaded.")
         return
 
     start = time.perf_counter()

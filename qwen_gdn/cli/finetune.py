@@ -4,12 +4,12 @@ import argparse
 import dataclasses
 from pathlib import Path
 
-from qwen_gdn.finetuning.recipe import Recipe
-from qwen_gdn.finetuning.records import read_records
+from qwen_gdn.data.records import read_records
+from qwen_gdn.finetuning.config import FinetuneConfig
 
 
 def run(args: argparse.Namespace) -> None:
-    recipe = Recipe(**{field.name: getattr(args, field.name) for field in dataclasses.fields(Recipe)})
+    recipe = FinetuneConfig(**{field.name: getattr(args, field.name) for field in dataclasses.fields(FinetuneConfig)})
     records = read_records(recipe.data)
     held_out = read_records(recipe.held_out) if isinstance(recipe.held_out, Path) else None
 

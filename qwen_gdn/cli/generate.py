@@ -8,8 +8,8 @@ from typing import Any
 import torch
 from transformers import TextStreamer
 
+from qwen_gdn.checkpoint.hub import load_tokenizer
 from qwen_gdn.cli.models import load_model, short_of_memory
-from qwen_gdn.finetuning.source import load_tokenizer
 
 
 class _TimedStreamer(TextStreamer):

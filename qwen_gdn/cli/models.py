@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 
-from qwen_gdn.finetuning.source import half_precision
+from qwen_gdn.checkpoint.hub import half_precision
 from qwen_gdn.modeling import QwenGDNForCausalLM
 
 

@@ -1,4 +1,4 @@
-"""Small numerical checks of the ops that a model runs, on each back end that takes them."""
+"""Small numerical checks of the ops that a model runs, on each backend that takes them."""
 
 import functools
 import math
@@ -10,7 +10,7 @@ from torch import Tensor
 
 from qwen_gdn import kernels
 from qwen_gdn.kernels.dispatch import BACKENDS, decline
-from qwen_gdn.kernels.spec import CONV_WIDTH, Op, Request
+from qwen_gdn.kernels.spec import CONV_WIDTH, Op, OpSignature
 
 # The ops' stated accuracy. The mixer chains several steps, and gets twice this.
 _LIMITS = {torch.float32: 1e-4, torch.float16: 2e-3, torch.bfloat16: 6e-3}
@@ -23,7 +23,7 @@ Case = tuple[Call, Call, list[Tensor], bool]  # the op, its standard, their inpu
 
 
 def checks_for(device: torch.device, dtype: torch.dtype) -> Iterator[tuple[str, str, float, Callable[[], float]]]:
-    """The back end, the check's name, its limit, and a call that measures its worst relative error."""
+    """The backend, the check's name, its limit, and a call that measures its worst relative error."""
     cases: list[tuple[str, Op, int, int, Callable[[torch.dtype], Case]]] = [
         ("chunked rule", "chunk_gated_delta_rule", _HEAD, 1, _rule),
         ("mixer, packed, backward", "gated_delta_mixer", _HEAD, 2, _packed_mixer),
@@ -33,7 +33,7 @@ def checks_for(device: torch.device, dtype: torch.dtype) -> Iterator[tuple[str, 
     ]
     for backend in BACKENDS:
         for name, op, head, factor, case in cases:
-            if decline(backend, Request(op, device, dtype, head, head)) is None:
+            if decline(backend, OpSignature(op, device, dtype, head, head)) is None:
                 yield backend, name, factor * _LIMITS[dtype], functools.partial(_measure, case, backend, device, dtype)
 
 

@@ -16,21 +16,20 @@ from accelerate import Accelerator, DistributedType
 from tqdm import tqdm
 from transformers.utils import logging
 
-from qwen_gdn.conversion import fetch
+from qwen_gdn.checkpoint.config import load_config
+from qwen_gdn.checkpoint.hub import fetch, half_precision, load_tokenizer
+from qwen_gdn.data.records import Record
 from qwen_gdn.finetuning import output, weights
 from qwen_gdn.finetuning.batches import count_tokens, count_trained, hold_out, plan_steps
-from qwen_gdn.finetuning.learner import Learner, learning_rate
-from qwen_gdn.finetuning.recipe import Recipe
-from qwen_gdn.finetuning.records import Record
+from qwen_gdn.finetuning.config import FinetuneConfig
 from qwen_gdn.finetuning.samples import Overlong, Sample, make_samples
-from qwen_gdn.finetuning.source import half_precision, load_tokenizer
-from qwen_gdn.modeling.configs import load_config
+from qwen_gdn.finetuning.trainer import Trainer, learning_rate
 
 _TOKENS_PER_PROCESS = 8192
 _SECONDS_BETWEEN_LINES = 30  # of progress, where there is no terminal for a bar
 
 
-def finetune(recipe: Recipe, records: list[Record], held_out: list[Record] | None = None) -> None:
+def finetune(recipe: FinetuneConfig, records: list[Record], held_out: list[Record] | None = None) -> None:
     """Train, or go on training, and write the model. Under a launcher, every process calls this."""
     log = output.read_log(recipe.out, recipe.resume)
     accelerator = _make_accelerator()
@@ -103,13 +102,13 @@ def _make_accelerator() -> Accelerator:
 
 
 def _make_samples(
-    recipe: Recipe, records: list[Record], held_out: list[Record] | None, accelerator: Accelerator
+    recipe: FinetuneConfig, records: list[Record], held_out: list[Record] | None, accelerator: Accelerator
 ) -> tuple[list[Sample], list[Sample]]:
     tokenizer, overlong = load_tokenizer(recipe.model), Overlong()
     config = load_config(recipe.model, {})
     if getattr(config, "quantization_config", None) is not None:
         raise ValueError(
-            f"{recipe.model} is quantised, so it cannot be trained or merged into. Use its 16-bit original."
+            f"{recipe.model} is quantized, so it cannot be trained or merged into. Use its 16-bit original."
         )
     training = make_samples(records, tokenizer, recipe.max_length, overlong)
     if held_out is None:
@@ -140,7 +139,7 @@ def _checksum(*groups: list[Sample]) -> str:
 
 def _train(
     source: Path,
-    recipe: Recipe,
+    recipe: FinetuneConfig,
     steps: list[list[Sample]],
     held: list[Sample],
     log: dict[str, Any],
@@ -150,7 +149,7 @@ def _train(
     try:
         model = weights.load_for_training(source, recipe, accelerator)
         count = sum(parameter.numel() for parameter in weights.trained_parameters(model).values())
-        learner = Learner(model, recipe, accelerator)
+        learner = Trainer(model, recipe, accelerator)
         _say(
             accelerator,
             f"Training {count:,} parameters for {len(steps):,} steps on {accelerator.num_processes} x "
@@ -177,8 +176,8 @@ def _train(
 
 
 def _take_steps(
-    learner: Learner,
-    recipe: Recipe,
+    learner: Trainer,
+    recipe: FinetuneConfig,
     steps: list[list[Sample]],
     held: list[Sample],
     log: dict[str, Any],
@@ -214,7 +213,7 @@ def _take_steps(
                 raise KeyboardInterrupt(f"Step {done:,} is saved. Repeat the command with --resume to go on.")
 
 
-def _evaluate(learner: Learner, held: list[Sample], log: dict[str, Any], accelerator: Accelerator) -> None:
+def _evaluate(learner: Trainer, held: list[Sample], log: dict[str, Any], accelerator: Accelerator) -> None:
     if held:
         loss = learner.evaluate(held)
         log["held_out_loss"].append({"step": log["step"], "loss": loss})

@@ -17,10 +17,10 @@ import torch.distributed.checkpoint as dcp
 from accelerate import Accelerator
 from safetensors import SafetensorError
 
-from qwen_gdn.modeling import folder
+from qwen_gdn.checkpoint import files
 
 LOG = "training.json"
-_UNFINISHED = f"{folder.STAGING_PREFIX}checkpoint"
+_UNFINISHED = f"{files.STAGING_PREFIX}checkpoint"
 
 
 def find_checkpoint(out: Path) -> Path | None:
@@ -39,10 +39,10 @@ def read_log(out: Path, resume: bool) -> dict[str, Any] | None:
     checkpoint = find_checkpoint(out)
     log = (checkpoint or out) / LOG
     if resume and log.is_file():
-        return folder.read_json(log)
+        return files.read_json(log)
     if checkpoint is not None:
         raise FileExistsError(f"{out} holds an unfinished run. Add --resume to go on with it, or give another folder.")
-    if out.exists() and any(not path.name.startswith(folder.STAGING_PREFIX) for path in out.iterdir()):
+    if out.exists() and any(not path.name.startswith(files.STAGING_PREFIX) for path in out.iterdir()):
         raise FileExistsError(f"{out} is not empty. Give a new or empty folder.")
     return None
 
@@ -56,7 +56,7 @@ def save_checkpoint(out: Path, tensors: dict[str, Any], log: dict[str, Any], acc
     with _plain_errors(f"Cannot write a checkpoint in {out}", "Make room there, and add --resume."):
         dcp.save(tensors, checkpoint_id=scratch)
     if accelerator.is_main_process:
-        folder.write_json(scratch / LOG, log)
+        files.write_json(scratch / LOG, log)
         _flush(scratch / LOG)
         clear(out, keep=scratch.rename(out / f"checkpoint-{log['step']}"))
     accelerator.wait_for_everyone()
@@ -73,9 +73,9 @@ def load_checkpoint(out: Path, tensors: dict[str, Any], alone: bool = False) -> 
 def finishing(out: Path, log: dict[str, Any]) -> Iterator[Path]:
     """A scratch folder for the model. The checkpoint is deleted once that is safely in `out`."""
     remedy = "Make room there, and add --resume: the training is not lost."
-    with _plain_errors(f"Cannot write the model to {out}", remedy), folder.staged(out) as scratch:
+    with _plain_errors(f"Cannot write the model to {out}", remedy), files.staged(out) as scratch:
         yield scratch
-        folder.write_json(scratch / LOG, log)
+        files.write_json(scratch / LOG, log)
         for path in scratch.rglob("*"):
             if path.is_file():
                 _flush(path)
@@ -89,8 +89,8 @@ def clear(out: Path, keep: Path | None) -> None:
     """Delete the other checkpoints, and whatever a killed run left half written or half deleted."""
     for path in _checkpoints(out):
         if path != keep:
-            path.rename(out / f"{folder.STAGING_PREFIX}{path.name}")
-    for path in list(out.glob(f"{folder.STAGING_PREFIX}*")):
+            path.rename(out / f"{files.STAGING_PREFIX}{path.name}")
+    for path in list(out.glob(f"{files.STAGING_PREFIX}*")):
         shutil.rmtree(path)
 
 

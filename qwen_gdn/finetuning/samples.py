@@ -7,8 +7,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from qwen_gdn.finetuning.records import Chat, Pair, Record, Text
-from qwen_gdn.finetuning.turns import Turns
+from qwen_gdn.data.records import Chat, Pair, Record, Text
+from qwen_gdn.finetuning.chat_template import ChatTemplate
 
 _RECORDS_AT_ONCE = 256
 # A tokenizer needs about a hundred bytes for each character, so a long text goes in blocks. They end where a line
@@ -72,7 +72,7 @@ def make_samples(records: Sequence[Record], tokenizer: Any, limit: int, overlong
 
 def _encode(records: Sequence[Record], tokenizer: Any) -> Iterator[tuple[Record, np.ndarray, np.ndarray]]:
     chatty = tokenizer.chat_template and not all(isinstance(record, Text) for record in records)
-    turns = Turns(tokenizer) if chatty else None
+    turns = ChatTemplate(tokenizer) if chatty else None
     for first in range(0, len(records), _RECORDS_AT_ONCE):
         group = records[first : first + _RECORDS_AT_ONCE]
         rendered = [_render(record, turns, tokenizer.eos_token) for record in group]
@@ -98,7 +98,7 @@ def _tokenize(tokenizer: Any, texts: list[str]) -> Iterator[tuple[np.ndarray, np
             yield np.array(ids, np.int32), starts, ends
 
 
-def _render(record: Record, turns: Turns | None, end: str) -> tuple[str, list[tuple[int, int]]]:
+def _render(record: Record, turns: ChatTemplate | None, end: str) -> tuple[str, list[tuple[int, int]]]:
     """The record as one string, and the ranges of its characters to train on."""
     if isinstance(record, Text):
         text = record.text if record.text.rstrip().endswith(end) else record.text + end

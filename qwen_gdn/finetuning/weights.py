@@ -9,14 +9,14 @@ from torch import nn
 
 from qwen_gdn.conversion import copy_companions
 from qwen_gdn.finetuning import output
-from qwen_gdn.finetuning.recipe import Recipe
+from qwen_gdn.finetuning.config import FinetuneConfig
 from qwen_gdn.modeling import QwenGDNForCausalLM, lora_targets
 
 ADAPTER = "adapter"
 DTYPES = {"no": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}  # by Accelerate's mixed_precision
 
 
-def load_for_training(source: Path, recipe: Recipe, accelerator: Accelerator) -> Any:
+def load_for_training(source: Path, recipe: FinetuneConfig, accelerator: Accelerator) -> Any:
     """What is trained is in fp32, as small steps vanish in 16 bits. What is frozen stays in the computation's type."""
     compute = DTYPES[accelerator.mixed_precision]
     model = QwenGDNForCausalLM.from_pretrained(source, dtype=compute if recipe.lora else "auto")
@@ -33,7 +33,7 @@ def trained_parameters(model: nn.Module) -> dict[str, nn.Parameter]:
     return {name: parameter for name, parameter in model.named_parameters() if parameter.requires_grad}
 
 
-def export(source: Path, recipe: Recipe, log: dict[str, Any]) -> None:
+def export(source: Path, recipe: FinetuneConfig, log: dict[str, Any]) -> None:
     """Write the source's tensors, in their stored dtypes, with those of the last checkpoint put in or merged in.
 
     One process does it, on the host, so it is the same however the run was sharded.

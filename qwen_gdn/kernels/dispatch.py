@@ -1,19 +1,18 @@
-"""Chooses the back end for a call. The only module that imports back ends, those with kernels on demand."""
+"""Chooses the backend for a call. The only module that imports backends, those with kernels on demand."""
 
 import contextlib
 import functools
 import importlib
-import os
 import warnings
 from types import ModuleType
 from typing import NamedTuple
 
 import torch
 
+from qwen_gdn import env
 from qwen_gdn.kernels import reference
-from qwen_gdn.kernels.spec import Op, Request
+from qwen_gdn.kernels.spec import Op, OpSignature
 
-ENVIRONMENT = "QWEN_GDN_BACKEND"
 BACKENDS = ("tilelang", "triton", "sm70", "reference")  # fastest first
 _OLD_CARDS = ("sm70", "reference")  # all that Volta and Turing can run, and all that a preference for "sm70" takes
 
@@ -21,14 +20,14 @@ _warned: set[str] = set()
 
 
 class Choice(NamedTuple):
-    """The back end that a request takes, and why each one ahead of it declined."""
+    """The backend that a request takes, and why each one ahead of it declined."""
 
     backend: str
     declined: dict[str, str]
 
 
 def load(backend: str) -> ModuleType:
-    """The package of a back end. torch.compile traces the way to the reference, and cannot trace an import."""
+    """The package of a backend. torch.compile traces the way to the reference, and cannot trace an import."""
     return reference if backend == "reference" else _import(backend)
 
 
@@ -38,7 +37,7 @@ def _import(backend: str) -> ModuleType:
 
 
 @functools.cache
-def decline(backend: str, request: Request) -> str | None:
+def decline(backend: str, request: OpSignature) -> str | None:
     """Why `backend` cannot serve `request`, or None if it can."""
     return load(backend).decline(request)
 
@@ -59,7 +58,7 @@ def _warn_once(cause: str, message: str) -> None:
         warnings.warn(message, stacklevel=4)
 
 
-def _expects_tilelang(request: Request, preferred: bool) -> bool:
+def _expects_tilelang(request: OpSignature, preferred: bool) -> bool:
     """Its sums measure no faster than Triton's, so they run only when asked for."""
     if preferred:
         return request.op in load("tilelang").OPS
@@ -67,7 +66,7 @@ def _expects_tilelang(request: Request, preferred: bool) -> bool:
 
 
 @functools.cache
-def _out_of_scope(request: Request) -> str | None:
+def _out_of_scope(request: OpSignature) -> str | None:
     return load("tilelang").out_of_scope(request)
 
 
@@ -85,11 +84,11 @@ def _has_tilelang(dtype: torch.dtype, wait: bool) -> bool:
     return False
 
 
-def explain(request: Request) -> Choice:
-    """What a call that names no back end takes."""
-    preferred = os.environ.get(ENVIRONMENT)
+def explain(request: OpSignature) -> Choice:
+    """What a call that names no backend takes."""
+    preferred = env.read(env.BACKEND)
     if preferred and preferred not in BACKENDS:
-        raise ValueError(f"{ENVIRONMENT} is {preferred!r}, but must be unset or one of {', '.join(BACKENDS)}.")
+        raise ValueError(f"{env.BACKEND} is {preferred!r}, but must be unset or one of {', '.join(BACKENDS)}.")
     declined: dict[str, str] = {}
     order = _OLD_CARDS if preferred == "sm70" or _is_old(request.device) else BACKENDS
     for backend in (preferred, *order) if preferred else order:
@@ -110,11 +109,11 @@ def choose(
     backend: str | None, op: Op, device: torch.device, dtype: torch.dtype, key_dim: int = 0, value_dim: int = 0,
     training: bool = False,
 ) -> str:  # fmt: skip
-    """The name of the back end to run. A named one runs or raises; a slower one than expected warns once.
+    """The name of the backend to run. A named one runs or raises; a slower one than expected warns once.
 
     Only a call that is `training`, or that asks for TileLang, waits for it to compile. Triton serves the others.
     """
-    request = Request(op, device, dtype, key_dim, value_dim)
+    request = OpSignature(op, device, dtype, key_dim, value_dim)
     if backend is not None and backend not in BACKENDS:
         raise ValueError(f"backend is {backend!r}, but must be None or one of {', '.join(BACKENDS)}.")
     check_torch(device)
@@ -127,13 +126,13 @@ def choose(
             )
         return backend
     choice = explain(request)
-    if choice.backend == "tilelang" and not _has_tilelang(dtype, training or os.environ.get(ENVIRONMENT) == "tilelang"):
+    if choice.backend == "tilelang" and not _has_tilelang(dtype, training or env.read(env.BACKEND) == "tilelang"):
         choice = explain(request)
         if choice.backend == "tilelang":
             return "triton"
-    if choice.declined and (device.type == "cuda" or os.environ.get(ENVIRONMENT)):
+    if choice.declined and (device.type == "cuda" or env.read(env.BACKEND)):
         reasons = "; ".join(f"{name!r} declined: {reason}" for name, reason in choice.declined.items())
-        _warn_once(reasons, f"qwen_gdn runs {op} on its {choice.backend!r} back end; {reasons}.")
+        _warn_once(reasons, f"qwen_gdn runs {op} on its {choice.backend!r} backend; {reasons}.")
     if choice.backend == "sm70" and dtype == torch.bfloat16 and _is_old(device):
         _warn_once(
             "bfloat16",

@@ -1,4 +1,4 @@
-"""Device facts and tensor layout for the kernel back ends."""
+"""Device facts and tensor layout for the kernel backends."""
 
 import functools
 from typing import Any, NamedTuple

@@ -1,14 +1,14 @@
-"""The vocabulary that ops, autograd and back ends share, and the contract of a back end.
+"""The vocabulary that ops, autograd and backends share, and the contract of a backend.
 
 Letters: B rows, T tokens, N sequences, Hk key heads, Hv value heads, K key size, V value size. Value head h reads
 key head h // (Hv // Hk). A state is [N, Hv, K, V]; a convolution state is [N, channels, 4], raw inputs, newest last.
 
-A back end is a package with `decline(request) -> str | None` and the functions below, less those of the ops that it
+A backend is a package with `decline(request) -> str | None` and the functions below, less those of the ops that it
 always declines. Their arguments are already validated and have their public shapes, but may have any strides.
 `cu_seqlens` is None for B sequences of T tokens, or else an int32 or int64 tensor on the inputs' device (B is then 1);
 on a GPU its values are unchecked.
 
-Every back end, without gradients:
+Every backend, without gradients:
 
     recurrent_rule(q, k, v, g, beta, initial_state, cu_seqlens, scale, l2norm, final) -> (o, state | None)
     decode_pool(mixed_qkv, a, b, A_log, dt_bias, state, state_indices, output, scale, l2norm) -> None
@@ -33,11 +33,11 @@ for each floating input. In these lists an absent tensor is `absent(...)`, as a 
 
 `mixer_infer` is `mixer_forward` where no backward will follow, so it need keep nothing. `mixer_step` is the same for
 one token.
-A kernel back end's `recurrent_rule` also returns such a list. A norm's y is [B or 1, F, D or 1]: position s of S takes
+A kernel backend's `recurrent_rule` also returns such a list. A norm's y is [B or 1, F, D or 1]: position s of S takes
 frame s // (S // F).
 
-A back end that serves `norm` also serves the decoder layer's steps of `ops/decoder.py`: the reference as `add_norm`,
-`gated` and `norm_rotate`, a kernel back end as these. A result in brackets is left out where it is not wanted.
+A backend that serves `norm` also serves the decoder layer's steps of `ops/decoder.py`: the reference as `add_norm`,
+`gated` and `norm_rotate`, a kernel backend as these. A result in brackets is left out where it is not wanted.
 
     add_norm_forward(x, update, weight, eps, dtype) -> [normed, (total)]
     add_norm_backward(dnormed, dtotal, total, weight, eps, for_weight) -> [dx, (dweight)]
@@ -52,7 +52,7 @@ Likewise the experts' steps of `ops/experts.py`, of which the reference has only
     weighted_swiglu_forward(gate_up, shares) -> [out]
     weighted_swiglu_backward(dout, gate_up, shares) -> [dgate_up, dshares]
 
-A kernel back end that has `softmax_loss` also has `scaled(x, factor, dtype) -> [x factor]`, for a factor on the device.
+A kernel backend that has `softmax_loss` also has `scaled(x, factor, dtype) -> [x factor]`, for a factor on the device.
 """
 
 from collections.abc import Iterable
@@ -79,8 +79,8 @@ Op = Literal[
 ]
 
 
-class Request(NamedTuple):
-    """All that the choice of a back end depends on; never a length. The small ops leave the head sizes at 0."""
+class OpSignature(NamedTuple):
+    """All that the choice of a backend depends on; never a length. The small ops leave the head sizes at 0."""
 
     op: Op
     device: torch.device

@@ -15,15 +15,7 @@ from transformers.modeling_outputs import BaseModelOutputWithPast, MoeModelOutpu
 from transformers.utils.output_capturing import _CAN_RECORD_REGISTRY, _active_collector, capture_outputs
 
 from qwen_gdn import kernels
-from qwen_gdn.kernels.dispatch import check_torch
-from qwen_gdn.modeling.attention import has_flash, rotation
-from qwen_gdn.modeling.cache import open_cache
-from qwen_gdn.modeling.fetching import fetch
-from qwen_gdn.modeling.graphed.engine import release_memory, run_graphed
-from qwen_gdn.modeling.graphed.pool import Layers
-from qwen_gdn.modeling.graphed.survey import Snapshot
-from qwen_gdn.modeling.hooks import is_watched
-from qwen_gdn.modeling.inputs import (
+from qwen_gdn.batch.inputs import (
     check_call,
     check_packed_call,
     check_size,
@@ -31,15 +23,23 @@ from qwen_gdn.modeling.inputs import (
     marking_positions,
     read_mask,
 )
-from qwen_gdn.modeling.layout import Layout, Spans, find_spans, sequences_in_mask
-from qwen_gdn.modeling.pieces import Repeatable
-from qwen_gdn.modeling.swap import Upstream
+from qwen_gdn.batch.metadata import BatchMetadata, SequenceInfo, find_sequences, sequences_in_mask
+from qwen_gdn.batch.transfer import fetch
+from qwen_gdn.cache.pool import Layers
+from qwen_gdn.cache.recompute import RecomputeCache
+from qwen_gdn.cache.state import open_cache
+from qwen_gdn.compat.hooks import is_watched
+from qwen_gdn.generation.guards import Snapshot
+from qwen_gdn.generation.runner import release_memory, run_graphed
+from qwen_gdn.kernels.dispatch import check_torch
+from qwen_gdn.layers.attention import has_flash, rotation
+from qwen_gdn.modeling.registry import Upstream
 
 # Transformers renamed this keyword, and the output field with it.
 CACHE_KEYWORD = "cache" if "cache" in inspect.signature(create_causal_mask).parameters else "past_key_values"
 
-PIECE_TOKENS = 32768  # the most that pass through the layers at once, without gradients
-_SHORTEST_PIECE = 1024
+PREFILL_CHUNK_TOKENS = 32768  # the most that pass through the layers at once, without gradients
+_SHORTEST_CHUNK = 1024
 _prompt_cache: ContextVar[Cache | None] = ContextVar("prompt_cache", default=None)
 
 
@@ -113,10 +113,10 @@ class Backbone(TextModel):
             output = self._run_as_marked(hidden, position_ids, cu_seq_lens_q, longest, kwargs)
             if output is not None:
                 return self.output_class(last_hidden_state=output)
-        spans = None
+        sequences = None
         if real is not None or marks is not None or seq_idx is not None or cu_seq_lens_q is not None:
-            spans = find_spans(hidden, real, marks, seq_idx, cu_seq_lens_q)
-        if spans is not None and spans.packed:
+            sequences = find_sequences(hidden, real, marks, seq_idx, cu_seq_lens_q)
+        if sequences is not None and sequences.packed:
             check_packed_call(cache, kwargs.get("output_attentions", config.output_attentions))
         elif use_cache and cache is None and not recomputes:
             cache = DynamicCache(config=config)
@@ -124,25 +124,27 @@ class Backbone(TextModel):
 
         padding: Any = attention_mask if padded else None
         if position_ids is None:
-            position_ids = default_positions(hidden, past, spans, padding)
+            position_ids = default_positions(hidden, past, sequences, padding)
         positions = self._rotary_positions(position_ids, width, attention_mask)
-        if spans is None and ready_mask is None and cache is not None and not _collects_outputs():
+        if sequences is None and ready_mask is None and cache is not None and not _collects_outputs():
             output = run_graphed(self, hidden, positions, padding, cache)
             if output is None and padding is None:
-                output = self._run_in_pieces(hidden, positions, cache)
+                output = self._run_chunked_prefill(hidden, positions, cache)
             if output is not None:
                 return self.output_class(last_hidden_state=output, **{CACHE_KEYWORD: cache})
-        layout, mask = self._plan_attention(hidden, cache, past, spans, padding, ready_mask)
+        metadata, mask = self._plan_attention(hidden, cache, past, sequences, padding, ready_mask)
         if recomputes and cache is not None:
-            with contextlib.closing(Repeatable(cache)) as repeatable:
+            with contextlib.closing(RecomputeCache(cache)) as repeatable:
                 hidden = self.run_layers(
-                    hidden, positions, mask, layout._replace(cache=cast(Cache, repeatable)), **kwargs
+                    hidden, positions, mask, metadata._replace(cache=cast(Cache, repeatable)), **kwargs
                 )
         else:
-            hidden = self.run_layers(hidden, positions, mask, layout, **kwargs)
+            hidden = self.run_layers(hidden, positions, mask, metadata, **kwargs)
         return self.output_class(last_hidden_state=hidden, **{CACHE_KEYWORD: cache})
 
-    def run_layers(self, hidden: Tensor, positions: Tensor, mask: Any, layout: Layout, **kwargs: Any) -> Tensor:
+    def run_layers(
+        self, hidden: Tensor, positions: Tensor, mask: Any, metadata: BatchMetadata, **kwargs: Any
+    ) -> Tensor:
         """The decoder layers and the final norm, at `positions` [B, T] or [3, B, T]. Never waits for the device.
 
         Padding goes round the layers, unless a hook, or a gradient of their outputs, may count on [B, T, ...].
@@ -150,30 +152,30 @@ class Backbone(TextModel):
         if positions.ndim == 2 and self.rotary_axes:
             positions = positions.expand(self.rotary_axes, -1, -1)
         layers = list(itertools.islice(self.layers, self.config.num_hidden_layers))
-        spans, batch, (rows, width, _) = layout.spans, hidden, hidden.shape
+        sequences, batch, (rows, width, _) = metadata.sequences, hidden, hidden.shape
         if positions.shape[-2] not in (1, rows):
             raise ValueError(f"position_ids has {positions.shape[-2]} rows, but the input has {rows}.")
         cos, sin = rotation(*self.rotary_emb(hidden, positions))
-        real = None if spans is None or not spans.longest else spans.real
+        real = None if sequences is None or not sequences.longest else sequences.real
         if torch.is_grad_enabled() and _collects_outputs() and "hidden_states" in _active_collector.get():
             real = None
-        if spans is not None and real is not None and not any(is_watched(layer, depth=2) for layer in layers):
-            hidden, cos, sin = (spans.gather(x.expand(rows, *x.shape[1:]))[None] for x in (hidden, cos, sin))
-            layout = layout._replace(compacted=(rows, width))
+        if sequences is not None and real is not None and not any(is_watched(layer, depth=2) for layer in layers):
+            hidden, cos, sin = (sequences.gather(x.expand(rows, *x.shape[1:]))[None] for x in (hidden, cos, sin))
+            metadata = metadata._replace(compacted=(rows, width))
         for layer in layers:
-            if layer is layers[-1] and width > 1 and mask is None and self._needs_last_only(layers, layout):
-                layout = layout._replace(last_only=True)
-            hidden = layer(hidden, position_embeddings=(cos, sin), attention_mask=mask, layout=layout, **kwargs)
-        if spans is not None and layout.compacted is not None:
-            hidden = spans.restore(hidden, batch)
-            _restore_collected(spans, batch)
+            if layer is layers[-1] and width > 1 and mask is None and self._needs_last_only(layers, metadata):
+                metadata = metadata._replace(last_only=True)
+            hidden = layer(hidden, position_embeddings=(cos, sin), attention_mask=mask, metadata=metadata, **kwargs)
+        if sequences is not None and metadata.compacted is not None:
+            hidden = sequences.restore(hidden, batch)
+            _restore_collected(sequences, batch)
         return self.norm(hidden)
 
-    def _needs_last_only(self, layers: list[Any], layout: Layout) -> bool:
+    def _needs_last_only(self, layers: list[Any], metadata: BatchMetadata) -> bool:
         """Whether nobody would see what the last layer and the final norm make of the earlier tokens."""
-        if torch.compiler.is_compiling() or layout.cache is None or layout.cache is not _prompt_cache.get():
+        if torch.compiler.is_compiling() or metadata.cache is None or metadata.cache is not _prompt_cache.get():
             return False
-        if layout.spans is not None or _collects_outputs() or self.config._attn_implementation != "sdpa":
+        if metadata.sequences is not None or _collects_outputs() or self.config._attn_implementation != "sdpa":
             return False
         return layers.count(layers[-1]) == 1 and not Snapshot([layers[-1], self.norm]).obstacle()
 
@@ -194,15 +196,17 @@ class Backbone(TextModel):
         if not has_flash(hidden.device, kernels.decoder.product_dtype(hidden), config.head_dim):
             return None
         fetched, harmless = fetch(offsets), offsets.clamp(0, width).cummax(0).values.int()
-        layout = Layout(None, Spans(harmless, (), min(longest, width), None, True), attend_by_span=True)
-        output = self.run_layers(hidden, self._rotary_positions(position_ids, width, None), None, layout, **options)
-        spans = find_spans(torch.empty(1, width, 0, device="cpu"), None, cu_seqlens=fetched() if fetched else offsets)
-        return output if (width if spans is None else spans.longest) <= longest else None
+        metadata = BatchMetadata(None, SequenceInfo(harmless, (), min(longest, width), None, True), varlen=True)
+        output = self.run_layers(hidden, self._rotary_positions(position_ids, width, None), None, metadata, **options)
+        sequences = find_sequences(
+            torch.empty(1, width, 0, device="cpu"), None, cu_seqlens=fetched() if fetched else offsets
+        )
+        return output if (width if sequences is None else sequences.longest) <= longest else None
 
-    def _run_in_pieces(self, hidden: Tensor, positions: Tensor, cache: Cache) -> Tensor | None:
+    def _run_chunked_prefill(self, hidden: Tensor, positions: Tensor, cache: Cache) -> Tensor | None:
         """Bounds the activations of a long, unpadded prompt. None if it is short, or the call is of another kind."""
         rows, width, _ = hidden.shape
-        size = max(PIECE_TOKENS // rows, _SHORTEST_PIECE)
+        size = max(PREFILL_CHUNK_TOKENS // rows, _SHORTEST_CHUNK)
         if width <= size or torch.is_grad_enabled() or self.config._attn_implementation != "sdpa":
             return None
         if Layers.of(cache) is None or any(is_watched(layer, depth=2) for layer in self.layers):
@@ -210,8 +214,8 @@ class Backbone(TextModel):
         output, last_only = None, not torch.compiler.is_compiling() and cache is _prompt_cache.get()
         for start in range(0, width, size):
             piece = hidden[:, start : start + size]
-            layout, mask = self._plan_attention(piece, cache, cache.get_seq_length(), None, None, None)
-            piece = self.run_layers(piece, positions[..., start : start + size], mask, layout)
+            metadata, mask = self._plan_attention(piece, cache, cache.get_seq_length(), None, None, None)
+            piece = self.run_layers(piece, positions[..., start : start + size], mask, metadata)
             if last_only:
                 output = piece[:, -1:].clone()
             else:
@@ -224,23 +228,29 @@ class Backbone(TextModel):
         return super()._apply(*args, **kwargs)
 
     def _plan_attention(
-        self, hidden: Tensor, cache: Cache | None, past: Any, spans: Spans | None, padding: Any, ready_mask: Any
-    ) -> tuple[Layout, Any]:
+        self,
+        hidden: Tensor,
+        cache: Cache | None,
+        past: Any,
+        sequences: SequenceInfo | None,
+        padding: Any,
+        ready_mask: Any,
+    ) -> tuple[BatchMetadata, Any]:
         """The layout, and a mask for the attention layers if they cannot do without one."""
-        if spans is not None and spans.packed:
+        if sequences is not None and sequences.packed:
             if isinstance(ready_mask, Tensor) and ready_mask.ndim == 4:
-                return Layout(cache, spans), spans.confine(ready_mask, *hidden.shape[:2])
-            return Layout(cache, spans, attend_by_span=True), None
+                return BatchMetadata(cache, sequences), sequences.confine(ready_mask, *hidden.shape[:2])
+            return BatchMetadata(cache, sequences, varlen=True), None
         if ready_mask is not None:
-            return Layout(cache, spans), ready_mask
+            return BatchMetadata(cache, sequences), ready_mask
         preallocated = isinstance(cache, StaticCache) or getattr(cache, "is_compileable", False)
         if self.config._attn_implementation == "sdpa" and not preallocated:
             if past == 0:
-                return Layout(cache, spans, attend_by_span=True), None
+                return BatchMetadata(cache, sequences, varlen=True), None
             if padding is None:
-                return Layout(cache, spans, continues=True), None
+                return BatchMetadata(cache, sequences, continues=True), None
         mask = create_causal_mask(self.config, hidden, padding, **{CACHE_KEYWORD: cache})  # type: ignore[arg-type]
-        return Layout(cache, spans), mask
+        return BatchMetadata(cache, sequences), mask
 
     def _rotary_positions(self, positions: Tensor, width: int, attention_mask: Any) -> Tensor:
         if positions.ndim == 3 and positions.shape[-1] == getattr(attention_mask, "shape", (width,))[-1]:
@@ -263,10 +273,10 @@ def _collects_outputs() -> bool:
     return bool(_active_collector.get())
 
 
-def _restore_collected(spans: Spans, batch: Tensor) -> None:
+def _restore_collected(sequences: SequenceInfo, batch: Tensor) -> None:
     """Puts the padding back into the hidden states and router logits that Transformers has noted for the output."""
     collected = _active_collector.get() or {}
     if states := collected.get("hidden_states"):
-        states[:] = [None if state is None else spans.restore(state, batch) for state in states]
+        states[:] = [None if state is None else sequences.restore(state, batch) for state in states]
     if logits := collected.get("router_logits"):
-        logits[:] = [spans.scatter(layer, *batch.shape[:2]).flatten(0, 1) for layer in logits]
+        logits[:] = [sequences.scatter(layer, *batch.shape[:2]).flatten(0, 1) for layer in logits]

@@ -11,13 +11,14 @@ from transformers.models.qwen3_5 import modeling_qwen3_5 as dense
 from transformers.models.qwen3_5_moe import modeling_qwen3_5_moe as moe
 from transformers.models.qwen3_next import modeling_qwen3_next as qwen3_next
 
-from qwen_gdn.modeling.attention import Attention
+from qwen_gdn.layers.attention import Attention
+from qwen_gdn.layers.decoder import MLP, DecoderLayer
+from qwen_gdn.layers.gdn import GatedDeltaNet, InterleavedGatedDeltaNet
+from qwen_gdn.layers.moe import Experts
+from qwen_gdn.layers.norm import RMSNorm
+from qwen_gdn.modeling.auto import QwenGDNForCausalLM, QwenGDNForConditionalGeneration, QwenGDNModel
 from qwen_gdn.modeling.backbone import Backbone, MoeBackbone
-from qwen_gdn.modeling.decoder import MLP, DecoderLayer
-from qwen_gdn.modeling.experts import Experts
-from qwen_gdn.modeling.fronts import QwenGDNForCausalLM, QwenGDNForConditionalGeneration, QwenGDNModel
-from qwen_gdn.modeling.layers import GatedDeltaNet, InterleavedGatedDeltaNet, RMSNorm
-from qwen_gdn.modeling.swap import replaces_stock, speeds_up
+from qwen_gdn.modeling.registry import replaces_stock, speeds_up
 
 # Qwen3.5 and Qwen3.6, dense
 

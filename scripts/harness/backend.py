@@ -1,4 +1,4 @@
-"""Finds out which back end a piece of work really runs on."""
+"""Finds out which backend a piece of work really runs on."""
 
 import warnings
 from collections import Counter
@@ -11,7 +11,7 @@ from harness.measure import DEVICE, ON_GPU, Call
 
 
 def forbid_fallback() -> None:
-    """Makes it an error that an op takes a slower back end than expected."""
+    """Makes it an error that an op takes a slower backend than expected."""
     warnings.filterwarnings("error", message="qwen_gdn runs")
 
 
@@ -23,7 +23,7 @@ def fill_kernel_cache() -> None:
 
 
 class _KernelCalls(TorchDispatchMode):
-    """Counts calls of `torch.ops.qwen_gdn.*`, whose first argument names the back end."""
+    """Counts calls of `torch.ops.qwen_gdn.*`, whose first argument names the backend."""
 
     def __init__(self) -> None:
         super().__init__()
@@ -36,7 +36,7 @@ class _KernelCalls(TorchDispatchMode):
 
 
 def observe_backend(call: Call) -> str:
-    """Runs `call` and names its back end, with the calls of each kernel op. On a GPU, the mixer must be among them."""
+    """Runs `call` and names its backend, with the calls of each kernel op. On a GPU, the mixer must be among them."""
     with _KernelCalls() as watch:
         call()
     if ON_GPU and not any(op.startswith("mixer") for _, op in watch.counts):

@@ -21,7 +21,7 @@ PEER_LIMIT = 5e-2  # tells a wrong call from a peer's own rounding, which the ta
 
 def add_contest_options(parser: argparse.ArgumentParser, peers: Sequence[str]) -> None:
     parser.add_argument("--peers", nargs="*", choices=peers, default=peers, help="name none to run ours alone")
-    parser.add_argument("--backend", help="our back end; by default the one that a user gets")
+    parser.add_argument("--backend", help="our backend; by default the one that a user gets")
     parser.add_argument("--kernels", action="store_true", help="also print the time of each of our kernels")
     parser.add_argument("--no-check", dest="check", action="store_false", help="for tuning: skip the answers")
 

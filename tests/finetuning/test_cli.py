@@ -48,7 +48,7 @@ def test_ctrl_c_leaves_nothing_behind(cli, models, tmp_path, monkeypatch):
         raise KeyboardInterrupt
 
     source = models()
-    monkeypatch.setattr("qwen_gdn.modeling.folder.write_entry_points", interrupt)
+    monkeypatch.setattr("qwen_gdn.checkpoint.files.write_entry_points", interrupt)
     assert cli("convert", source, tmp_path / "out", status=130).err.endswith("\nInterrupted.\n")
     assert not list(tmp_path.iterdir())
 

@@ -7,7 +7,7 @@ import sys
 import pytest
 import torch
 
-from qwen_gdn.modeling.carried import GATES
+from qwen_gdn.checkpoint.extra import GATES
 from tests.finetuning.helpers import ROOT, assert_same_change, pairs, read_log, user_environment, write_jsonl
 from tests.modeling import tiny
 from tests.modeling.tiny import assert_same_tensors, stored_tensors

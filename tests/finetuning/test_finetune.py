@@ -9,7 +9,7 @@ import torch
 from transformers import AutoModelForCausalLM, AutoModelForImageTextToText
 
 from qwen_gdn import QwenGDNForCausalLM
-from qwen_gdn.finetuning import learner, output
+from qwen_gdn.finetuning import output, trainer
 from tests.finetuning.helpers import make_tokenizer, pairs, read_log, write_jsonl
 from tests.modeling import tiny
 from tests.modeling.tiny import assert_same_tensors, stored_tensors
@@ -30,7 +30,7 @@ def in_fp32(monkeypatch):
 
 def before_step(monkeypatch, number, action):
     """Calls `action` before the step of this number, counted from here."""
-    step, calls = learner.Learner.step, []
+    step, calls = trainer.Trainer.step, []
 
     def counted(self, *args):
         calls.append(None)
@@ -38,7 +38,7 @@ def before_step(monkeypatch, number, action):
             action(self)
         return step(self, *args)
 
-    monkeypatch.setattr(learner.Learner, "step", counted)
+    monkeypatch.setattr(trainer.Trainer, "step", counted)
 
 
 def stock_loss(model, records):

@@ -93,7 +93,7 @@ def test_trainer_compiles(return_logits, stock_step, checkpoints, tmp_path):
 def test_autocast_over_fp32_weights_takes_the_fp32_step(precision, dtype, tmp_path):
     stock = tiny.make_stock()
     for layer in stock.model.layers[::2]:
-        # A sample's first output is normalised from k.q, so with random keys, rounding alone moves gradients by 25%.
+        # A sample's first output is normalized from k.q, so with random keys, rounding alone moves gradients by 25%.
         for weight in (layer.linear_attn.in_proj_qkv.weight.data, layer.linear_attn.conv1d.weight.data):
             weight[tiny.HEAD_SIZE : 2 * tiny.HEAD_SIZE] += weight[: tiny.HEAD_SIZE]
     model, start, seen = qwen_gdn.patch(copy.deepcopy(stock)), trained_weights(stock), set()
@@ -214,8 +214,8 @@ def test_qlora_trains_as_on_the_stock_model_and_saves(kind, checkpoints, tmp_pat
     bitsandbytes, peft = pytest.importorskip("bitsandbytes"), pytest.importorskip("peft")
     source, results = checkpoints(kind), []
     for front, collator in ((AutoModelForCausalLM, None), (QwenGDNForCausalLM, DataCollatorWithFlattening())):
-        quantisation = BitsAndBytesConfig(load_in_4bit=True, bnb_4bit_quant_type="nf4")
-        model = front.from_pretrained(source, quantization_config=quantisation, device_map=DEVICE)
+        quantization = BitsAndBytesConfig(load_in_4bit=True, bnb_4bit_quant_type="nf4")
+        model = front.from_pretrained(source, quantization_config=quantization, device_map=DEVICE)
         assert isinstance(model.model.layers[0].linear_attn.out_proj, bitsandbytes.nn.Linear4bit)
         model = with_lora(peft.prepare_model_for_kbit_training(model))
         start = trained_weights(model)
@@ -230,9 +230,9 @@ def test_qlora_trains_as_on_the_stock_model_and_saves(kind, checkpoints, tmp_pat
 
 def test_a_4_bit_model_in_bf16_generates_saves_and_reloads(checkpoints, tmp_path):
     pytest.importorskip("bitsandbytes")
-    quantisation = BitsAndBytesConfig(load_in_4bit=True, bnb_4bit_quant_type="nf4", bnb_4bit_compute_dtype="bfloat16")
+    quantization = BitsAndBytesConfig(load_in_4bit=True, bnb_4bit_quant_type="nf4", bnb_4bit_compute_dtype="bfloat16")
     source, ids = checkpoints(dtype=torch.bfloat16), tiny.tokens(1, 9)
-    model = QwenGDNForCausalLM.from_pretrained(source, quantization_config=quantisation, device_map=DEVICE)
+    model = QwenGDNForCausalLM.from_pretrained(source, quantization_config=quantization, device_map=DEVICE)
     model.save_pretrained(tmp_path)
     assert stored_tensors(tmp_path).keys() > stored_tensors(source).keys()
     again = QwenGDNForCausalLM.from_pretrained(tmp_path, device_map=DEVICE)
@@ -273,7 +273,7 @@ def test_gates_that_were_rounded_are_saved_as_they_were_stored(how, checkpoints,
 
 @pytest.mark.parametrize("kind", tiny.KINDS)
 def test_fsdp_is_told_to_wrap_only_classes_that_the_model_has(kind):
-    model = tiny.front_class(kind).from_config(tiny.make_config(kind))
+    model = tiny.our_class(kind).from_config(tiny.make_config(kind))
     blocks = {
         type(module).__name__ for name, module in model.named_modules() if name.endswith(("layers.0", "blocks.0"))
     }

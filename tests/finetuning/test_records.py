@@ -6,7 +6,7 @@ import json
 
 import pytest
 
-from qwen_gdn.finetuning.records import Chat, Pair, Text, read_records
+from qwen_gdn.data.records import Chat, Pair, Text, read_records
 
 PAIRS = [('Say "hi", twice; café', "hi\nhi"), ("2 + 2\tis", "4"), ("NA", "null \u2028 日本語")]
 CHAT = [{"role": "user", "content": "Hi"}, {"role": "assistant", "content": "Hello"}]

@@ -7,8 +7,8 @@ from pathlib import Path
 import numpy as np
 import pytest
 
+from qwen_gdn.data.records import Chat, Pair, Text
 from qwen_gdn.finetuning.batches import count_tokens, hold_out, pack, plan_steps
-from qwen_gdn.finetuning.records import Chat, Pair, Text
 from qwen_gdn.finetuning.samples import Overlong, Sample, make_samples
 from tests.finetuning.helpers import make_tokenizer
 

@@ -23,7 +23,6 @@ from transformers.distributed import DistributedConfig
 
 from qwen_gdn import QwenGDNForCausalLM
 from qwen_gdn.cli import main
-from qwen_gdn.finetuning.learner import Learner
 from tests.finetuning.helpers import STEP, make_tokenizer, pairs, token_samples
 
 FOLDER, RANK, LAUNCHED = Path(sys.argv[1]), int(os.environ["RANK"]), dict(os.environ)
@@ -66,16 +65,16 @@ def command(mode, name, *flags, source="fp32", precision="no", status=0):
 
 def interrupted_and_resumed():
     """One process gets the signal. The first step is under FSDP2, the second under DDP, the rest under FSDP2."""
-    step = Learner.step
+    step = Trainer.step
 
     def signalled(self, *args):
         if RANK == 1:
             signal.raise_signal(signal.SIGTERM)
         return step(self, *args)
 
-    with mock.patch.object(Learner, "step", signalled):
+    with mock.patch.object(Trainer, "step", signalled):
         command("fsdp", "command-two", status=130)
-    with mock.patch.object(Learner, "step", signalled):
+    with mock.patch.object(Trainer, "step", signalled):
         command("ddp", "command-two", "--resume", "--gradient-checkpointing", status=130)
     command("fsdp", "command-two", "--resume")
 

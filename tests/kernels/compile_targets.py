@@ -18,6 +18,8 @@ from unittest import mock
 
 import torch
 
+from qwen_gdn import env
+
 SHARED_BYTES = {80: 163 * 1024, 86: 99 * 1024, 90: 227 * 1024, 100: 227 * 1024, 120: 99 * 1024}
 TOKENS, KEY_HEADS, VALUE_HEADS = 70, 16, 32
 
@@ -76,7 +78,7 @@ WORKLOADS |= {f"decoder{size}": functools.partial(decoder, size=size) for size i
 
 
 def hopper(kernels, new, key_dim, value_dim):
-    """The Triton stages that only the TileLang back end has."""
+    """The Triton stages that only the TileLang backend has."""
     from qwen_gdn.kernels.tilelang import chain, schedule
     from qwen_gdn.kernels.triton.operands import gates_of, operands_of
     from qwen_gdn.kernels.triton.sequences import sequences_of
@@ -125,7 +127,7 @@ def compile_for(capability, workload, report):
     with (
         mock.patch.object(operands, "card", lambda device: launch.Card(capability, SHARED_BYTES[capability], 132)),
         mock.patch.object(dispatch, "decline", lambda backend, request: None),
-        mock.patch.dict(os.environ, {dispatch.ENVIRONMENT: "triton"}),
+        mock.patch.dict(os.environ, {env.BACKEND: "triton"}),
         runtime.tracing(build),
     ):
         workload()

@@ -5,7 +5,7 @@ import re
 import pytest
 import torch
 
-from qwen_gdn.kernels import dispatch
+from qwen_gdn import env
 from tests.kernels import emulation
 from tests.kernels.calls import ON_SM70
 from tests.kernels.cases import Shape
@@ -24,7 +24,7 @@ def triton_backend(monkeypatch):
     if importlib.util.find_spec("triton") is None:
         pytest.skip("Triton is not installed")
     if torch.cuda.is_available() and torch.cuda.get_device_capability() < (8, 0):
-        pytest.skip("the Triton back end needs SM80")
+        pytest.skip("the Triton backend needs SM80")
     if not torch.cuda.is_available():
         from triton.runtime.interpreter import interpreter_builder as builder
 
@@ -58,7 +58,7 @@ def backend(request):
 
 
 def pytest_generate_tests(metafunc):
-    """`backend` is each back end that has the test's op. test_sm70.py holds the emulated cases that CI can afford."""
+    """`backend` is each backend that has the test's op. test_sm70.py holds the emulated cases that CI can afford."""
     if "backend" in metafunc.fixturenames:
         names = ["reference", "triton"]
         if metafunc.module.__name__.rpartition(".")[2] in WITH_SM70:
@@ -95,4 +95,4 @@ def pytest_pyfunc_call(pyfuncitem):
 
 @pytest.fixture(autouse=True)
 def no_preference(monkeypatch):
-    monkeypatch.delenv(dispatch.ENVIRONMENT, raising=False)
+    monkeypatch.delenv(env.BACKEND, raising=False)

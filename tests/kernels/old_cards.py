@@ -15,7 +15,7 @@ BUILDS = {"cu126": ["sm_50", "sm_60", "sm_70", "sm_75", "sm_80", "sm_90"], "cu13
 
 
 def forget_the_card():
-    names = ("kernels.launch", "kernels.dispatch", "kernels.sm70.support", "modeling.attention")
+    names = ("kernels.launch", "kernels.dispatch", "kernels.sm70.support", "layers.attention")
     for module in filter(None, (sys.modules.get(f"qwen_gdn.{name}") for name in names)):
         for function in vars(module).values():
             if hasattr(function, "cache_clear"):

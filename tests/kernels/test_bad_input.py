@@ -1,4 +1,4 @@
-"""A bad argument raises ValueError, by name, before any back end is called."""
+"""A bad argument raises ValueError, by name, before any backend is called."""
 
 import pytest
 import torch
@@ -11,9 +11,9 @@ PACK = pack(2, 0, 4)
 
 
 @pytest.fixture(autouse=True)
-def no_back_end(monkeypatch):
+def no_backend(monkeypatch):
     monkeypatch.setattr(dispatch, "decline", lambda backend, request: None)
-    monkeypatch.setattr(dispatch, "load", lambda backend: pytest.fail("a back end was reached"))
+    monkeypatch.setattr(dispatch, "load", lambda backend: pytest.fail("a backend was reached"))
 
 
 def assert_refused(call, changes, message, batch=PACK):
@@ -147,7 +147,7 @@ def test_pack_of_several_rows(call):
 
 
 @pytest.mark.parametrize("call", CALLS)
-def test_unknown_back_end(call):
+def test_unknown_backend(call):
     assert_refused(call, {"backend": "cuda"}, "backend is 'cuda'.*triton")
 
 

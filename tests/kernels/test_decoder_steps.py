@@ -4,7 +4,8 @@ import pytest
 import torch
 import torch.nn.functional as F
 
-from qwen_gdn.kernels import decoder, dispatch, experts
+from qwen_gdn import env
+from qwen_gdn.kernels import decoder, experts
 from tests.kernels.cases import DTYPES, normal
 from tests.kernels.harness import TOLERANCE, assert_close, assert_same, evaluate, in_fp64
 
@@ -13,7 +14,7 @@ every_dtype = pytest.mark.parametrize("dtype", DTYPES, ids=str)
 
 @pytest.fixture(autouse=True)
 def preferred(backend, no_preference, monkeypatch):
-    monkeypatch.setenv(dispatch.ENVIRONMENT, backend)
+    monkeypatch.setenv(env.BACKEND, backend)
 
 
 def norm(x, weight, eps):

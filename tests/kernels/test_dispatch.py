@@ -7,9 +7,10 @@ from typing import get_args
 import pytest
 import torch
 
+from qwen_gdn import env
 from qwen_gdn.kernels import chunk_gated_delta_rule, dispatch, sm70
 from qwen_gdn.kernels.launch import Card
-from qwen_gdn.kernels.spec import Op, Request
+from qwen_gdn.kernels.spec import Op, OpSignature
 from tests.kernels import old_cards
 from tests.kernels.calls import CALLS, launches_of
 from tests.kernels.cases import DEVICE, Shape, as_slices, dense, rule_inputs
@@ -32,9 +33,9 @@ def test_which_calls_launch_triton_kernels(triton_backend, monkeypatch, call):
     assert named > 0
     assert count(backend="reference") == 0
     assert bool(count()) == (DEVICE.type == "cuda")
-    monkeypatch.setenv(dispatch.ENVIRONMENT, "triton")
+    monkeypatch.setenv(env.BACKEND, "triton")
     assert (count(), count(backend="reference")) == (named, 0)
-    monkeypatch.setenv(dispatch.ENVIRONMENT, "reference")
+    monkeypatch.setenv(env.BACKEND, "reference")
     assert (count(), count(backend="triton")) == (0, named)
 
 
@@ -59,14 +60,14 @@ def test_slices_are_read_in_place(triton_backend, name, sliced):
 @pytest.mark.parametrize(
     ("shape", "reason"), [(TINY_HEADS, "head sizes from 64 to 256"), (Shape(torch.float64), "not torch.float64")]
 )
-def test_a_named_back_end_runs_or_raises(triton_backend, shape, reason):
+def test_a_named_backend_runs_or_raises(triton_backend, shape, reason):
     with pytest.raises(ValueError, match=f"backend='triton' cannot run.*{reason}.*'reference'"):
         chunk_gated_delta_rule(**rule_inputs(shape, dense(1, 2)), backend="triton")
 
 
 def test_falling_back_warns_once(triton_backend, monkeypatch):
     if DEVICE.type == "cpu":
-        monkeypatch.setenv(dispatch.ENVIRONMENT, "triton")
+        monkeypatch.setenv(env.BACKEND, "triton")
     inputs = rule_inputs(TINY_HEADS, dense(1, 2))
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always")
@@ -79,23 +80,23 @@ def test_falling_back_warns_once(triton_backend, monkeypatch):
 
 @pytest.mark.filterwarnings("error")
 def test_the_cpu_takes_the_reference_without_a_warning():
-    request = Request("gated_delta_mixer", torch.device("cpu"), torch.bfloat16, 128, 128)
+    request = OpSignature("gated_delta_mixer", torch.device("cpu"), torch.bfloat16, 128, 128)
     assert dispatch.choose(None, *request) == "reference"
 
 
 @pytest.mark.parametrize("missing", ["C compiler", "Python.h"])
 def test_triton_declines_without_the_tools_for_its_launcher(monkeypatch, tmp_path, missing):
-    back_end = dispatch.load("triton")
-    monkeypatch.setattr(back_end, "card", lambda device: Card(90, 227 * 1024, 132))
-    monkeypatch.setattr(back_end.sysconfig, "get_path", lambda *_: str(tmp_path))
+    backend_module = dispatch.load("triton")
+    monkeypatch.setattr(backend_module, "card", lambda device: Card(90, 227 * 1024, 132))
+    monkeypatch.setattr(backend_module.sysconfig, "get_path", lambda *_: str(tmp_path))
     for name in ("PATH", "CPATH", "C_INCLUDE_PATH"):
         monkeypatch.setenv(name, str(tmp_path))
     monkeypatch.setenv("CC", "cc" if missing == "Python.h" else "")
-    assert missing in back_end.decline(Request("norm", torch.device("cuda"), torch.bfloat16))
+    assert missing in backend_module.decline(OpSignature("norm", torch.device("cuda"), torch.bfloat16))
 
 
 def test_unknown_preference(monkeypatch):
-    monkeypatch.setenv(dispatch.ENVIRONMENT, "fastest")
+    monkeypatch.setenv(env.BACKEND, "fastest")
     with pytest.raises(ValueError, match="QWEN_GDN_BACKEND is 'fastest'"):
         chunk_gated_delta_rule(**rule_inputs(TINY_HEADS, dense(1, 2)))
 
@@ -151,7 +152,7 @@ def test_a_card_before_volta_takes_pytorch():
 
 @pytest.mark.filterwarnings("error")
 def test_a_preference_for_sm70_leaves_triton_out(monkeypatch):
-    monkeypatch.setenv(dispatch.ENVIRONMENT, "sm70")
+    monkeypatch.setenv(env.BACKEND, "sm70")
     with old_cards.reported(90):
         assert [choose_on_the_card(op, torch.bfloat16) for op in ("gated_delta_mixer", "norm")] == ["sm70", "reference"]
         with pytest.raises(ValueError, match="backend='sm70' cannot run norm"):

@@ -1,10 +1,11 @@
-"""The TileLang back end: the shared cases that CI can afford in emulation, and the cuts of long sequences."""
+"""The TileLang backend: the shared cases that CI can afford in emulation, and the cuts of long sequences."""
 
 import math
 
 import pytest
 import torch
 
+from qwen_gdn import env
 from qwen_gdn.kernels import chunk_local_cumsum, dispatch, group_reduce_vector
 from tests.kernels.calls import CALLS, launches_of
 from tests.kernels.cases import BF16, DEVICE, FP16, RELEASED, Shape, dense, normal, pack
@@ -182,7 +183,7 @@ def test_short_calls_take_triton_and_the_first_compiles_both(tilelang_backend, m
     assert backends(dense(1, 1024)) == ["triton"]
     assert backends(dense(1, 2048)) == ["tilelang" if training else "triton"]
     assert backends(dense(1, 4096)) == backends(pack(*[30] * 20)) == ["tilelang"]
-    monkeypatch.setenv(dispatch.ENVIRONMENT, "tilelang")
+    monkeypatch.setenv(env.BACKEND, "tilelang")
     assert backends(dense(1, 512)) == ["tilelang"]
 
 

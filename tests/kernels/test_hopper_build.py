@@ -16,7 +16,7 @@ from unittest import mock
 import pytest
 import torch
 
-from qwen_gdn import report
+from qwen_gdn import env, report
 from qwen_gdn.kernels import dispatch
 from qwen_gdn.kernels.native import cache
 from qwen_gdn.kernels.tilelang import build
@@ -91,7 +91,7 @@ def new_process(monkeypatch, tmp_path):
         runs.append(started)
 
     runs = []
-    monkeypatch.setenv(cache.VARIABLE, str(tmp_path / "cache"))
+    monkeypatch.setenv(env.CACHE_DIR, str(tmp_path / "cache"))
     forget()
     yield forget
     for run in (run for started in runs for run in started.values()):
@@ -130,9 +130,9 @@ def test_the_real_compiler_fills_the_cache(new_process):
 @pytest.mark.filterwarnings("error::UserWarning")
 def test_inference_never_waits_and_the_next_process_gains(compiler, new_process, monkeypatch):
     monkeypatch.chdir(compiler)
-    monkeypatch.setenv(cache.VARIABLE, "relative")
+    monkeypatch.setenv(env.CACHE_DIR, "relative")
     monkeypatch.setattr(sys, "path", [compiler, *sys.path])  # scripts put a Path there
-    assert "not compiled yet" in report._back_ends(("gated_delta_mixer",), CARD, torch.bfloat16, 128, 128)[-1]
+    assert "not compiled yet" in report._backends(("gated_delta_mixer",), CARD, torch.bfloat16, 128, 128)[-1]
     assert choose(False) == "triton"
     (compiler / "go").touch()
     build._started[torch.bfloat16].wait()
@@ -212,7 +212,7 @@ def test_a_damaged_or_unwritable_cache_costs_only_time(compiler, new_process, mo
     path.write_bytes(path.read_bytes()[:-1])
     new_process()
     assert (build.images(torch.bfloat16), attempts(compiler)) == (images, 2)
-    monkeypatch.setenv(cache.VARIABLE, str(compiler / "go" / "cache"))
+    monkeypatch.setenv(env.CACHE_DIR, str(compiler / "go" / "cache"))
     new_process()
     with pytest.warns(UserWarning, match="cannot write to"):
         assert build.images(torch.bfloat16) == images

@@ -6,8 +6,7 @@ from unittest import mock
 import pytest
 import torch
 
-from qwen_gdn import kernels
-from qwen_gdn.kernels import dispatch
+from qwen_gdn import env, kernels
 from qwen_gdn.kernels.sm70 import runtime as sm70_runtime
 from qwen_gdn.kernels.triton import runtime as triton_runtime
 from tests.kernels.calls import CALLS, Call, launches_of
@@ -64,7 +63,7 @@ def test_no_length_or_pack_needs_another_triton_variant(triton_backend, monkeypa
         launches = launches_of(call, call.inputs(batch))
         return {(kernel, repr(binder_of(kernel)(*args, **constants)[1:])) for kernel, args, constants in launches}
 
-    monkeypatch.setenv(dispatch.ENVIRONMENT, triton_backend)
+    monkeypatch.setenv(env.BACKEND, triton_backend)
     first = variants(dense(1, 1024))
     assert first
     for batch in LATER:

@@ -20,7 +20,7 @@ from tests.kernels import compile_targets, old_cards
 
 for capability in (75, 80):
     with old_cards.reported(capability):
-        print(*report._back_ends(("gated_delta_mixer",), torch.device("cuda", 0), torch.float16, 128, 128))
+        print(*report._backends(("gated_delta_mixer",), torch.device("cuda", 0), torch.float16, 128, 128))
 print("sm70 built", len(build.build("peaks.cu", torch.float16, "sm_75")))
 compile_targets.compile_for(
     80,
@@ -39,7 +39,7 @@ assert_matches_oracle(MIXER, None, MIXER.inputs(FP16, dense(1, 70)))
 print(qwen_gdn.describe())
 """
 
-pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="the GPU back ends' packages are for Linux")
+pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="the GPU backends' packages are for Linux")
 
 
 @pytest.fixture
@@ -66,12 +66,12 @@ def run_without_a_toolkit(tmp_path):
 
 
 @pytest.mark.skipif(torch.cuda.is_available(), reason="the next test does it on the card")
-def test_the_gpu_back_ends_are_chosen_and_compile(run_without_a_toolkit):
+def test_the_gpu_backends_are_chosen_and_compile(run_without_a_toolkit):
     printed = run_without_a_toolkit(FOR_ABSENT_CARDS)
     assert re.findall(r"gated_delta_mixer +(\w+)", printed) == ["sm70", "triton"]
     assert re.findall(r"(\w+) built \d{4}", printed) == ["sm70", "triton"]
 
 
 @pytest.mark.gpu
-def test_a_gpu_back_end_runs_and_describe_names_it(run_without_a_toolkit):
+def test_a_gpu_backend_runs_and_describe_names_it(run_without_a_toolkit):
     assert re.search(r"gated_delta_mixer +(tilelang|triton|sm70)\n", run_without_a_toolkit(ON_THE_CARD))

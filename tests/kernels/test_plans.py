@@ -1,4 +1,4 @@
-"""A call that follows a plan gives the bits of one that runs the back end's Python."""
+"""A call that follows a plan gives the bits of one that runs the backend's Python."""
 
 import ctypes
 import gc

@@ -1,4 +1,4 @@
-"""What the reference offers beyond the other back ends."""
+"""What the reference offers beyond the other backends."""
 
 import pytest
 import torch

@@ -1,4 +1,4 @@
-"""The SM70 back end: its tensor-core path on both architectures, and as much of the shared suite as CI can afford.
+"""The SM70 backend: its tensor-core path on both architectures, and as much of the shared suite as CI can afford.
 
 With `--full`, and on a GPU, the `backend` fixture runs the rest.
 """
@@ -8,9 +8,10 @@ import functools
 import pytest
 import torch
 
+from qwen_gdn import env
 from qwen_gdn.kernels import sm70
 from qwen_gdn.kernels.ops import checks
-from qwen_gdn.kernels.sm70 import build, norms, recurrent
+from qwen_gdn.kernels.sm70 import build, norms
 from tests.kernels import (
     emulation,
     test_bounds,
@@ -166,7 +167,7 @@ def test_more_tokens_and_nodes_than_are_staged_at_once(sm70_backend):
 def test_column_groups_change_no_result(sm70_backend, monkeypatch):
     inputs, results = RECURRENT.inputs(FP16, pack(18, 1)) | {"use_qk_l2norm_in_kernel": True}, []
     for groups in (1, 2, 4, 8):
-        monkeypatch.setenv(recurrent.GROUPS_VARIABLE, str(groups))
+        monkeypatch.setenv(env.SM70_COLUMN_GROUPS, str(groups))
         assert sm70.resolve_column_groups_per_block_sm70(19, 1, 2) == groups
         results.append(run(RECURRENT, sm70_backend, inputs))
         assert_same(results[-1], results[0])

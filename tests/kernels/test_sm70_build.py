@@ -7,8 +7,9 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 import torch
 
+from qwen_gdn import env
 from qwen_gdn.kernels.launch import Card
-from qwen_gdn.kernels.native import cache, driver, nvrtc
+from qwen_gdn.kernels.native import driver, nvrtc
 from qwen_gdn.kernels.sm70 import build, runtime
 from tests.kernels.emulation import WITH_PRODUCTS
 
@@ -34,7 +35,7 @@ def compiled(monkeypatch, tmp_path):
         names.append(name)
         return nvrtc.Compiled(name.encode() * 50000, "")
 
-    monkeypatch.setenv(cache.VARIABLE, str(tmp_path / "cache"))
+    monkeypatch.setenv(env.CACHE_DIR, str(tmp_path / "cache"))
     monkeypatch.setattr(nvrtc, "compile_source", compile_source)
     return names
 
@@ -139,13 +140,13 @@ def test_an_image_that_the_driver_refuses_is_built_again(compiled, monkeypatch):
     monkeypatch.setattr(driver, "load", load)
     monkeypatch.setattr(runtime, "card", lambda device: Card(75, 65536, 40))
     monkeypatch.setattr(runtime, "_images", lambda names, dtype, target: dict.fromkeys(names, b"too new"))
-    monkeypatch.delenv(build.TARGET_VARIABLE, raising=False)
+    monkeypatch.delenv(env.SM70_TARGET, raising=False)
     functions, _ = runtime._loaded.__wrapped__("peaks.cu", torch.float16, 0)
     assert functions == {"find_peaks": build.cached("peaks.cu", torch.float16, "sm_75")}
 
 
 @pytest.mark.parametrize("target", ["compute_80", "compute_61", "sm_70", "volta"])
 def test_a_target_that_the_card_cannot_run(monkeypatch, target):
-    monkeypatch.setenv(build.TARGET_VARIABLE, target)
+    monkeypatch.setenv(env.SM70_TARGET, target)
     with pytest.raises(ValueError, match=f"QWEN_GDN_SM70_TARGET is '{target}'.*compute_75"):
         build.target_for(75)

@@ -1,8 +1,9 @@
-"""The direct entry points of the SM70 back end."""
+"""The direct entry points of the SM70 backend."""
 
 import pytest
 import torch
 
+from qwen_gdn import env
 from qwen_gdn.kernels import gdn_decode_pool, gdn_decode_tree, sm70
 from qwen_gdn.kernels.sm70 import recurrent
 from tests.kernels.calls import CALLS
@@ -134,6 +135,6 @@ def test_column_groups_are_those_of_the_launch(sm70_backend, monkeypatch):
     assert threads == [32 * sm70.resolve_column_groups_per_block_sm70(3, 1, 2)]
     with pytest.raises(ValueError, match="multiple of the 3"):
         sm70.resolve_column_groups_per_block_sm70(1, 3, 4)
-    monkeypatch.setenv(recurrent.GROUPS_VARIABLE, "3")
+    monkeypatch.setenv(env.SM70_COLUMN_GROUPS, "3")
     with pytest.raises(ValueError, match="COLUMN_GROUPS is '3'"):
         sm70.resolve_column_groups_per_block_sm70(3, 1, 2)

@@ -1,4 +1,4 @@
-"""What only a GPU can show of the SM70 back end. Set QWEN_GDN_SM70_TARGET to run an older card's code."""
+"""What only a GPU can show of the SM70 backend. Set QWEN_GDN_SM70_TARGET to run an older card's code."""
 
 import gc
 import threading
@@ -7,7 +7,8 @@ import pytest
 import torch
 from filelock import FileLock
 
-from qwen_gdn.kernels import dispatch, gdn_decode_pool
+from qwen_gdn import env
+from qwen_gdn.kernels import gdn_decode_pool
 from tests.kernels import oracle, test_sm70_direct, test_streams
 from tests.kernels.calls import CALLS, ON_SM70
 from tests.kernels.cases import BASIC, FP16, Shape, as_slices, dense, pack, pool_inputs
@@ -32,7 +33,7 @@ LIMIT = 2**31
 
 @pytest.fixture(autouse=True)
 def preferred(no_preference, sm70_backend, monkeypatch):
-    monkeypatch.setenv(dispatch.ENVIRONMENT, sm70_backend)
+    monkeypatch.setenv(env.BACKEND, sm70_backend)
 
 
 @pytest.fixture

@@ -3,7 +3,7 @@
 import pytest
 import torch
 
-from qwen_gdn.kernels import dispatch
+from qwen_gdn import env
 from tests.modeling import tiny
 from tests.modeling.watch import Watch
 
@@ -12,7 +12,7 @@ from tests.modeling.watch import Watch
 def test_a_mixtures_step_on_hopper(monkeypatch):
     if torch.cuda.get_device_capability() != (9, 0):
         pytest.skip("needs Hopper")
-    monkeypatch.delenv(dispatch.ENVIRONMENT, raising=False)
+    monkeypatch.delenv(env.BACKEND, raising=False)
     model = tiny.make_ours("moe_text", linear_key_head_dim=128, linear_value_head_dim=128).bfloat16().train()
     ids = tiny.tokens(2, 1024)
     with Watch() as watch:

@@ -4,7 +4,7 @@ import pytest
 import torch
 from torch.nn.utils import parameters_to_vector
 
-from qwen_gdn.kernels import dispatch
+from qwen_gdn import env
 from tests.kernels import emulation
 from tests.modeling import tiny
 from tests.modeling.tiny import DEVICE
@@ -22,7 +22,7 @@ STEPS = 3
 def backend(request, monkeypatch):
     if request.param == "triton":
         pytest.importorskip("triton")
-    monkeypatch.setenv(dispatch.ENVIRONMENT, request.param.replace("sm75", "sm70"))
+    monkeypatch.setenv(env.BACKEND, request.param.replace("sm75", "sm70"))
     if request.param.startswith("sm"):
         with emulation.where_needed(int(request.param[2:])):
             yield

@@ -155,7 +155,7 @@ def compiling(monkeypatch):
     pytest.importorskip("triton")
     monkeypatch.setenv("QWEN_GDN_BACKEND", "triton")
     if DEVICE == "cpu":
-        monkeypatch.setattr("qwen_gdn.modeling.attention._may_use_cudnn", lambda _: True)
+        monkeypatch.setattr("qwen_gdn.layers.attention._may_use_cudnn", lambda _: True)
     torch.compiler.reset()
 
 

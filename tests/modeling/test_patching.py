@@ -11,7 +11,7 @@ import transformers
 from accelerate import cpu_offload
 
 import qwen_gdn
-from qwen_gdn.modeling.graphed import engine, loop
+from qwen_gdn.generation import loop, runner
 from tests.finetuning.conftest import fresh_accelerate, models  # noqa: F401
 from tests.finetuning.helpers import STEP, pairs
 from tests.modeling import tiny
@@ -65,12 +65,12 @@ def paths_taken(model):
         "mixer": (qwen_gdn.kernels, "gated_delta_mixer"),
         "norm": (qwen_gdn.kernels, "norm"),
         "fused loss": (qwen_gdn.kernels, "fused_linear_cross_entropy"),
-        "graphed step": (engine.Slot, "step"),
+        "graphed step": (runner.DecodeBucket, "step"),
         "graphed loop": (loop.Loop, "run"),
     }
     ids = torch.arange(1, 7, device=DEVICE)[None]
     with contextlib.ExitStack() as stack:
-        stack.enter_context(mock.patch.object(engine, "DEVICES", ("cuda", "cpu")))
+        stack.enter_context(mock.patch.object(runner, "DEVICES", ("cuda", "cpu")))
         spies = {
             name: stack.enter_context(mock.patch.object(*place, autospec=True, side_effect=getattr(*place)))
             for name, place in watched.items()
@@ -85,7 +85,7 @@ def paths_taken(model):
 
 @pytest.mark.parametrize("kind", ["text", "multimodal", "moe_text"])
 def test_a_patched_model_takes_the_paths_of_a_loaded_one(kind, checkpoints):
-    want = paths_taken(tiny.front_class(kind).from_pretrained(checkpoints(kind)))
+    want = paths_taken(tiny.our_class(kind).from_pretrained(checkpoints(kind)))
     assert paths_taken(qwen_gdn.patch(tiny.auto_class(kind).from_pretrained(checkpoints(kind)))) == want
     assert want["mixer"] and want["fused loss"] == 1
     assert "moe" in kind or want["graphed loop"] == 1
@@ -142,7 +142,7 @@ def test_a_refused_patch_changes_nothing():
     assert not any(type(module).__module__.startswith("qwen_gdn") for module in model.modules())
 
 
-def test_describe_names_versions_back_ends_and_reasons(monkeypatch):
+def test_describe_names_versions_backends_and_reasons(monkeypatch):
     monkeypatch.setenv("QWEN_GDN_BACKEND", "reference")
     report = " ".join(qwen_gdn.describe().split())
     assert f"transformers {transformers.__version__}" in report and f"On {DEVICE}" in report

@@ -106,7 +106,7 @@ def test_lora_targets_are_the_projections_of_the_language_model(kind):
 
 def test_lora_targets_warns_of_a_peft_that_mistakes_them(monkeypatch):
     pytest.importorskip("peft")
-    monkeypatch.setattr("qwen_gdn.modeling.adapters.version", lambda name: "0.21.3")
+    monkeypatch.setattr("qwen_gdn.modeling.lora.version", lambda name: "0.21.3")
     with pytest.warns(UserWarning, match="PEFT before 0.22"):
         qwen_gdn.lora_targets(tiny.make_ours("next"))
 

@@ -17,7 +17,7 @@ KINDS = ("text", "multimodal", "moe_text", "moe_multimodal", "next")
 VOCABULARY = 128
 IMAGE, VISION_START, VISION_END = 124, 126, 127
 TOLERANCE = 2e-4  # relative L2 in fp32: the mixer's limit
-# These two back ends take no other size, so a run that prefers one would not reach its kernels.
+# These two backends take no other size, so a run that prefers one would not reach its kernels.
 HEAD_SIZE = 128 if os.environ.get("QWEN_GDN_BACKEND") in ("tilelang", "sm70") else 64
 
 _TEXT = {
@@ -78,7 +78,7 @@ def auto_class(kind):
     return transformers.AutoModelForImageTextToText if "multimodal" in kind else transformers.AutoModelForCausalLM
 
 
-def front_class(kind):
+def our_class(kind):
     return qwen_gdn.QwenGDNForConditionalGeneration if "multimodal" in kind else qwen_gdn.QwenGDNForCausalLM
 
 
@@ -104,7 +104,7 @@ def build(config, auto):
 def make_pair(kind="text", tied=False, **changes):
     """Our model and the stock one, with the same weights."""
     stock = make_stock(kind, tied, **changes)
-    ours = front_class(kind).from_config(make_config(kind, tied, **changes))
+    ours = our_class(kind).from_config(make_config(kind, tied, **changes))
     ours.load_state_dict(stock.state_dict())
     return ours.to(DEVICE).eval(), stock
 

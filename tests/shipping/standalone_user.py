@@ -33,7 +33,7 @@ def greedy(model):
     return model.generate(ids, max_new_tokens=4, do_sample=False, pad_token_id=0).tolist()
 
 
-def check_back_ends():
+def check_backends():
     from qwen_gdn import kernels
     from qwen_gdn.kernels.sm70 import build
 
@@ -52,7 +52,7 @@ def check_back_ends():
     want = rule("reference")
     for backend in ("triton", "sm70"):
         if kernels.dispatch.decline(
-            backend, kernels.spec.Request("chunk_gated_delta_rule", q.device, q.dtype, 128, 128)
+            backend, kernels.spec.OpSignature("chunk_gated_delta_rule", q.device, q.dtype, 128, 128)
         ):
             continue
         assert (rule(backend) - want).norm() < 1e-4 * want.norm()
@@ -75,7 +75,7 @@ def main(first, second, other_version, out):
 
     model, (warned,) = load(AutoModelForCausalLM, other_version)
     assert "another version of qwen_gdn" in warned and greedy(model) == want
-    check_back_ends()
+    check_backends()
     print("Imported", home)
 
 

@@ -10,7 +10,7 @@ import torch
 from tests.modeling import tiny
 from tests.shipping.environment import ROOT, Environment, files_of_package
 
-# The environment already has the dependencies and the build back end, so nothing is downloaded.
+# The environment already has the dependencies and the build backend, so nothing is downloaded.
 OFFLINE = ("--no-deps", "--no-index", "--no-build-isolation", "--no-cache-dir")
 JOB = """
 import sys, torch, qwen_gdn

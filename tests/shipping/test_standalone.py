@@ -10,9 +10,9 @@ import pytest
 import torch
 
 import qwen_gdn
+from qwen_gdn.checkpoint import bootstrap, standalone
+from qwen_gdn.checkpoint.files import STUB_FILE
 from qwen_gdn.cli import main
-from qwen_gdn.modeling import standalone, unpacking
-from qwen_gdn.modeling.folder import STUB_FILE
 from tests.modeling.hub import put_in_hub_cache
 from tests.modeling.tiny import assert_same_tensors, stored_tensors
 from tests.shipping.environment import ROOT, Environment, files_of_package
@@ -66,13 +66,13 @@ def test_any_text_survives_and_a_damaged_copy_is_mended(not_installed, tmp_path)
 def test_a_cache_that_cannot_be_written_is_named(not_installed, tmp_path):
     (tmp_path / "file").touch()
     with pytest.raises(OSError, match=r"Cannot unpack .* set HF_MODULES_CACHE"):
-        unpacking.provide({"__init__.py": ""}, tmp_path / "file")
+        bootstrap.provide({"__init__.py": ""}, tmp_path / "file")
 
 
 def test_libraries_older_than_an_install_allows_are_named(not_installed, tmp_path, monkeypatch):
-    for name, (major, minor) in unpacking.OLDEST.items():
+    for name, (major, minor) in bootstrap.OLDEST.items():
         assert f'"{name}>={major}.{minor}"' in (ROOT / "pyproject.toml").read_text()
     monkeypatch.setattr(torch, "__version__", "2.9.1+cu128")
     with pytest.raises(ImportError, match=r"needs torch 2\.11 or later, and found 2\.9\.1"):
-        unpacking.provide({"__init__.py": ""}, tmp_path)
+        bootstrap.provide({"__init__.py": ""}, tmp_path)
     assert not list(tmp_path.iterdir())

@@ -1,1 +1,1 @@
-"""Backward functions and custom-op registration for the kernel back ends."""
+"""Backward functions and custom-op registration for the kernel backends."""

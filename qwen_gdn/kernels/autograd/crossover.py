@@ -4,12 +4,12 @@ A few heads of a short sequence fill the card only if the sequence is cut, and T
 limits are where the two measure alike on an H100. Under torch.compile nothing depends on a length.
 """
 
-import os
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from qwen_gdn import env
 from qwen_gdn.kernels import dispatch
 
 _MOST_TOKENS = {False: 3072, True: 1024}  # in inference, and in training
@@ -26,20 +26,20 @@ def _compile(op: str, backend: str, args: tuple[Any, ...], training: bool) -> No
     """Runs the first token alone, which takes the same kernels as any length."""
     by_token, by_sequence = _ARGUMENTS[op]
     small = [arg[:1, :1] if i < by_token else None if i in by_sequence else arg for i, arg in enumerate(args)]
-    back_end = dispatch.load(backend)
+    backend_module = dispatch.load(backend)
     with torch.no_grad():
-        results = getattr(back_end, "mixer_infer" if op == "mixer" and not training else f"{op}_forward")(*small)
+        results = getattr(backend_module, "mixer_infer" if op == "mixer" and not training else f"{op}_forward")(*small)
         if training:
             states = len(by_sequence) - 1
-            getattr(back_end, f"{op}_backward")(results[0], *[None] * states, results[1 + states :], *small)
+            getattr(backend_module, f"{op}_backward")(results[0], *[None] * states, results[1 + states :], *small)
 
 
 def faster(op: str, args: tuple[Any, ...], gates: Tensor, sequences: int, training: bool) -> str:
-    """The back end for a call that would take TileLang by default. `op` is "rule" or "mixer"; `gates` are [B, T, Hv].
+    """The backend for a call that would take TileLang by default. `op` is "rule" or "mixer"; `gates` are [B, T, Hv].
 
-    The first call compiles the other back end too, so that no later length has to.
+    The first call compiles the other backend too, so that no later length has to.
     """
-    if torch.compiler.is_compiling() or gates.shape[2] > _MOST_HEADS or os.environ.get(dispatch.ENVIRONMENT):
+    if torch.compiler.is_compiling() or gates.shape[2] > _MOST_HEADS or env.read(env.BACKEND):
         return "tilelang"
     tokens = gates.shape[0] * gates.shape[1]
     short = _SHORTEST_MEAN * sequences <= tokens <= _MOST_TOKENS[training]

@@ -1,4 +1,4 @@
-"""The small steps of a decoder layer, differentiable on every back end."""
+"""The small steps of a decoder layer, differentiable on every backend."""
 
 from typing import Any
 

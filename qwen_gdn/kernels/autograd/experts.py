@@ -1,4 +1,4 @@
-"""The steps around a mixture's grouped products, differentiable on every back end."""
+"""The steps around a mixture's grouped products, differentiable on every backend."""
 
 from typing import Any
 

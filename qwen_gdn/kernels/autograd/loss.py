@@ -1,4 +1,4 @@
-"""The head's three products over blocks of tokens, around a back end's `softmax_loss`.
+"""The head's three products over blocks of tokens, around a backend's `softmax_loss`.
 
     logits = hidden weight^T      dlogits = share (softmax(logits) - onehot(label))
     dhidden = dlogits weight      dweight = dlogits^T hidden

@@ -1,4 +1,4 @@
-"""The mixer, differentiable on every back end."""
+"""The mixer, differentiable on every backend."""
 
 from typing import Any
 

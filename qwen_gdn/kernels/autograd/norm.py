@@ -1,4 +1,4 @@
-"""The norms, differentiable on every back end."""
+"""The norms, differentiable on every backend."""
 
 from typing import Any
 
@@ -34,7 +34,7 @@ class _Norm(torch.autograd.Function):
         return None, *present, None, None, None
 
 
-def normalise(backend: str, *args: Any) -> Tensor:
+def normalize(backend: str, *args: Any) -> Tensor:
     """Takes the arguments of `norm_forward` in `spec`."""
     if backend == "reference":
         return dispatch.load(backend).norm(*args)

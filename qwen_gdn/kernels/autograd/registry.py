@@ -1,4 +1,4 @@
-"""Registers the functions of the back-end contract as `torch.ops.qwen_gdn.*`, which torch.compile leaves whole."""
+"""Registers the functions of the backend contract as `torch.ops.qwen_gdn.*`, which torch.compile leaves whole."""
 
 from collections.abc import Callable
 from typing import Any
@@ -26,7 +26,7 @@ def _watched(args: tuple[Any, ...]) -> bool:
 
 
 def register(name: str, arguments: str, returns: str = "Tensor[]") -> Callable[..., Any]:
-    """Defines the op `name(backend, *arguments)`, which calls the function of that name in the back end.
+    """Defines the op `name(backend, *arguments)`, which calls the function of that name in the backend.
 
     Its shape function is that same function under `tracing()`, where it allocates but launches nothing. A call
     that nothing watches skips torch's dispatcher, which takes longer than a short kernel.

@@ -1,4 +1,4 @@
-"""The chunked gated delta rule, differentiable on every back end."""
+"""The chunked gated delta rule, differentiable on every backend."""
 
 from typing import Any
 

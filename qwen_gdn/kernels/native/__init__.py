@@ -1,1 +1,1 @@
-"""What the back ends that write CUDA C++ share: the compiler, the disk cache and the driver."""
+"""What the backends that write CUDA C++ share: the compiler, the disk cache and the driver."""

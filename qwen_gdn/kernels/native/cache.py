@@ -11,7 +11,7 @@ import uuid
 import warnings
 from pathlib import Path
 
-VARIABLE = "QWEN_GDN_CACHE_DIR"
+from qwen_gdn import env
 
 _DIGEST_BYTES = 32
 
@@ -20,7 +20,7 @@ def path_of(name: str, ingredients: object) -> Path:
     """The place of a file that is made from `ingredients`."""
     home = Path(os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache"))
     key = hashlib.sha256(repr(ingredients).encode()).hexdigest()[:24]
-    return Path(os.environ.get(VARIABLE) or home / "qwen_gdn") / f"{name}-{key}.bin"
+    return Path(env.read(env.CACHE_DIR) or home / "qwen_gdn") / f"{name}-{key}.bin"
 
 
 def read(path: Path) -> bytes | None:
@@ -43,7 +43,7 @@ def write(path: Path, content: bytes) -> None:
     except OSError as error:
         warnings.warn(
             f"qwen_gdn cannot write to {path.parent} ({error.strerror}), so each process compiles its kernels anew. "
-            f"Set {VARIABLE} to a writable folder.",
+            f"Set {env.CACHE_DIR} to a writable folder.",
             stacklevel=1,
         )
     finally:

@@ -1,1 +1,1 @@
-"""The public ops: each checks its arguments, chooses a back end and calls the autograd layer."""
+"""The public ops: each checks its arguments, chooses a backend and calls the autograd layer."""

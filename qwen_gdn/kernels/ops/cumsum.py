@@ -22,7 +22,7 @@ def chunk_local_cumsum(
         chunk_size: any positive int.
         cu_seqlens: [N + 1], int32 or int64: the boundaries of the sequences packed in one row (B = 1), from 0 to T.
         reverse: sum from each token to the end of its chunk instead.
-        backend: the name of a back end, which then runs or raises; None chooses one.
+        backend: the name of a backend, which then runs or raises; None chooses one.
 
     Returns:
         The sums, accumulated in fp32 (fp64 for fp64), with the shape and dtype of g. Differentiable.

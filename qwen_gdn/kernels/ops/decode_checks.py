@@ -16,7 +16,7 @@ def checked_heads(
     device, dtype = mixed_qkv.device, mixed_qkv.dtype
     T, width = mixed_qkv.shape
     slots, Hv, V, K = state.shape
-    K, V = operator.index(K), operator.index(V)  # constants under torch.compile, as the back end depends on them
+    K, V = operator.index(K), operator.index(V)  # constants under torch.compile, as the backend depends on them
     check("state", state, "[slots, Hv, V, K]", (slots, Hv, V, K), device)
     if Hv == 0 or K == 0 or V == 0:
         raise ValueError(f"state has shape {list(state.shape)}, but Hv, V and K must be positive.")

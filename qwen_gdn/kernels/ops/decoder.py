@@ -1,6 +1,6 @@
 """The small steps of a decoder layer. They serve `qwen_gdn.modeling` alone, so their arguments are not checked.
 
-Each takes the back end of `norm`. Their norms are RMS norms that scale by 1 + weight.
+Each takes the backend of `norm`. Their norms are RMS norms that scale by 1 + weight.
 """
 
 import torch

@@ -1,7 +1,7 @@
 """The steps around a mixture's grouped products. They serve `qwen_gdn.modeling` alone, so nothing is checked.
 
 A route is one token's visit to one expert. The products want a row for each route, sorted by expert. Each step takes
-the back end of `norm`.
+the backend of `norm`.
 """
 
 from typing import NamedTuple

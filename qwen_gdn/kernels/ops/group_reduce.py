@@ -13,7 +13,7 @@ def group_reduce_vector(buffer: Tensor, Hg: int, *, backend: str | None = None) 
     Args:
         buffer: [B, T, H, D].
         Hg: the number of groups, which must divide H.
-        backend: the name of a back end, which then runs or raises; None chooses one.
+        backend: the name of a backend, which then runs or raises; None chooses one.
 
     Returns:
         [B, T, Hg, D], summed in fp32 (fp64 for fp64) and rounded once to the dtype of `buffer`. Differentiable.

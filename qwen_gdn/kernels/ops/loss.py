@@ -34,7 +34,7 @@ def fused_linear_cross_entropy(
         labels: [...], int32 or int64: the class that each row of `hidden` should predict. Nothing is shifted.
         ignore_index: the label of rows that do not count.
         reduction: "mean" over the rows that count (NaN, with zero gradients, if there is none), "sum" or "none".
-        backend: the name of a back end, which then runs or raises; None chooses one.
+        backend: the name of a backend, which then runs or raises; None chooses one.
         labels_cpu: a copy of `labels` on the host, which spares the forward its wait for the device.
 
     Returns:

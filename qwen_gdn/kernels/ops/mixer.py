@@ -51,11 +51,11 @@ def gated_delta_mixer(
         beta_scale: above 0 and at most 2.
         key_dim: K; V if None.
         cu_seqlens: [N + 1], int32 or int64: the boundaries of the sequences packed in one row (B = 1), from 0 to T.
-            Sequences may be empty. Values on the host are checked; a kernel back end never reads back those on a GPU.
+            Sequences may be empty. Values on the host are checked; a kernel backend never reads back those on a GPU.
         conv_state: [N, channels, 4], each sequence's last four rows of x, newest last; zeros if None.
         initial_state: [N, Hv, K, V]; zeros if None.
         output_final_state: whether to return both states after each sequence.
-        backend: the name of a back end, which then runs or raises; None chooses one.
+        backend: the name of a backend, which then runs or raises; None chooses one.
 
     Returns:
         y, like z; the convolution state in the dtype of x, or None; the state in fp32 (fp64 for fp64 x), or None.
@@ -70,7 +70,7 @@ def gated_delta_mixer(
         raise ValueError(f"z has {Hv} heads of size {V}, but both must be positive.")
     if key_dim is not None:
         check_count("key_dim", key_dim)
-    # Constants under torch.compile, as the back end depends on them.
+    # Constants under torch.compile, as the backend depends on them.
     K, V = operator.index(V if key_dim is None else key_dim), operator.index(V)
     Hk = (channels - Hv * V) // (2 * K)
     if Hk < 1 or channels != 2 * Hk * K + Hv * V:

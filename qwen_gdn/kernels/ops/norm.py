@@ -4,7 +4,7 @@ import torch
 from torch import Tensor
 
 from qwen_gdn.kernels import dispatch
-from qwen_gdn.kernels.autograd.norm import normalise
+from qwen_gdn.kernels.autograd.norm import normalize
 from qwen_gdn.kernels.ops.checks import check, check_eps, check_lead
 
 _ADDENDS = "[1], [D], [B, D], [B, S, D] or [B, F, 1, D] with F dividing S; any size but F may also be 1"
@@ -20,7 +20,7 @@ def norm(
     zero_centered: bool = False,
     backend: str | None = None,
 ) -> Tensor:
-    """Normalises the last axis, with gradients for x, the weight and the bias.
+    """Normalizes the last axis, with gradients for x, the weight and the bias.
 
         "rms":    x rsqrt(mean(x^2) + eps) weight
         "layer":  (x - mean(x)) rsqrt(var(x) + eps) weight + bias
@@ -31,7 +31,7 @@ def norm(
         norm_type: "rms" or "layer".
         eps: added under the square root.
         zero_centered: multiply by 1 + weight, as the norms of Qwen3.5 do.
-        backend: the name of a back end, which then runs or raises; None chooses one.
+        backend: the name of a backend, which then runs or raises; None chooses one.
 
     Returns:
         The result, computed in fp32 (fp64 for fp64) and rounded once, with the shape and dtype of x.
@@ -112,4 +112,4 @@ def _run(
         raise ValueError(f"{given} is given without {missing}, but norm_type='layer' takes both or neither.")
     check_eps(eps)
     backend = dispatch.choose(backend, "norm", device, x.dtype)
-    return normalise(backend, x, y, weight, bias if layer else None, layer, float(eps), bool(zero_centered))
+    return normalize(backend, x, y, weight, bias if layer else None, layer, float(eps), bool(zero_centered))

@@ -46,10 +46,10 @@ def chunk_gated_delta_rule(
         output_final_state: whether to return the state after each sequence.
         use_qk_l2norm_in_kernel: first multiply q and k by rsqrt(sum(x^2) + 1e-6).
         cu_seqlens: [N + 1], int32 or int64: the boundaries of the sequences packed in one row (B = 1), from 0 to T.
-            Sequences may be empty. Values on the host are checked; a kernel back end never reads back those on a GPU.
+            Sequences may be empty. Values on the host are checked; a kernel backend never reads back those on a GPU.
         cu_seqlens_cpu: a host copy of `cu_seqlens`, to have it checked.
         state_v_first: both states are [N, Hv, V, K].
-        backend: the name of a back end, which then runs or raises; None chooses one.
+        backend: the name of a backend, which then runs or raises; None chooses one.
         **keywords: those of flash-linear-attention and FlashQLA. `use_gate_in_kernel` (with `A_log` and `dt_bias`),
             `use_beta_sigmoid_in_kernel`, `allow_neg_eigval` and `transpose_state_layout` work. Hints about scheduling
             are accepted. Any other raises.
@@ -117,7 +117,7 @@ def _run(
     device, dtype = q.device, q.dtype
     B, T, Hk, K = q.shape
     Hv, V = v.shape[2:]
-    K, V = operator.index(K), operator.index(V)  # constants under torch.compile, as the back end depends on them
+    K, V = operator.index(K), operator.index(V)  # constants under torch.compile, as the backend depends on them
     check("k", k, "[B, T, Hk, K] like q", (B, T, Hk, K), device, (dtype,))
     check("v", v, "[B, T, Hv, V]", (B, T, Hv, V), device, (dtype,))
     if Hk == 0 or Hv == 0 or K == 0 or V == 0:

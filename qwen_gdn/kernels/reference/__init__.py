@@ -1,4 +1,4 @@
-"""The reference back end: plain PyTorch, for any device, float dtype and head size.
+"""The reference backend: plain PyTorch, for any device, float dtype and head size.
 
 Its arithmetic is fp64 for fp64 inputs and fp32 otherwise. It reads `cu_seqlens` on the host.
 """
@@ -9,7 +9,7 @@ from qwen_gdn.kernels.reference.layer import mixer
 from qwen_gdn.kernels.reference.loss import softmax_loss
 from qwen_gdn.kernels.reference.recurrent import decode_pool, decode_tree, recurrent_rule
 from qwen_gdn.kernels.reference.rowwise import chunk_cumsum, group_reduce, norm
-from qwen_gdn.kernels.spec import Request
+from qwen_gdn.kernels.spec import OpSignature
 
 __all__ = [
     "add_norm",
@@ -29,6 +29,6 @@ __all__ = [
 ]
 
 
-def decline(request: Request) -> str | None:
+def decline(request: OpSignature) -> str | None:
     """The reference serves every request."""
     return None

@@ -1,4 +1,4 @@
-"""The CUDA C back end, for V100 (SM70) and T4 (SM75). It also runs on every later NVIDIA card.
+"""The CUDA C backend, for V100 (SM70) and T4 (SM75). It also runs on every later NVIDIA card.
 
 Besides the contract in `spec`, it exports the direct entry points that V100 serving code calls. Importing it compiles
 nothing: NVRTC builds each file in `cuda/` on first use.

@@ -10,9 +10,9 @@ from typing import NamedTuple
 
 import torch
 
+from qwen_gdn import env
 from qwen_gdn.kernels.native import cache, nvrtc
 
-TARGET_VARIABLE = "QWEN_GDN_SM70_TARGET"
 FOLDER = Path(__file__).with_name("cuda")
 ELEMENTS = {torch.float16: "half", torch.bfloat16: "bfloat", torch.float32: "float"}
 
@@ -63,12 +63,12 @@ def sources(name: str) -> dict[str, str]:
 
 def target_for(capability: int) -> str:
     """The card's own architecture, unless the environment names an older one whose PTX the driver is to translate."""
-    target = os.environ.get(TARGET_VARIABLE)
+    target = env.read(env.SM70_TARGET)
     if not target:
         return f"sm_{capability}"
     if not (match := re.fullmatch(r"compute_(\d+)", target)) or not 70 <= int(match[1]) <= capability:
         raise ValueError(
-            f"{TARGET_VARIABLE} is {target!r}, but must be unset, or from compute_70 to this card's "
+            f"{env.SM70_TARGET} is {target!r}, but must be unset, or from compute_70 to this card's "
             f"compute_{capability}."
         )
     return target

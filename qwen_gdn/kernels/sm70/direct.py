@@ -20,7 +20,7 @@ class _Checker:
     def __init__(self, name: str, first: Tensor) -> None:
         self.device = first.device if isinstance(first, Tensor) else None
         if self.device is not None and (reason := support.unusable(self.device)):
-            raise ValueError(f"{name} is on {self.device}, where the sm70 back end cannot run: {reason}.")
+            raise ValueError(f"{name} is on {self.device}, where the sm70 backend cannot run: {reason}.")
 
     def __call__(
         self, name: str, tensor: Tensor, shape: tuple[int | str, ...],
@@ -170,7 +170,7 @@ def gdn_decode_mixed_qkv_global_state_sm70(
     scale: float | None = None,
     use_qk_l2norm_in_kernel: bool = True,
 ) -> Tensor:
-    """`gdn_decode_pool` on this back end; fills and returns `output`.
+    """`gdn_decode_pool` on this backend; fills and returns `output`.
 
     a, b and `output` have the dtype of `mixed_qkv`, `A_log` is fp32 and `state_indices` int32. The rows of `mixed_qkv`
     and the slots of `state` may be any distance apart.
@@ -197,7 +197,7 @@ def gdn_decode_mixed_qkv_ddtree_state_sm70(
     scale: float | None = None,
     use_qk_l2norm_in_kernel: bool = True,
 ) -> Tensor:
-    """`gdn_decode_tree` on this back end, with the dtypes of the function above and int32 trees."""
+    """`gdn_decode_tree` on this backend, with the dtypes of the function above and int32 trees."""
     check = _check_decode(mixed_qkv, a, b, A_log, dt_bias, state, output)
     N, W = check("state_indices", state_indices, ("N", "W"), _INT32)
     if W == 0:

@@ -1,9 +1,8 @@
 """Launches the token-by-token kernels: the recurrent rule, the mixer's one-token step, and the pool's two ops."""
 
-import os
-
 from torch import Tensor
 
+from qwen_gdn import env
 from qwen_gdn.kernels.sm70.operands import (
     Fields,
     Operands,
@@ -20,16 +19,15 @@ from qwen_gdn.kernels.sm70.runtime import launch
 from qwen_gdn.kernels.sm70.support import HEAD_SIZE
 from qwen_gdn.kernels.spec import absent
 
-GROUPS_VARIABLE = "QWEN_GDN_SM70_COLUMN_GROUPS"
 _GROUPS_PER_HEAD = HEAD_SIZE // 8
 _DEFAULT_GROUPS = 4  # the best or close to it on an H100, from one token to 8 x 4,096
 
 
 def column_groups() -> int:
     """The warps in a block, each of which takes eight value columns. The results do not depend on it."""
-    if chosen := os.environ.get(GROUPS_VARIABLE):
+    if chosen := env.read(env.SM70_COLUMN_GROUPS):
         if chosen not in ("1", "2", "4", "8"):
-            raise ValueError(f"{GROUPS_VARIABLE} is {chosen!r}, but must be unset, 1, 2, 4 or 8.")
+            raise ValueError(f"{env.SM70_COLUMN_GROUPS} is {chosen!r}, but must be unset, 1, 2, 4 or 8.")
         return int(chosen)
     return _DEFAULT_GROUPS
 

@@ -1,4 +1,4 @@
-"""The one way in which this back end launches a kernel."""
+"""The one way in which this backend launches a kernel."""
 
 import contextlib
 import contextvars

@@ -1,4 +1,4 @@
-"""Which devices and requests this back end serves."""
+"""Which devices and requests this backend serves."""
 
 import functools
 import re
@@ -6,7 +6,7 @@ import re
 import torch
 
 from qwen_gdn.kernels.launch import card
-from qwen_gdn.kernels.spec import KERNEL_DTYPES, Request
+from qwen_gdn.kernels.spec import KERNEL_DTYPES, OpSignature
 
 HEAD_SIZE = 128
 OPS = (
@@ -24,7 +24,7 @@ def _is_nvidia(device: torch.device) -> bool:
 
 @functools.cache
 def is_home(device: torch.device) -> bool:
-    """Whether `device` is a Volta or Turing card, where no other back end has kernels."""
+    """Whether `device` is a Volta or Turing card, where no other backend has kernels."""
     return _is_nvidia(device) and 70 <= card(device).capability < 80
 
 
@@ -42,7 +42,7 @@ def wrong_torch(device: torch.device) -> str | None:
 
 
 def unusable(device: torch.device) -> str | None:
-    """Why no kernel of this back end runs on `device`, or None."""
+    """Why no kernel of this backend runs on `device`, or None."""
     if not _is_nvidia(device):
         return "it needs an NVIDIA GPU"
     if (capability := card(device).capability) < 70:
@@ -50,8 +50,8 @@ def unusable(device: torch.device) -> str | None:
     return wrong_torch(device) if is_home(device) else None
 
 
-def decline(request: Request) -> str | None:
-    """Why this back end cannot serve `request`, or None if it can."""
+def decline(request: OpSignature) -> str | None:
+    """Why this backend cannot serve `request`, or None if it can."""
     if reason := unusable(request.device):
         return reason
     if request.op not in OPS:

@@ -1,4 +1,4 @@
-"""The TileLang back end, for Hopper. Its small stages are Triton kernels; importing this package imports neither."""
+"""The TileLang backend, for Hopper. Its small stages are Triton kernels; importing this package imports neither."""
 
 import importlib
 from typing import Any
@@ -7,7 +7,7 @@ import torch
 
 from qwen_gdn.kernels import triton
 from qwen_gdn.kernels.launch import card
-from qwen_gdn.kernels.spec import Request
+from qwen_gdn.kernels.spec import OpSignature
 from qwen_gdn.kernels.tilelang import build
 from qwen_gdn.kernels.tilelang.formats import HEAD_SIZE
 
@@ -31,8 +31,8 @@ def is_home(device: torch.device) -> bool:
     return device.type == "cuda" and not torch.version.hip and card(device).capability == 90
 
 
-def out_of_scope(request: Request) -> str | None:
-    """Why this back end is not meant for `request`, or None if it is."""
+def out_of_scope(request: OpSignature) -> str | None:
+    """Why this backend is not meant for `request`, or None if it is."""
     if request.op not in OPS:
         return f"it has only {', '.join(OPS)}"
     if not is_home(request.device):
@@ -44,8 +44,8 @@ def out_of_scope(request: Request) -> str | None:
     return None
 
 
-def decline(request: Request) -> str | None:
-    """Why this back end cannot serve `request`, or None if it can."""
+def decline(request: OpSignature) -> str | None:
+    """Why this backend cannot serve `request`, or None if it can."""
     return out_of_scope(request) or triton.decline(request) or build.obstacle(request.dtype)
 
 

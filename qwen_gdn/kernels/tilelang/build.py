@@ -18,6 +18,7 @@ from typing import IO, NamedTuple
 
 import torch
 
+from qwen_gdn import env
 from qwen_gdn.kernels.native import cache
 
 FOLDER = Path(__file__).with_name("programs")
@@ -86,7 +87,7 @@ class _Compile:
             str(Path(__file__).parents[3]),
             *(os.path.abspath(entry) for entry in sys.path if isinstance(entry, str)),
         ]
-        places = {"PYTHONPATH": os.pathsep.join(search), cache.VARIABLE: str(cache_path(dtype).parent.absolute())}
+        places = {"PYTHONPATH": os.pathsep.join(search), env.CACHE_DIR: str(cache_path(dtype).parent.absolute())}
         self.dtype, self.result, self.log = dtype, tempfile.TemporaryFile(), tempfile.TemporaryFile()  # noqa: SIM115
         self.process = subprocess.Popen(
             [sys.executable, "-m", _COMPILER, ELEMENTS[dtype]],

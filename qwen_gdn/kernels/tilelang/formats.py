@@ -21,7 +21,7 @@ K_SCALE = 3
 RECORD_ROWS = 4
 
 # The rows of `sums` [slots, Hv, PARTS, SUMS, CHUNK], and the strongest write whose dbeta is summed from its paths.
-# They are those of the Triton back end, whose `gate_grads` finishes the sums.
+# They are those of the Triton backend, whose `gate_grads` finishes the sums.
 SUM_FROM_HERE, SUM_BEFORE, SUM_DBETA = range(3)
 SUMS = PARTS = 3
 STRONG_WRITE = 0.5

@@ -1,4 +1,4 @@
-"""The mixer. The gated norm rides on the scan; the convolution and the norm's backward are the Triton back end's.
+"""The mixer. The gated norm rides on the scan; the convolution and the norm's backward are the Triton backend's.
 
 As there, the rule runs without its K^-0.5, and eps is multiplied by K.
 """

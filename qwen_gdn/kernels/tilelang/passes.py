@@ -2,13 +2,13 @@
 
 import functools
 import math
-import os
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
+from qwen_gdn import env
 from qwen_gdn.kernels.tilelang import formats
 from qwen_gdn.kernels.tilelang.chain import chain
 from qwen_gdn.kernels.tilelang.formats import CHUNK, HEAD_SIZE
@@ -18,7 +18,6 @@ from qwen_gdn.kernels.tilelang.sums import group_reduce_into
 from qwen_gdn.kernels.triton.operands import Operands
 from qwen_gdn.kernels.triton.runtime import is_tracing
 
-EXACT_VARIABLE = "QWEN_GDN_EXACT"
 _FADED = -16 * math.log2(math.e)  # what has decayed by exp(-16) is below fp32's rounding
 
 
@@ -48,10 +47,7 @@ def with_fade_limit(function: Callable[..., list[Tensor]]) -> Callable[..., list
 
     @functools.wraps(function)
     def call(*args: Any) -> list[Tensor]:
-        setting = os.environ.get(EXACT_VARIABLE) or "0"
-        if setting not in ("0", "1"):
-            raise ValueError(f"{EXACT_VARIABLE} is {setting!r}, but must be unset, 0 or 1.")
-        return function(*args, -math.inf if setting == "1" else _FADED)
+        return function(*args, -math.inf if env.flag(env.EXACT, False) else _FADED)
 
     return call
 

@@ -1,4 +1,4 @@
-"""The one way in which this back end launches a TileLang kernel.
+"""The one way in which this backend launches a TileLang kernel.
 
 A tensor map makes the copy engine stop at a sequence's end. It has an axis of 2^30 rows and an axis of offsets with the
 same spacing. `count` tokens from `first` on are the last `count` of those rows at the offset first + count, so the rest

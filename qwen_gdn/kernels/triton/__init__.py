@@ -1,4 +1,4 @@
-"""The Triton back end, for SM80 and later. Importing this package does not import Triton; its functions do."""
+"""The Triton backend, for SM80 and later. Importing this package does not import Triton; its functions do."""
 
 import importlib
 import importlib.util
@@ -11,7 +11,7 @@ from typing import Any
 import torch
 
 from qwen_gdn.kernels.launch import card
-from qwen_gdn.kernels.spec import KERNEL_DTYPES, Request
+from qwen_gdn.kernels.spec import KERNEL_DTYPES, OpSignature
 
 HEAD_SIZES = range(64, 257)
 
@@ -44,8 +44,8 @@ _MODULES = {
 }
 
 
-def decline(request: Request) -> str | None:
-    """Why this back end cannot serve `request`, or None if it can."""
+def decline(request: OpSignature) -> str | None:
+    """Why this backend cannot serve `request`, or None if it can."""
     interpreted = request.device.type == "cpu" and os.environ.get("TRITON_INTERPRET") == "1"
     if not interpreted:
         if request.device.type != "cuda" or torch.version.hip:

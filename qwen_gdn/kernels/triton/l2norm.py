@@ -3,7 +3,7 @@
     forward    n = r x          backward    dx = d - r^2 <x, d> x,  where d = r dn
 
 bf16 and fp32 need only the backward, as `prepare` folds r into its factors. In fp16 those products can leave the
-range, so there the rows are normalised first.
+range, so there the rows are normalized first.
 """
 
 import triton

@@ -42,7 +42,7 @@ def _gain(weight, offset, column, D: tl.constexpr):
 
 
 @triton.jit
-def _normalised(x, statistics, row, count, exists, eps, D: tl.constexpr, LAYER: tl.constexpr):
+def _normalized(x, statistics, row, count, exists, eps, D: tl.constexpr, LAYER: tl.constexpr):
     """(n, r) of a tile of x. n is 0 where the tile has no element."""
     if statistics is not None:
         x -= tl.load(statistics + row * 4, mask=row < count, other=0.0)
@@ -92,7 +92,7 @@ def _norm(
     row = ((tl.program_id(0) // BLOCKS).to(tl.int64) * ROWS + tl.arange(0, ROWS))[:, None]
     column = (tl.program_id(0) % BLOCKS * BD + tl.arange(0, BD))[None, :]
     exists = (row < count) & (column < D)
-    n, _ = _normalised(_tile(x, x_stride, row, column, exists), statistics, row, count, exists, eps, D, LAYER)
+    n, _ = _normalized(_tile(x, x_stride, row, column, exists), statistics, row, count, exists, eps, D, LAYER)
     result = n * _gain(weight, offset, column, D)
     if bias is not None:
         result += tl.load(bias + column, mask=column < D, other=0.0).to(tl.float32)
@@ -120,7 +120,7 @@ def _norm_backward(
         row = ((step * walkers + walker) * ROWS + tl.arange(0, ROWS))[:, None]
         exists = (row < count) & (column < D)
         tile, grad = _tile(x, x_stride, row, column, exists), _tile(dout, dout_stride, row, column, exists)
-        n, r = _normalised(tile, statistics, row, count, exists, eps, D, LAYER)
+        n, r = _normalized(tile, statistics, row, count, exists, eps, D, LAYER)
         dn = grad * gain
         if statistics is not None:
             dn -= tl.load(statistics + row * 4 + 2, mask=row < count, other=0.0)

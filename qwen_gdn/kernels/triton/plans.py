@@ -1,6 +1,6 @@
 """Repeats a function's allocations and launches without its Python, which outlasts the kernels on a short input.
 
-What a function of this back end does follows from its arguments' shapes, strides, dtypes and alignment. The second
+What a function of this backend does follows from its arguments' shapes, strides, dtypes and alignment. The second
 call with one such signature is watched. If it only allocates, takes views and launches, later calls follow its plan:
 allocate the results and one workspace, fill in the addresses, launch.
 """

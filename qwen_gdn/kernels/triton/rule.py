@@ -5,7 +5,7 @@ from torch import Tensor
 
 from qwen_gdn.kernels.triton.chunk_grads import chunk_grads
 from qwen_gdn.kernels.triton.gate_grads import gate_grads
-from qwen_gdn.kernels.triton.l2norm import l2norm as normalise
+from qwen_gdn.kernels.triton.l2norm import l2norm as normalize
 from qwen_gdn.kernels.triton.l2norm import l2norm_backward_
 from qwen_gdn.kernels.triton.operands import Operands, gates_of, operands_of
 from qwen_gdn.kernels.triton.plans import planned
@@ -19,7 +19,7 @@ def rule_operands(
 ) -> Operands:
     """The operands of the rule's arguments."""
     if l2norm and q.dtype == torch.float16:
-        q, k, l2norm = normalise(q), normalise(k), False
+        q, k, l2norm = normalize(q), normalize(k), False
     return operands_of(q, k, v, gates_of(g, beta), sequences_of(v, cu_seqlens), scale, l2norm)
 
 

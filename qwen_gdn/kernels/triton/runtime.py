@@ -1,4 +1,4 @@
-"""The one way in which this back end launches a kernel."""
+"""The one way in which this backend launches a kernel."""
 
 import contextlib
 import contextvars
@@ -83,8 +83,8 @@ def _through_triton(kernel: Any, programs: int, args: tuple[Any, ...], constants
     return kernel.run(*args, grid=(programs,), warmup=False, enable_fp_fusion=True, **constants)
 
 
-def _specialise(kernel: Any, index: int, args: tuple[Any, ...], constants: dict[str, Any]) -> tuple[tuple, list]:
-    """All that Triton specialises on, and `args` with addresses in place of tensors."""
+def _specialize(kernel: Any, index: int, args: tuple[Any, ...], constants: dict[str, Any]) -> tuple[tuple, list]:
+    """All that Triton specializes on, and `args` with addresses in place of tensors."""
     key, values = [id(kernel), index, *constants, *constants.values()], []
     for arg in args:
         kind = type(arg)
@@ -104,7 +104,7 @@ def _launch_compiled(kernel: Any, programs: int, index: int, args: tuple[Any, ..
 
     Those calls also skip Triton's launch hooks.
     """
-    key, values = _specialise(kernel, index, args, constants)
+    key, values = _specialize(kernel, index, args, constants)
     variant = _variants.get(key)
     if variant is not None:
         variant(programs, values)
@@ -124,7 +124,7 @@ def variant_of(done: Launch) -> Variant:
     """The compiled kernel of a launch that has run. Its device must be current when it is called."""
     if not hasattr(done.kernel, "run"):
         return done.kernel
-    return _variants[_specialise(done.kernel, done.args[0].get_device(), done.args, done.constants)[0]]
+    return _variants[_specialize(done.kernel, done.args[0].get_device(), done.args, done.constants)[0]]
 
 
 def cdiv(count: int, size: int) -> int:

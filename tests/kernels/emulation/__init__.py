@@ -1,4 +1,4 @@
-"""Runs the SM70 back end's CUDA sources on CPU tensors, compiled by g++ under `cuda_on_cpu.h`.
+"""Runs the SM70 backend's CUDA sources on CPU tensors, compiled by g++ under `cuda_on_cpu.h`.
 
 Every access is checked against the storages of the kernel's own arguments, and for its alignment.
 """
@@ -94,7 +94,7 @@ def run(architecture, kernel, like, blocks, threads, args):
 
 @contextlib.contextmanager
 def where_needed(architecture=75):
-    """Lets the back end run here: on the GPU if there is one, and otherwise emulated."""
+    """Lets the backend run here: on the GPU if there is one, and otherwise emulated."""
     with contextlib.ExitStack() as stack:
         if not torch.cuda.is_available():
             if not shutil.which("g++"):

@@ -1,4 +1,4 @@
-"""Runs the TileLang back end on CPU tensors: its lowered kernels are compiled by g++ under `hopper_on_cpu.h`.
+"""Runs the TileLang backend on CPU tensors: its lowered kernels are compiled by g++ under `hopper_on_cpu.h`.
 
 It takes the driver's place, so parameters and tensor maps are made as on a GPU. Copies and 16-byte accesses are checked
 against the storages of the kernel's own arguments.
@@ -94,11 +94,11 @@ def _on_the_cpu():
 
 @contextlib.contextmanager
 def where_needed():
-    """Lets the back end run here: on the GPU if there is one, and otherwise emulated."""
+    """Lets the backend run here: on the GPU if there is one, and otherwise emulated."""
     with contextlib.ExitStack() as stack:
         if torch.cuda.is_available():
             if torch.cuda.get_device_capability() != (9, 0):
-                pytest.skip("the TileLang back end needs SM90")
+                pytest.skip("the TileLang backend needs SM90")
         else:
             if not shutil.which("g++"):
                 pytest.skip("emulating the TileLang kernels needs g++")

@@ -1,0 +1,1 @@
+"""Sequence boundaries, padding and the metadata of one forward pass."""

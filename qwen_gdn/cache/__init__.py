@@ -1,0 +1,1 @@
+"""Recurrent states and the KV cache."""

@@ -1,0 +1,1 @@
+"""Loading and saving: configs, shards, Hub access, the stub and standalone folders."""

@@ -1,0 +1,107 @@
+"""Loading: stored precision is kept, a missing tensor is noted, and a saved state dict fits the model again."""
+
+import re
+import warnings
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from qwen_gdn.checkpoint.extra import GATES, ExtraTensors, collect, is_spare
+from qwen_gdn.checkpoint.files import Stored, missing_tensors, read_headers
+from qwen_gdn.compat.mixin import Mixin
+from qwen_gdn.distributed.fsdp import Shardable
+from qwen_gdn.kernels.dispatch import check_torch
+
+_TEXT_PREFIX = re.compile(r"^model\.(?!language_model\.|visual\.)")
+_ONE_EXPERT = re.compile(r"(.*\.experts)\.(\d+)\.(gate|up|down)_proj\.weight")
+
+
+class Loading(Mixin):
+    """Overrides of the steps of `PreTrainedModel.from_pretrained`."""
+
+    _carried = ExtraTensors()
+    _missing: frozenset[str] = frozenset()  # in the checkpoint's spelling
+    _stored_prefix = "model."
+    _no_split_modules: Any
+
+    def post_init(self) -> None:
+        super().post_init()
+        # The text class also lists the vision block, and Accelerate 1.15 shards no model that lacks a listed one.
+        self._no_split_modules = {type(module).__name__ for module in self.modules()} & set(self._no_split_modules)
+
+    @classmethod
+    def _load_pretrained_model(
+        cls, model: Any, state_dict: Any, checkpoint_files: Any, load_config: Any, *args: Any, **kwargs: Any
+    ) -> Any:
+        for place in set((load_config.device_map or {}).values()) - {"disk"}:
+            check_torch(torch.device(place))
+        stored = read_headers(Path(file) for file in checkpoint_files or () if str(file).endswith(".safetensors"))
+        _check_experts(model, stored)
+        if load_config.dtype in (torch.bfloat16, torch.float16):
+            for suffix in GATES:
+                if any(name.endswith(suffix) and entry.dtype == "F32" for name, entry in stored.items()):
+                    load_config.dtype_plan[suffix] = torch.float32
+        result = super()._load_pretrained_model(model, state_dict, checkpoint_files, load_config, *args, **kwargs)
+        # Loading an adapter comes through here a second time, with only the adapter's file.
+        if "_carried" not in vars(model):
+            if checkpoint_files and not stored:
+                warnings.warn(
+                    f"{model.name_or_path} is not in safetensors format, so a save will lack any tensor that the "
+                    f"model does not use, such as mtp.*. Load a safetensors checkpoint to keep them.",
+                    stacklevel=2,
+                )
+            model._carried = collect(model, stored, result[0].unexpected_keys)
+            if any(name.startswith("model.language_model.") for name in stored):
+                model._stored_prefix = "model.language_model."
+        return result
+
+    @classmethod
+    def _finalize_model_loading(cls, model: Any, *args: Any, **kwargs: Any) -> Any:
+        report = super()._finalize_model_loading(model, *args, **kwargs)
+        model._missing = frozenset(_TEXT_PREFIX.sub(model._stored_prefix, name) for name in report.missing_keys)
+        for module in model.modules():
+            if isinstance(module, Shardable):  # with a distributed_config, the shards were there before their values
+                module.match_sharded_gates()
+        return report
+
+    def _load_from_state_dict(self, state_dict: dict[str, Tensor], prefix: str, *args: Any, **kwargs: Any) -> None:
+        fit_state_dict(self, state_dict, prefix, "model.")
+        super()._load_from_state_dict(state_dict, prefix, *args, **kwargs)
+
+
+def _check_experts(model: Any, stored: dict[str, Stored]) -> None:
+    """Where experts are stored one by one, upstream would report a gap only as a stack of the wrong shape."""
+    owners = {match[1] for name in stored if (match := _ONE_EXPERT.fullmatch(name)) and not is_spare(name, model)}
+    numbers = range(model.config.get_text_config().num_experts) if owners else ()
+    wanted = {f"{owner}.{n}.{part}_proj.weight" for owner in owners for n in numbers for part in ("gate", "up", "down")}
+    if missing := wanted - stored.keys():
+        raise missing_tensors(model.name_or_path, missing)
+
+
+def fit_state_dict(model: Any, state_dict: dict[str, Tensor], prefix: str, body: str) -> None:
+    """Rename a checkpoint's tensors to those of `model`, whose body is at `body`, in place.
+
+    `Trainer` resumes by `load_state_dict(strict=False)` of the saved files, and would skip every one that it misses.
+    """
+    text_only = not hasattr(model.config, "vision_config")
+    for key in [key for key in state_dict if key.startswith(prefix)]:
+        name, tensor = key.removeprefix(prefix), state_dict.pop(key)
+        if is_spare(name, model):
+            continue
+        name = re.sub(r"^model\.(language_model\.)?" if text_only else r"^model\.", body, name)
+        if expert := _ONE_EXPERT.fullmatch(name):
+            name, tensor = _place_expert(model, name, tensor, *expert.groups())
+        state_dict[prefix + name] = tensor
+
+
+def _place_expert(model: Any, name: str, tensor: Tensor, owner: str, number: str, part: str) -> tuple[str, Tensor]:
+    """Copy one expert's matrix into the stack of all. Its fellows may come later, with another shard."""
+    stack_name = "down_proj" if part == "down" else "gate_up_proj"
+    stack = getattr(model.get_submodule(owner), stack_name, None)
+    if not isinstance(stack, Tensor):  # a quantizer may keep the experts apart
+        return name, tensor
+    matrix = stack.detach()[int(number)]
+    (matrix if part == "down" else matrix.chunk(2)[part == "up"]).copy_(tensor)
+    return f"{owner}.{stack_name}", stack

@@ -1,0 +1,3 @@
+"""What we rely on inside PEFT."""
+
+LORA_MODULE = "peft.tuners.lora.layer"

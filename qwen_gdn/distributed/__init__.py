@@ -1,0 +1,1 @@
+"""Support for sharding a model over several processes."""

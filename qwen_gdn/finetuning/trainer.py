@@ -1,0 +1,96 @@
+"""A model and its optimizer, on one process or many: a step, a held-out loss, and the state to resume from."""
+
+import contextlib
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from accelerate import Accelerator
+from torch import Tensor
+
+from qwen_gdn.finetuning.batches import collate, count_trained, fill, pack
+from qwen_gdn.finetuning.config import FinetuneConfig
+from qwen_gdn.finetuning.samples import Sample
+from qwen_gdn.finetuning.weights import trained_parameters
+
+_WARMUP, _FINAL_RATE = 0.05, 0.1  # shares of the steps and of the peak
+_MAX_GRADIENT_NORM = 1.0
+
+
+def learning_rate(peak: float, step: int, steps: int) -> float:
+    """A linear rise and a cosine fall. `step` counts from 0, and none has a rate of 0."""
+    warmup = math.ceil(_WARMUP * steps)
+    if step < warmup:
+        return peak * (step + 1) / warmup
+    fallen = (1 - math.cos(math.pi * (step + 1 - warmup) / (steps - warmup))) / 2
+    return peak * (1 - (1 - _FINAL_RATE) * fallen)
+
+
+class Trainer:
+    """Every process makes the same calls with the same samples, and takes its share of the rows."""
+
+    def __init__(self, model: Any, recipe: FinetuneConfig, accelerator: Accelerator) -> None:
+        self._recipe, self._accelerator = recipe, accelerator
+        trained = trained_parameters(model)
+        fused = accelerator.device.type == "cuda"
+        optimizer = torch.optim.AdamW(trained.values(), recipe.peak_rate, weight_decay=0.0, fused=fused)
+        self._model, self._optimizer = accelerator.prepare(model, optimizer)
+        # Sharding and wrapping change the parameters and their names, but not their order.
+        self._parameters = dict(zip(trained, optimizer.param_groups[0]["params"], strict=True))
+        for parameter in self._parameters.values():  # AdamW would make these at its first step, too late to load into
+            optimizer.state[parameter] = {
+                "step": torch.zeros((), device=accelerator.device if fused else "cpu"),
+                "exp_avg": torch.zeros_like(parameter),
+                "exp_avg_sq": torch.zeros_like(parameter),
+            }
+
+    def state(self) -> dict[str, Any]:
+        """The live tensors, to save or to load into."""
+        return {
+            "weights": {name: parameter.detach() for name, parameter in self._parameters.items()},
+            "optimizer": {name: self._optimizer.state[parameter] for name, parameter in self._parameters.items()},
+        }
+
+    def step(self, samples: Sequence[Sample], rate: float) -> float:
+        """Take one optimizer step on the mean loss of the trained tokens, and return that loss."""
+        accelerator, targets = self._accelerator, count_trained(samples)
+        total = torch.zeros((), device=accelerator.device)
+        self._model.train()
+        rows = self._own_rows(samples)
+        for number, row in enumerate(rows, 1):
+            # Under FSDP, putting off the reduction would keep every gradient whole on every process.
+            waits = number < len(rows) and not accelerator.is_fsdp2
+            with accelerator.no_sync(self._model) if waits else contextlib.nullcontext():
+                loss = self._loss(row, samples, targets)
+                accelerator.backward(loss * accelerator.num_processes)  # gradients are averaged over the processes
+            total += loss.detach()
+        norm = accelerator.clip_grad_norm_(self._model.parameters(), _MAX_GRADIENT_NORM)
+        mean = accelerator.reduce(total, "sum").item()
+        # A loss scaler expects gradients to overflow now and then, and skips those steps.
+        if not math.isfinite(mean) or (accelerator.scaler is None and not math.isfinite(norm.item())):
+            raise FloatingPointError
+        self._optimizer.param_groups[0]["lr"] = rate
+        self._optimizer.step()
+        self._optimizer.zero_grad()
+        return mean
+
+    @torch.no_grad()
+    def evaluate(self, samples: Sequence[Sample]) -> float:
+        """The mean loss of the trained tokens."""
+        accelerator, targets = self._accelerator, count_trained(samples)
+        total = torch.zeros((), device=accelerator.device)
+        self._model.eval()
+        for group in fill(samples, 8 * self._recipe.max_length * accelerator.num_processes):
+            for row in self._own_rows(group):
+                total += self._loss(row, group, targets)
+        return accelerator.reduce(total, "sum").item()
+
+    def _own_rows(self, samples: Sequence[Sample]) -> list[list[Sample]]:
+        rank, processes = self._accelerator.process_index, self._accelerator.num_processes
+        return pack(samples, self._recipe.max_length, processes, self._recipe.packing)[rank::processes]
+
+    def _loss(self, row: list[Sample], samples: Sequence[Sample], targets: int) -> Tensor:
+        """The row's part of the mean. A process with an empty row still has to join in each forward and backward."""
+        inputs = collate(row or [min(samples, key=lambda sample: len(sample.ids))], self._accelerator.device)
+        return self._model(**inputs, num_items_in_batch=targets, use_cache=False, return_logits=False).loss * bool(row)

@@ -1,0 +1,47 @@
+"""Puts Qwen3-Next's projections in the order that `advance` reads, and convolves q, k and v.
+
+A program owns a block of one row's columns, and shifts their history in place.
+"""
+
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from qwen_gdn.kernels.decode.linear import Convolution, shift
+from qwen_gdn.kernels.decode.pdl import await_inputs, enter, overlap_options
+from qwen_gdn.kernels.triton.maths import sigmoid
+from qwen_gdn.kernels.triton.runtime import cdiv, launch
+
+_BLOCK = 128
+
+
+@triton.jit
+def _regroup(
+    grouped, sources, taps, history, live, out, N: tl.constexpr, CHANNELS: tl.constexpr, BN: tl.constexpr,
+    RELEASE: tl.constexpr,
+):  # fmt: skip
+    enter(RELEASE)
+    BLOCKS: tl.constexpr = (N + BN - 1) // BN
+    row, ns = tl.program_id(0) // BLOCKS, (tl.program_id(0) % BLOCKS * BN + tl.arange(0, BN))[None, :]
+    convolved, places = ns < CHANNELS, (ns * 4)[:, :, None] + tl.arange(0, 4)
+    shifts = (convolved & (tl.load(live + row + tl.arange(0, 1)) != 0)[:, None])[:, :, None]
+    history += row.to(tl.int64) * (CHANNELS * 4) + places
+    window = tl.load(history, mask=shifts, other=0.0)
+    weights = tl.load(taps + places, mask=convolved[:, :, None], other=0.0)
+    source = tl.load(sources + ns, mask=ns < N, other=0)
+    await_inputs(RELEASE)
+    newest = tl.load(grouped + row * N + source)
+    window = shift(window.to(tl.float32), newest)
+    summed = tl.sum(window * weights.to(tl.float32), 2)
+    tl.debug_barrier()
+    tl.store(history, window.to(history.dtype.element_ty), mask=shifts)
+    tl.store(out + row * N + ns, tl.where(convolved, summed * sigmoid(summed), newest), mask=ns < N)
+
+
+def regroup(grouped: Tensor, sources: Tensor, convolution: Convolution, out: Tensor) -> None:
+    """Fills `out` with the columns `sources` of `grouped`, both fp32 [rows, N]. The first ones are convolved."""
+    rows, size = out.shape
+    launch(
+        _regroup, rows * cdiv(size, _BLOCK), grouped, sources, *convolution, out,
+        N=size, CHANNELS=len(convolution.taps), BN=_BLOCK, num_warps=4, **overlap_options(out, "inputs"),
+    )  # fmt: skip

@@ -1,0 +1,59 @@
+"""The forwards of the decoder layer and its MLP. A norm that is wrapped or hooked is called as a module, unfused."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from qwen_gdn import kernels
+from qwen_gdn.batch.metadata import BatchMetadata
+from qwen_gdn.compat.hooks import is_bare
+from qwen_gdn.compat.mixin import Mixin
+from qwen_gdn.kernels.spec import WIDEST_RESIDUAL
+from qwen_gdn.layers.linear import project
+from qwen_gdn.layers.norm import is_fusable_norm
+
+
+class MLP(Mixin):
+    """down(silu(gate(x)) up(x))."""
+
+    def forward(self, x: Tensor) -> Tensor:
+        (gate, up), activation = project(x, self.gate_proj, self.up_proj), self.act_fn
+        gated = kernels.decoder.gated(up, gate, True) if is_fusable_silu(activation) else activation(gate) * up
+        return project(gated, self.down_proj)[0]
+
+
+def is_fusable_silu(activation: Any) -> bool:
+    """Whether a fused step may compute SiLU in place of calling `activation`."""
+    return type(activation).__name__ in ("SiLU", "SiLUActivation") and is_bare(activation)
+
+
+class DecoderLayer(Mixin):
+    """Takes and returns the residual stream, as upstream's does, so that hooks and checkpoints see no difference."""
+
+    def forward(
+        self, hidden_states: Tensor, *unnamed: Any, metadata: BatchMetadata | None = None, **kwargs: Any
+    ) -> Tensor:
+        if metadata is None:
+            return super().forward(hidden_states, *unnamed, **kwargs)
+        hidden, normed = _add_norm(self.input_layernorm, hidden_states, None, True)
+        if self.block_type == "linear_attention":
+            update = self.linear_attn(hidden_states=normed, metadata=metadata)
+        else:
+            update = self.self_attn(hidden_states=normed, metadata=metadata, **kwargs)[0]
+        if metadata.last_only:
+            hidden, update = hidden[:, -1:].contiguous(), update[:, -1:].contiguous()
+        mlp = self.mlp
+        hidden, normed = _add_norm(self.post_attention_layernorm, hidden, update, isinstance(mlp, MLP))
+        update = mlp(normed)
+        return hidden + (update[0] if isinstance(update, tuple) else update)
+
+
+def _add_norm(norm: Any, hidden: Tensor, update: Tensor | None, for_projections: bool) -> tuple[Tensor, Tensor]:
+    """(hidden + update, its norm). Under autocast, each projection would make and keep a narrow copy of the norm."""
+    fits = update is None or update.dtype == hidden.dtype or hidden.dtype == torch.float32
+    if fits and hidden.shape[-1] <= WIDEST_RESIDUAL and is_fusable_norm(norm):
+        dtype = kernels.decoder.product_dtype(hidden) if for_projections else hidden.dtype
+        return kernels.decoder.add_norm(hidden, update, norm.weight, norm.eps, dtype)
+    total = hidden if update is None else hidden + update
+    return total, norm(total)

@@ -1,1 +1,0 @@
-"""Inference replayed as CUDA graphs: one-token steps, short prompts, and the loop of `generate`."""

@@ -1,0 +1,48 @@
+"""Our state layers in the cache of a model that may keep more in them than the mixer's two states."""
+
+from collections.abc import Callable
+from typing import Any
+
+from torch import Tensor
+
+from qwen_gdn.cache.state import StateLayer, open_cache
+
+
+class SharedStateLayer(StateLayer):
+    """Also holds the windows of Qwen4's per-layer embedding, which stock code reads and writes."""
+
+    def _windows(self) -> dict[int, Any]:
+        return {slot: self.conv_states[slot] for slot, filled in self.has_previous_state.items() if slot and filled}
+
+    def crop(self, tokens_to_remove: int) -> None:
+        super().crop(tokens_to_remove)
+        if self.record_past:  # a window has then grown by every token since the last crop
+            for slot, window in self._windows().items():
+                size: Any = self.conv_kernel_size[slot]
+                kept = window[..., : window.shape[-1] + int(tokens_to_remove)]
+                self.conv_states[slot] = kept[..., -size:]
+
+    def reset(self) -> None:
+        super().reset()
+        if not self.in_place:  # the next batch may have another size
+            for slot in self.conv_states:
+                self.conv_states[slot], self.is_conv_states_initialized[slot] = None, False
+
+    def _change_rows(self, change: Callable[[Tensor], Tensor]) -> None:
+        super()._change_rows(change)
+        for slot, window in self._windows().items():
+            self.conv_states[slot] = window.copy_(change(window)) if self.in_place else change(window)
+
+
+def open_shared_cache(cache: Any, config: Any) -> None:
+    """As `open_cache`, for any of these models."""
+    if not any(type(layer) is SharedStateLayer for layer in getattr(cache, "layers", ())):
+        open_cache(cache, config)
+        share(cache)
+
+
+def share(cache: Any) -> None:
+    """Make the state layers of `cache` that have further slots look after those too."""
+    for layer in cache.layers:
+        if type(layer) is StateLayer and layer.number_of_states > 1:
+            layer.__class__ = SharedStateLayer

@@ -1,0 +1,1 @@
+"""Quantized checkpoint formats."""

@@ -1,0 +1,261 @@
+"""Loading through every door, and saving without loss."""
+
+import copy
+import json
+import pickle
+import shutil
+
+import pytest
+import torch
+import transformers
+from transformers import AutoConfig, AutoModel, AutoModelForCausalLM, AutoModelForImageTextToText, PreTrainedModel
+
+import qwen_gdn
+from qwen_gdn import QwenGDNForCausalLM, QwenGDNForConditionalGeneration, QwenGDNModel
+from tests.finetuning.helpers import make_tokenizer
+from tests.modeling import tiny
+from tests.modeling.hub import TOKEN, stand_in_hub
+from tests.modeling.tiny import DEVICE, assert_close, assert_same_tensors, greedy, stored_tensors, tokens
+
+FRONTS = {
+    AutoModel: QwenGDNModel,
+    AutoModelForCausalLM: QwenGDNForCausalLM,
+    AutoModelForImageTextToText: QwenGDNForConditionalGeneration,
+}
+DOORS = [
+    pytest.param(auto, kind, tied, id=f"{auto.__name__}-{kind}-{'tied' if tied else 'untied'}")
+    for auto in FRONTS
+    for kind in tiny.KINDS
+    for tied in ((False,) if kind.startswith(("moe", "next")) else (True, False))
+    if "multimodal" in kind or auto is not AutoModelForImageTextToText
+]
+
+
+def is_ours(model):
+    return "2 of 2 Gated DeltaNet layers run on qwen_gdn" in qwen_gdn.describe(model)
+
+
+def without(source, destination, *names):
+    shutil.copytree(source, destination)
+    tiny.write_tensors(destination, {name: t for name, t in stored_tensors(source).items() if name not in names})
+    return destination
+
+
+@pytest.mark.parametrize(("auto", "kind", "tied"), DOORS)
+def test_auto_classes_load_ours_with_the_flag_and_stock_without(auto, kind, tied, checkpoints, tmp_path):
+    folder = qwen_gdn.convert(checkpoints(kind, tied), tmp_path / "converted")
+    ours = auto.from_pretrained(folder, trust_remote_code=True).to(DEVICE)
+    stock = auto.from_pretrained(folder).to(DEVICE)
+    fresh = auto.from_config(AutoConfig.from_pretrained(folder), trust_remote_code=True)
+    for model in (ours, fresh):
+        assert isinstance(model, FRONTS[auto]) and isinstance(model, PreTrainedModel) and is_ours(model)
+        assert type(model).__module__.startswith("qwen_gdn.modeling")
+        assert model.state_dict().keys() == stock.state_dict().keys()
+    assert type(stock).__module__.startswith("transformers.") and not is_ours(stock)
+    ids = tokens(2, 9)
+    assert_close(ours(ids)[0], stock(ids)[0])
+    assert torch.equal(greedy(ours, ids, 3), greedy(tiny.make_stock(kind, tied), ids, 3))
+
+
+@pytest.mark.parametrize(("auto", "kind", "tied"), DOORS)
+def test_a_save_keeps_every_tensor_bit_for_bit(auto, kind, tied, checkpoints, tmp_path):
+    source = checkpoints(kind, tied, torch.bfloat16)
+    model = FRONTS[auto].from_pretrained(source)
+    assert model.dtype == torch.bfloat16
+    model.save_pretrained(tmp_path)
+    assert_same_tensors(stored_tensors(tmp_path), stored_tensors(source))
+    saved, original = (json.loads((folder / "config.json").read_text()) for folder in (tmp_path, source))
+    assert (saved["model_type"], saved["architectures"]) == (original["model_type"], original["architectures"])
+    assert [path.name for path in tmp_path.glob("*.py")] == ["modeling_qwen_gdn.py"]
+    _, report = tiny.auto_class(kind).from_pretrained(tmp_path, output_loading_info=True)
+    assert not report["missing_keys"] and not report["unexpected_keys"]
+    assert_same_tensors(auto.from_pretrained(tmp_path, trust_remote_code=True).state_dict(), model.state_dict())
+
+
+@pytest.mark.parametrize("kind", tiny.KINDS)
+def test_a_model_from_a_config_saves_and_reloads(kind, tmp_path):
+    model = tiny.make_ours(kind).cpu()
+    model.save_pretrained(tmp_path / "new" / "folder")
+    again = tiny.auto_class(kind).from_pretrained(tmp_path / "new" / "folder", trust_remote_code=True)
+    assert is_ours(again)
+    assert_same_tensors(again.state_dict(), model.state_dict())
+
+
+def test_saves_stay_whole_when_the_source_is_overwritten_and_deleted(checkpoints, tmp_path):
+    source = shutil.copytree(checkpoints(), tmp_path / "source")
+    want = stored_tensors(source)
+    model = QwenGDNForCausalLM.from_pretrained(source)
+    for size in ("100KB", "1GB", "200KB"):
+        model.model.norm.weight.data += 1
+        want["model.language_model.norm.weight"] += 1
+        model.save_pretrained(source, max_shard_size=size)
+        assert_same_tensors(stored_tensors(source), want)
+        assert_same_tensors(QwenGDNForCausalLM.from_pretrained(source).state_dict(), model.state_dict())
+    assert (source / "chat_template.jinja").is_file()
+    shutil.rmtree(source)
+    copy.deepcopy(model).save_pretrained(tmp_path / "copy")
+    assert_same_tensors(stored_tensors(tmp_path / "copy"), want)
+
+
+def test_a_failed_save_leaves_the_folder_as_it_was(checkpoints, tmp_path, monkeypatch):
+    source = shutil.copytree(checkpoints(), tmp_path / "source")
+    before = {path.name: path.read_bytes() for path in source.iterdir()}
+
+    def full_disk(*args, **kwargs):
+        raise OSError("No space left on device")
+
+    monkeypatch.setattr("qwen_gdn.checkpoint.save.save_file", full_disk)
+    model = QwenGDNForCausalLM.from_pretrained(source)
+    for destination in (source, tmp_path / "new"):
+        with pytest.raises(OSError, match="No space"):
+            model.save_pretrained(destination)
+    assert {path.name: path.read_bytes() for path in source.iterdir()} == before
+    assert list(tmp_path.iterdir()) == [source]
+
+
+def test_a_tied_head_that_the_source_stores_is_saved_too(checkpoints, tmp_path):
+    source = shutil.copytree(checkpoints(), tmp_path / "source")
+    want = stored_tensors(source)
+    want["lm_head.weight"] = want["model.language_model.embed_tokens.weight"].clone()
+    tiny.write_tensors(source, want)
+    QwenGDNForCausalLM.from_pretrained(source).save_pretrained(tmp_path / "saved")
+    assert_same_tensors(stored_tensors(tmp_path / "saved"), want)
+
+
+@pytest.mark.parametrize("front", FRONTS.values())
+def test_a_resized_vocabulary_is_saved(front, checkpoints, tmp_path):
+    model = front.from_pretrained(checkpoints(tied=False))
+    model.resize_token_embeddings(136, mean_resizing=False)
+    model.save_pretrained(tmp_path)
+    assert AutoModelForImageTextToText.from_pretrained(tmp_path).lm_head.weight.shape == (136, 64)
+
+
+def test_a_variant_is_saved_beside_the_plain_weights(checkpoints, tmp_path):
+    model = QwenGDNForCausalLM.from_pretrained(checkpoints())
+    model.save_pretrained(tmp_path)
+    model.model.norm.weight.data += 1
+    model.save_pretrained(tmp_path, variant="tuned")
+    assert_same_tensors(QwenGDNForCausalLM.from_pretrained(tmp_path, variant="tuned").state_dict(), model.state_dict())
+    assert_close(QwenGDNForCausalLM.from_pretrained(tmp_path).model.norm.weight + 1, model.model.norm.weight)
+
+
+@pytest.mark.parametrize("front", FRONTS.values())
+@pytest.mark.parametrize("name", ["layers.2.linear_attn.A_log", "embed_tokens.weight"])
+def test_a_missing_tensor_is_refused_by_name(front, name, checkpoints, tmp_path):
+    folder = without(checkpoints(), tmp_path / "broken", f"model.language_model.{name}")
+    with pytest.raises(ValueError, match=f"lacks .*{name}"):
+        front.from_pretrained(folder)
+
+
+def test_a_missing_head_stops_only_what_needs_it(checkpoints, tmp_path):
+    folder = without(checkpoints(tied=False), tmp_path / "headless", "lm_head.weight")
+    with pytest.raises(ValueError, match=r"lacks lm_head\.weight"):
+        QwenGDNForCausalLM.from_pretrained(folder)
+    body = QwenGDNModel.from_pretrained(folder).to(DEVICE)
+    with pytest.raises(ValueError, match=r"without lm_head\.weight"):
+        body.generate(tokens(1, 3))
+    body.save_pretrained(tmp_path / "saved")
+    assert_same_tensors(stored_tensors(tmp_path / "saved"), stored_tensors(folder))
+
+
+def test_a_missing_vision_tower_stops_only_what_needs_it(checkpoints, tmp_path):
+    folder = without(checkpoints(), tmp_path / "blind", "model.visual.pos_embed.weight")
+    with pytest.raises(ValueError, match=r"lacks model\.visual\.pos_embed\.weight.*QwenGDNForCausalLM"):
+        QwenGDNForConditionalGeneration.from_pretrained(folder)
+    assert is_ours(QwenGDNForCausalLM.from_pretrained(folder))
+
+
+@pytest.mark.parametrize(
+    ("front", "kind"), [(QwenGDNModel, "text"), (QwenGDNModel, "multimodal"), (QwenGDNForCausalLM, "text")]
+)
+def test_what_stock_auto_model_saved_loads(front, kind, checkpoints, tmp_path):
+    AutoModel.from_pretrained(checkpoints(kind)).save_pretrained(tmp_path)
+    want = front.from_pretrained(checkpoints(kind)).state_dict()
+    front.from_pretrained(tmp_path).save_pretrained(tmp_path)
+    assert_same_tensors(front.from_pretrained(tmp_path).state_dict(), want)
+
+
+def test_wrong_models_are_named(checkpoints, tmp_path):
+    transformers.LlamaConfig().save_pretrained(tmp_path)
+    with pytest.raises(ValueError, match="model_type 'llama'"):
+        QwenGDNForCausalLM.from_pretrained(tmp_path)
+    with pytest.raises(ValueError, match="model_type 'llama'"):
+        QwenGDNModel.from_config(transformers.LlamaConfig())
+    with pytest.raises(ValueError, match=r"'qwen3_5_text' config\. QwenGDNForCausalLM"):
+        QwenGDNForConditionalGeneration.from_pretrained(checkpoints("text"))
+    with pytest.raises(ValueError, match="linear_conv_kernel_dim=4"):
+        QwenGDNForCausalLM.from_config(tiny.make_config(linear_conv_kernel_dim=3))
+    with pytest.raises(TypeError, match="from_config"):
+        QwenGDNForCausalLM(tiny.make_config())
+
+
+@pytest.mark.parametrize("front", FRONTS.values())
+def test_loading_options_arrive(front, checkpoints):
+    options = {"dtype": torch.bfloat16, "attn_implementation": "eager", "use_cache": False, "output_loading_info": True}
+    model, report = front.from_pretrained(checkpoints(), **options)
+    text = model.config.get_text_config()
+    assert (model.dtype, text._attn_implementation, text.use_cache) == (torch.bfloat16, "eager", False)
+    assert not report["missing_keys"]
+    changed = front.from_pretrained(checkpoints(), text_config={"rms_norm_eps": 0.5})
+    assert changed.config.get_text_config().rms_norm_eps == 0.5
+
+
+@pytest.mark.parametrize("front", FRONTS.values())
+@pytest.mark.parametrize("saving", [False, True])
+def test_push_to_hub_uploads_the_whole_checkpoint(front, saving, checkpoints, tmp_path, monkeypatch):
+    model = front.from_pretrained(checkpoints())
+    with stand_in_hub(tmp_path / "hub", monkeypatch):
+        if saving:
+            model.save_pretrained(tmp_path / "saved", push_to_hub=True, repo_id="tests/tiny", token=TOKEN)
+        else:
+            model.push_to_hub("tests/tiny", token=TOKEN)
+    pushed = tmp_path / "hub" / "tests" / "tiny"
+    assert_same_tensors(stored_tensors(pushed), stored_tensors(checkpoints()))
+    assert is_ours(AutoModelForCausalLM.from_pretrained(pushed, trust_remote_code=True))
+
+
+@pytest.mark.parametrize("kind", ["multimodal", "moe_text"])
+def test_a_pipeline_writes_what_stock_writes(kind, checkpoints, tmp_path):
+    folder = qwen_gdn.convert(checkpoints(kind, tied=False), tmp_path / "converted")
+    make_tokenizer().save_pretrained(folder)
+    ours, stock = (
+        transformers.pipeline("text-generation", str(folder), trust_remote_code=flag) for flag in (True, False)
+    )
+    assert is_ours(ours.model) and not is_ours(stock.model)
+    given = transformers.pipeline("text-generation", ours.model, tokenizer=ours.tokenizer)
+    options = {"max_new_tokens": 5, "do_sample": False, "return_full_text": False, "batch_size": 2}
+    for prompts in (["Hi", "A longer one"], [{"role": "user", "content": "Hi"}]):
+        want = stock(prompts, **options)
+        assert ours(prompts, **options) == given(prompts, **options) == want
+    assert want[0]["generated_text"]
+
+
+@pytest.mark.parametrize("front", FRONTS.values())
+def test_models_survive_copying_and_pickling(front, checkpoints):
+    model, ids = front.from_pretrained(checkpoints(tied=False)).to(DEVICE), tokens(1, 5)
+    for twin in (copy.deepcopy(model), pickle.loads(pickle.dumps(model))):
+        assert is_ours(twin)
+        assert torch.equal(greedy(twin, ids, 3), greedy(model, ids, 3))
+
+
+@pytest.mark.parametrize("front", [QwenGDNModel, QwenGDNForCausalLM])
+def test_offloaded_layers_run(front, checkpoints, tmp_path):
+    source, ids = checkpoints("text", tied=False), tokens(1, 6)
+    places = dict.fromkeys(
+        ["lm_head", "model.embed_tokens", "model.norm", "model.rotary_emb"], 0 if DEVICE == "cuda" else "cpu"
+    )
+    model = front.from_pretrained(source, device_map=places | {"model.layers": "disk"}, offload_folder=tmp_path)
+    assert is_ours(model)
+    assert torch.equal(greedy(model, ids, 3), greedy(tiny.make_stock(), ids, 3))
+
+
+@pytest.mark.parametrize("name", ["Qwen3.5-0.8B", "Qwen3.5-35B-A3B"])
+def test_released_tensor_lists_fit(name):
+    if not tiny.SHARED.is_dir():
+        pytest.skip("needs the released configs and tensor lists")
+    config = AutoConfig.for_model(**json.loads((tiny.SHARED / f"data/configs/{name}.json").read_text()))
+    with torch.device("meta"):
+        model = QwenGDNForConditionalGeneration.from_config(config)
+    rows = [line.split("\t") for line in (tiny.SHARED / f"data/tensors/{name}.tsv").read_text().splitlines()[1:]]
+    want = {name: shape for name, _, shape in rows if not name.startswith("mtp.")}
+    assert {name: ",".join(map(str, p.shape)) for name, p in model.named_parameters()} == want

@@ -1,0 +1,79 @@
+"""The experts of the decode step, on the sizes and values that a tiny model does not give them."""
+
+import pytest
+import torch
+
+pytest.importorskip("triton")
+from qwen_gdn.kernels import decode
+
+DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
+
+
+def route(logits, top, renormalize=True):
+    routing = decode.Routing(
+        logits.new_zeros((len(logits), top), dtype=torch.int32), logits.new_zeros((len(logits), top + 1))
+    )
+    decode.route(logits, renormalize, routing)
+    return routing
+
+
+@pytest.mark.parametrize(
+    ("experts", "top", "renormalize"), [(256, 8, True), (512, 10, False), (5, 5, True), (1, 1, True)]
+)
+def test_it_takes_the_likeliest_experts(experts, top, renormalize):
+    logits = 4 * torch.randn(3, experts + 1, generator=torch.Generator().manual_seed(0)).to(DEVICE) + 100
+    logits[:, -1] -= 100
+    shares, chosen = logits[:, :-1].softmax(1).topk(top)
+    shares = shares / shares.sum(1, keepdim=True) if renormalize else shares
+    got = route(logits, top, renormalize)
+    assert torch.equal(got.chosen.long(), chosen)
+    torch.testing.assert_close(got.shares, torch.cat([shares, logits[:, -1:].sigmoid()], 1))
+
+
+def test_ties_and_vanishing_shares_take_different_experts():
+    logits = torch.tensor([[0.0] * 7, [0, 0, 500, 0, 0, 0, 0]], device=DEVICE)
+    assert route(logits, 3).chosen.tolist() == [[0, 1, 2], [2, 0, 1]]
+
+
+@pytest.mark.filterwarnings("ignore::RuntimeWarning")  # NumPy's, under the interpreter
+@pytest.mark.parametrize("value", [float("nan"), float("inf")])
+def test_an_overflow_shows_and_points_at_no_missing_expert(value):
+    logits = torch.zeros(2, 7, device=DEVICE)
+    logits[0], logits[1, 2] = value, value
+    chosen, shares = route(logits, 3)
+    assert chosen.min() >= 0 and chosen.max() < 6
+    assert shares.isnan().any(1).all()
+
+
+@pytest.mark.parametrize(
+    ("experts", "hidden", "width"),
+    [
+        (3, 200, 72),
+        pytest.param(3, 2048, 512, marks=pytest.mark.full),
+        pytest.param(3, 3072, 1024, marks=pytest.mark.full),
+        pytest.param(513, 4096, 1024, marks=pytest.mark.large),  # offsets pass 2^31 elements
+    ],
+)
+def test_the_chosen_experts_reach_the_live_rows(experts, hidden, width):
+    torch.manual_seed(0)
+
+    def draw(*shape):
+        return (torch.randn(shape, device=DEVICE) * shape[-1] ** -0.5).bfloat16()
+
+    chosen = [experts - 1, 1]
+    gate_up, down = (draw(1).new_empty((experts, *shape)) for shape in [(2 * width, hidden), (hidden, width)])
+    gate_up[chosen], down[chosen] = draw(2, 2 * width, hidden), draw(2, hidden, width)
+    residual, live = torch.randn(2, hidden, device=DEVICE), torch.tensor([False, True], device=DEVICE)
+    norm, shared, shared_down = decode.Norm(draw(hidden), 1e-6, None), 4 * draw(2, 40), draw(hidden, 40)
+    routing = decode.Routing(torch.tensor([[0, 0], chosen], device=DEVICE).int(), torch.rand(2, 3, device=DEVICE))
+
+    x, shares = residual[1].double(), routing.shares[1].double()
+    gate, up = (gate_up[chosen].double() @ (x * x.square().mean().rsqrt() * (1 + norm.weight.double()))).chunk(2, 1)
+    want = shares[:2] @ (down[chosen].double() @ (gate * gate.sigmoid() * up)[..., None])[..., 0]
+    want += shares[2] * shared_down.double() @ shared[1].double()
+
+    got, routed = residual.clone(), draw(2, 2, width)
+    decode.expand(got, norm, gate_up, routing, live, routed)
+    decode.contract(routed, down, shared, shared_down, routing, live, got)
+    assert torch.equal(got[0], residual[0])
+    assert (got[1] - x - want).norm() < 2**-8 * want.norm()  # one rounding to bf16
