@@ -15,6 +15,8 @@ if TYPE_CHECKING:
     from qwen_gdn.patching import patch
     from qwen_gdn.report import describe
 
+__version__ = "0.1.0"  # pyproject.toml reads it here: a clone and a standalone folder have no package metadata
+
 __all__ = [
     "QwenGDNForCausalLM",
     "QwenGDNForConditionalGeneration",
