@@ -15,7 +15,7 @@ KERNELS = {"kernels", "kernels.dispatch", "kernels.spec", "kernels.decode"}
 # Each of these imports only from those after it.
 MODEL_STACK = ("modeling", "generation", "layers", "checkpoint", "quantization", "distributed", "batch", "cache")
 MODELING = {*MODEL_STACK, *KERNELS}
-EVERYWHERE = {"compat", "env"}
+EVERYWHERE = {"compat", "env", "terminal"}
 
 # All of ours that each package may import, besides itself. "" is the top of the package, "kernels" its public ops.
 ALLOWED = {
@@ -30,6 +30,7 @@ ALLOWED = {
     **{package: {*MODEL_STACK[place + 1 :], *KERNELS} for place, package in enumerate(MODEL_STACK)},
     "compat": set(),
     "env": set(),
+    "terminal": set(),
     "kernels": {"kernels.ops", "kernels.varlen"},
     "kernels.ops": {"kernels.autograd", "kernels.dispatch", "kernels.spec"},
     "kernels.autograd": {"kernels.dispatch", "kernels.spec"},
