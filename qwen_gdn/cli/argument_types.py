@@ -1,0 +1,28 @@
+"""The kinds of value that the commands' flags take."""
+
+import argparse
+import math
+from collections.abc import Callable
+from typing import Any
+
+MODEL_HELP = "a Hub name, such as Qwen/Qwen3.5-0.8B, or the folder of a checkpoint"
+
+
+def _number(kind: type, wanted: str, allows: Callable[[Any], bool]) -> Callable[[str], Any]:
+    def parse(text: str) -> Any:
+        try:
+            if allows(value := kind(text)):
+                return value
+        except ValueError:
+            pass
+        raise argparse.ArgumentTypeError(f"{text!r} is not {wanted}")
+
+    return parse
+
+
+count = _number(int, "a whole number above 0", lambda value: value > 0)
+length = _number(int, "a whole number above 1", lambda value: value > 1)
+seed = _number(int, "a whole number from 0 to 2^32 - 1", lambda value: 0 <= value < 2**32)
+rate = _number(float, "a number above 0", lambda value: 0 < value < math.inf)
+temperature = _number(float, "a number of 0 or more", lambda value: 0 <= value < math.inf)
+share = _number(float, "a file, or a share from 0 to below 1, such as 0.05", lambda value: 0 <= value < 1)
