@@ -7,11 +7,13 @@ python3 scripts/run.py Qwen/Qwen3.5-0.8B   # generate with a Hub model or a fold
 import subprocess
 import sys
 
-from harness.environment import PYTHON, ROOT, prepare
+from harness.environment import PYTHON, ROOT, prepare, windows_gpu_advice
 
 
 def main() -> int:
     prepare("run", ["--editable", "."])
+    if advice := windows_gpu_advice():
+        print(advice, file=sys.stderr, flush=True)
     return subprocess.run([str(PYTHON), str(ROOT / "scripts" / "demo.py"), *sys.argv[1:]]).returncode
 
 

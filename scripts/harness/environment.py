@@ -34,9 +34,30 @@ def pip_install(*arguments: str) -> None:
         raise SystemExit("pip failed; its reason is above. Run this command again to resume.")
 
 
+def installed_version(package: str, python: Path = PYTHON) -> str:
+    """The version of a package, or an empty string if it is not installed."""
+    return ask(f"from importlib.metadata import version; print(version({package!r}))", python)
+
+
 def has_recent_torch(python: Path) -> bool:
-    version = ask("from importlib.metadata import version; print(version('torch'))", python)
-    return tuple(map(int, re.findall(r"\d+", version)[:2])) >= OLDEST_TORCH
+    return tuple(map(int, re.findall(r"\d+", installed_version("torch", python))[:2])) >= OLDEST_TORCH
+
+
+def windows_gpu_advice() -> str | None:
+    """What the environment lacks to use an NVIDIA GPU on Windows, where PyPI's torch has neither CUDA nor Triton."""
+    if sys.platform != "win32" or not shutil.which("nvidia-smi"):
+        return None
+    missing = []
+    if "+cu" not in installed_version("torch"):
+        missing.append("a CUDA build of torch (https://pytorch.org/get-started/locally/ gives the command)")
+    if not installed_version("triton-windows"):
+        missing.append("the package triton-windows, in the version that matches torch")
+    if not missing:
+        return None
+    return (
+        f"The GPU kernels cannot run yet. Use `{PYTHON} -m pip install` to add {' and '.join(missing)}. "
+        f"This project is untested on Windows."
+    )
 
 
 def drop_unfinished(packages: Path) -> None:
@@ -51,7 +72,7 @@ def _create() -> Path:
     locate = "import sysconfig; print(sysconfig.get_path('purelib'))"
     if (VENV / "pyvenv.cfg").exists() and (packages := ask(locate)):
         drop_unfinished(Path(packages))
-        if ask("from importlib.metadata import version; print(version('pip'))"):
+        if installed_version("pip"):
             return Path(packages)
     print(f"Creating {VENV}", flush=True)
     try:

@@ -71,7 +71,7 @@ def test_a_cache_that_cannot_be_written_is_named(not_installed, tmp_path):
 
 def test_libraries_older_than_an_install_allows_are_named(not_installed, tmp_path, monkeypatch):
     for name, (major, minor) in bootstrap.OLDEST.items():
-        assert f'"{name}>={major}.{minor}"' in (ROOT / "pyproject.toml").read_text()
+        assert f'"{name}>={major}.{minor},' in (ROOT / "pyproject.toml").read_text()
     monkeypatch.setattr(torch, "__version__", "2.9.1+cu128")
     with pytest.raises(ImportError, match=r"needs torch 2\.11 or later, and found 2\.9\.1"):
         bootstrap.provide({"__init__.py": ""}, tmp_path)
