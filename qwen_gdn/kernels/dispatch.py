@@ -10,6 +10,7 @@ from typing import NamedTuple
 import torch
 
 from qwen_gdn import env
+from qwen_gdn.compat.torch import assume_constant_result
 from qwen_gdn.kernels import reference
 from qwen_gdn.kernels.spec import Op, OpSignature
 
@@ -46,6 +47,7 @@ def _is_old(device: torch.device) -> bool:
     return device.type == "cuda" and load("sm70").is_home(device)
 
 
+@assume_constant_result
 def check_torch(device: torch.device) -> None:
     """Raises if torch has no code for the card. Its own error, at the first launch, does not say what to install."""
     if _is_old(device) and (reason := load("sm70").wrong_torch(device)):
@@ -105,6 +107,7 @@ def explain(request: OpSignature) -> Choice:
     raise AssertionError("the reference serves every request")
 
 
+@assume_constant_result
 def choose(
     backend: str | None, op: Op, device: torch.device, dtype: torch.dtype, key_dim: int = 0, value_dim: int = 0,
     training: bool = False,
@@ -140,7 +143,3 @@ def choose(
             "Load the model with dtype=torch.float16 for full speed.",
         )
     return choice.backend
-
-
-# What torch.compiler.assume_constant_result sets. Calling it would import Dynamo, and with it Triton.
-choose._dynamo_marked_constant = check_torch._dynamo_marked_constant = True  # type: ignore[attr-defined]

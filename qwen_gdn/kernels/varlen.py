@@ -15,6 +15,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from qwen_gdn.compat.torch import version_of
+
 __all__ = [
     "get_max_num_splits",
     "prepare_chunk_indices",
@@ -35,7 +37,7 @@ _REMEMBERED = 4
 
 
 def _identity(value: Any) -> Any:
-    return (id(value), value._version) if isinstance(value, Tensor) else (type(value), value)
+    return (id(value), version_of(value)) if isinstance(value, Tensor) else (type(value), value)
 
 
 def _memoised(function: Callable[_Arguments, _Result]) -> Callable[_Arguments, _Result]:

@@ -49,7 +49,7 @@ def compare_launches():
     driver.utils.get_device_properties = lambda device: {"max_shared_mem": 2**16}
     driver.utils.load_binary = lambda *_: (object(), object(), 0, 0, 1024)
     triton.runtime.driver.set_active(driver)
-    torch._C._cuda_getCurrentRawStream = driver.get_current_stream
+    runtime.current_stream = driver.get_current_stream
 
     flat, launches = torch.zeros(4096), []
     buffers = [

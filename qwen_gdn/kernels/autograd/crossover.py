@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from qwen_gdn import env
+from qwen_gdn.compat.torch import dispatch_mode_count
 from qwen_gdn.kernels import dispatch
 
 _MOST_TOKENS = {False: 3072, True: 1024}  # in inference, and in training
@@ -45,7 +46,7 @@ def faster(op: str, args: tuple[Any, ...], gates: Tensor, sequences: int, traini
     short = _SHORTEST_MEAN * sequences <= tokens <= _MOST_TOKENS[training]
     chosen, other = ("triton", "tilelang") if short else ("tilelang", "triton")
     variant = op, training, gates.device, gates.shape[2], args[0].dtype, args[0].shape[2], args[0].stride(1)
-    if tokens and variant not in _compiled and type(gates) is Tensor and not torch._C._len_torch_dispatch_stack():
+    if tokens and variant not in _compiled and type(gates) is Tensor and not dispatch_mode_count():
         _compiled.add(variant)
         _compile(op, other, args, training)
     return chosen

@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 from torch.autograd.function import once_differentiable
 
+from qwen_gdn.compat.torch import is_functorch_active
 from qwen_gdn.kernels import dispatch
 from qwen_gdn.kernels.autograd.registry import register
 
@@ -25,7 +26,7 @@ class Spread(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, drows: Tensor) -> tuple[Tensor | None, ...]:
-        if torch._C._are_functorch_transforms_active():
+        if is_functorch_active():
             return None, drows[ctx.saved_tensors[1]].sum(1), None, None
         return None, Collect.apply(ctx.backend, drows, *ctx.saved_tensors), None, None
 

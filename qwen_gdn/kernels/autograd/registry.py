@@ -5,6 +5,7 @@ from typing import Any
 
 import torch
 
+from qwen_gdn.compat.torch import dispatch_mode_count, is_functorch_active, is_jit_tracing, is_profiling
 from qwen_gdn.kernels import dispatch
 
 # The plain Library API: torch.library.custom_op costs several times as much a call, and imports Dynamo.
@@ -18,10 +19,10 @@ def _watched(args: tuple[Any, ...]) -> bool:
     return bool(
         torch.compiler.is_compiling()
         or not _PLAIN.issuperset(map(type, args))
-        or torch._C._len_torch_dispatch_stack()
-        or torch._C._are_functorch_transforms_active()
-        or torch._C._autograd._profiler_enabled()
-        or torch._C._is_tracing()
+        or dispatch_mode_count()
+        or is_functorch_active()
+        or is_profiling()
+        or is_jit_tracing()
     )
 
 

@@ -11,6 +11,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from qwen_gdn.compat.torch import current_stream
 from qwen_gdn.kernels.launch import card
 from qwen_gdn.kernels.native import driver
 from qwen_gdn.kernels.sm70 import build
@@ -60,8 +61,7 @@ def run(kernel: str, like: Tensor, blocks: int, threads: int, args: tuple[Any, .
     """The part of `launch` that needs a GPU."""
     index = like.get_device()
     functions, shared_bytes = _loaded(build.FILE_OF[kernel], like.dtype, index)
-    stream = torch._C._cuda_getCurrentRawStream(index)
-    driver.launch(index, functions[kernel], blocks, threads, shared_bytes, stream, packed(args))
+    driver.launch(index, functions[kernel], blocks, threads, shared_bytes, current_stream(index), packed(args))
 
 
 _images = functools.cache(build.build_pass)

@@ -15,6 +15,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from qwen_gdn.compat.torch import current_stream
 from qwen_gdn.kernels.launch import rows
 from qwen_gdn.kernels.native import driver
 from qwen_gdn.kernels.tilelang import build
@@ -76,11 +77,6 @@ class _Kernel:
 
 
 _kernel = functools.cache(_Kernel)
-
-
-def current_stream(index: int) -> int:
-    """torch's, on that device."""
-    return torch._C._cuda_getCurrentRawStream(index)
 
 
 def launch(name: str, like: Tensor, blocks: int, cluster: int = 1, **arguments: Any) -> None:

@@ -11,8 +11,8 @@ from typing import Any, NamedTuple, TypeVar, cast
 
 import torch
 from torch import Tensor
-from torch.utils._python_dispatch import TorchDispatchMode
 
+from qwen_gdn.compat.torch import EagerDispatchMode, current_device, storage_id
 from qwen_gdn.kernels.triton import runtime
 
 _Function = TypeVar("_Function", bound=Callable[..., list[Tensor]])
@@ -47,11 +47,7 @@ class _Plan(NamedTuple):
         return made[:-1]
 
 
-def _storage(tensor: Tensor) -> int:
-    return tensor.untyped_storage()._cdata
-
-
-class _Watch(TorchDispatchMode):
+class _Watch(EagerDispatchMode):
     """Traces every tensor back to an argument or an allocation, its root."""
 
     def __init__(self, arguments: list[Tensor]) -> None:
@@ -60,16 +56,12 @@ class _Watch(TorchDispatchMode):
         self.views: list[Tensor] = []  # held, so that no id is used twice
         self.computed = False
 
-    @classmethod
-    def _should_skip_dynamo(cls) -> bool:
-        return False  # the default imports Dynamo
-
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         result = func(*args, **(kwargs or {}))
         for tensor in result if isinstance(result, (list, tuple)) else [result]:
             if func.overloadpacket in _ALLOCATORS:
                 self.roots[id(tensor)] = tensor
-            elif func.is_view and id(args[0]) in self.roots and _storage(tensor) == _storage(args[0]):
+            elif func.is_view and id(args[0]) in self.roots and storage_id(tensor) == storage_id(args[0]):
                 self.roots[id(tensor)] = self.roots[id(args[0])]
                 self.views.append(tensor)
             else:
@@ -136,7 +128,7 @@ def _describe(args: Any, signature: list[Any], buffers: list[int]) -> None:
 
 
 def _may_plan(first: Tensor) -> bool:
-    return not runtime.is_tracing() and first.is_cuda and first.get_device() == torch._C._cuda_getDevice()
+    return not runtime.is_tracing() and first.is_cuda and first.get_device() == current_device()
 
 
 def planned(function: _Function) -> _Function:

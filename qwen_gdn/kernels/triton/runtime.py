@@ -7,6 +7,8 @@ from typing import Any, NamedTuple
 
 import torch
 
+from qwen_gdn.compat.torch import current_device, current_stream
+
 Observer = Callable[[Any, tuple[Any, ...], dict[str, Any]], None]
 Variant = Callable[[int, list[Any]], None]  # takes the programs, and the arguments with addresses for tensors
 
@@ -65,7 +67,7 @@ def launch(kernel: Any, programs: int, *args: Any, **constants: Any) -> None:
         index = args[0].get_device()
         if index < 0:
             _through_triton(kernel, programs, args, constants)
-        elif index == torch._C._cuda_getDevice():
+        elif index == current_device():
             _launch_compiled(kernel, programs, index, args, constants)
         else:
             with torch.cuda.device(index):
@@ -110,11 +112,11 @@ def _launch_compiled(kernel: Any, programs: int, index: int, args: tuple[Any, ..
         variant(programs, values)
         return
     compiled = _through_triton(kernel, programs, args, constants)
-    run, stream_of = compiled.run, torch._C._cuda_getCurrentRawStream
+    run = compiled.run
     rest = [constants[name] for name in kernel.arg_names[len(args) :]]
 
     def launch_variant(programs: int, values: list[Any]) -> None:
-        stream = stream_of(index)
+        stream = current_stream(index)
         run(programs, 1, 1, stream, compiled.function, compiled.packed_metadata, None, None, None, *values, *rest)
 
     _variants[key] = launch_variant

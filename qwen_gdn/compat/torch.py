@@ -1,0 +1,56 @@
+"""The private parts of torch that this package uses.
+
+Most names here are torch's own functions, bound once, so calling one on a launch path costs nothing extra.
+"""
+
+from collections.abc import Callable
+from typing import NoReturn, TypeVar
+
+import torch
+from torch import Tensor
+from torch.utils._python_dispatch import TorchDispatchMode
+
+_Function = TypeVar("_Function", bound=Callable[..., object])
+
+dispatch_mode_count: Callable[[], int] = torch._C._len_torch_dispatch_stack
+is_functorch_active: Callable[[], bool] = torch._C._are_functorch_transforms_active
+is_jit_tracing: Callable[[], bool] = torch._C._is_tracing
+is_profiling: Callable[[], bool] = torch._C._autograd._profiler_enabled
+
+autocast_disabled = torch._C._DisableAutocast  # a context manager for every device type
+disabled_torch_function = torch._C._disabled_torch_function_impl
+foreach_copy_ = torch._foreach_copy_
+
+
+def _without_cuda(*args: object) -> NoReturn:
+    raise RuntimeError(f"torch {torch.__version__} was built without CUDA.")
+
+
+# The public functions check for lazy initialization and build a Stream object, which takes longer than a launch.
+_HAS_CUDA = torch.backends.cuda.is_built()
+current_device: Callable[[], int] = torch._C._cuda_getDevice if _HAS_CUDA else _without_cuda
+current_stream: Callable[[int], int] = torch._C._cuda_getCurrentRawStream if _HAS_CUDA else _without_cuda
+
+
+class EagerDispatchMode(TorchDispatchMode):
+    """A dispatch mode for code that is never compiled. Unlike its base class, it does not import Dynamo."""
+
+    @classmethod
+    def _should_skip_dynamo(cls) -> bool:
+        return False
+
+
+def assume_constant_result(function: _Function) -> _Function:
+    """`torch.compiler.assume_constant_result`, without its import of Dynamo, which in turn imports Triton."""
+    function._dynamo_marked_constant = True  # type: ignore[attr-defined]
+    return function
+
+
+def storage_id(tensor: Tensor) -> int:
+    """A number that two tensors share exactly when they share a storage, even an empty one."""
+    return tensor.untyped_storage()._cdata
+
+
+def version_of(tensor: Tensor) -> int:
+    """A counter that every in-place edit of the tensor increases. Inference tensors have none."""
+    return tensor._version
