@@ -21,7 +21,7 @@ from harness.measure import saved_bytes
 from harness.report import Report
 
 ROOT = Path(__file__).resolve().parents[1]
-RELEASED_TENSORS = ROOT.parent / "shared" / "data" / "tensors" / "Qwen3.5-0.8B.tsv"
+RELEASED_TENSORS = ROOT / "tests" / "data" / "tensors" / "Qwen3.5-0.8B.tsv"
 
 
 def run(script, *arguments, status=0):
@@ -197,7 +197,6 @@ def test_checkpoint_comparison_names_each_fault(tmp_path):
     assert count == 4 and sorted(fault.split()[0] for fault in faults) == ["cast", "lost", "new", "sign"]
 
 
-@pytest.mark.skipif(not RELEASED_TENSORS.exists(), reason="needs the released checkpoint's tensor list")
 def test_the_tensor_list_is_the_released_one():
     dtypes = {"BF16": torch.bfloat16, "F32": torch.float32}
     rows = (line.split("\t") for line in RELEASED_TENSORS.read_text().splitlines()[1:])

@@ -251,11 +251,9 @@ def test_offloaded_layers_run(front, checkpoints, tmp_path):
 
 @pytest.mark.parametrize("name", ["Qwen3.5-0.8B", "Qwen3.5-35B-A3B"])
 def test_released_tensor_lists_fit(name):
-    if not tiny.SHARED.is_dir():
-        pytest.skip("needs the released configs and tensor lists")
-    config = AutoConfig.for_model(**json.loads((tiny.SHARED / f"data/configs/{name}.json").read_text()))
+    config = AutoConfig.for_model(**json.loads((tiny.DATA / f"configs/{name}.json").read_text()))
     with torch.device("meta"):
         model = QwenGDNForConditionalGeneration.from_config(config)
-    rows = [line.split("\t") for line in (tiny.SHARED / f"data/tensors/{name}.tsv").read_text().splitlines()[1:]]
+    rows = [line.split("\t") for line in (tiny.DATA / f"tensors/{name}.tsv").read_text().splitlines()[1:]]
     want = {name: shape for name, _, shape in rows if not name.startswith("mtp.")}
     assert {name: ",".join(map(str, p.shape)) for name, p in model.named_parameters()} == want

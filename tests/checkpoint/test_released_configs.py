@@ -10,7 +10,7 @@ from qwen_gdn import QwenGDNForCausalLM, QwenGDNForConditionalGeneration, QwenGD
 from qwen_gdn.layers.gdn import GatedDeltaNet
 from tests.modeling import tiny
 
-CONFIGS = sorted(tiny.SHARED.glob("data/configs/*.json"))
+CONFIGS = sorted(tiny.DATA.glob("configs/*.json"))
 FRONTS = {
     QwenGDNForCausalLM: AutoModelForCausalLM,
     QwenGDNForConditionalGeneration: AutoModelForImageTextToText,

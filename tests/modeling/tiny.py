@@ -12,7 +12,7 @@ from safetensors.torch import load_file, save_file
 import qwen_gdn
 
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
-SHARED = Path(__file__).resolve().parents[2].parent / "shared"
+DATA = Path(__file__).resolve().parents[1] / "data"
 KINDS = ("text", "multimodal", "moe_text", "moe_multimodal", "next")
 VOCABULARY = 128
 IMAGE, VISION_START, VISION_END = 124, 126, 127
