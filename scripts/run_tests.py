@@ -1,7 +1,12 @@
-"""Sets up .venv if need be, runs the tests on the newest Transformers, then the model tests on the oldest supported.
+"""Sets up .venv if need be, runs the tests on the newest Transformers, then some again on the oldest supported one.
 
-python3 scripts/run_tests.py
-python3 scripts/run_tests.py tests/modeling -k cache -x   # pytest's arguments; paths start at the project's root
+    python3 scripts/run_tests.py
+    python3 scripts/run_tests.py --full                       # with the slow tests
+    python3 scripts/run_tests.py tests/modeling -k cache -x   # pytest's arguments; paths start at the project's root
+    python3 scripts/run_tests.py --install-only
+
+By default the second run takes the tests of version-dependent code. With --full it takes every model test, and with
+paths the model tests among them.
 """
 
 import os
@@ -13,8 +18,17 @@ from collections.abc import Sequence
 from harness.environment import PYTHON, ROOT, VENV, ask, pip_install, prepare
 
 OLDEST_TRANSFORMERS = "5.17.0"
-TESTS = ROOT / "tests"
-MODEL_TESTS = [TESTS / name for name in ("batch", "cache", "checkpoint", "generation", "layers", "modeling")]
+# These test the code that differs between versions of Transformers: the cache, the generation loop, activation
+# checkpointing, loading and saving, and the private methods that we override.
+VERSION_DEPENDENT = (
+    "tests/cache",
+    "tests/checkpoint/test_checkpoints.py",
+    "tests/generation/test_generate.py",
+    "tests/modeling/test_parity.py",
+    "tests/modeling/test_training.py",
+    "tests/test_compatibility.py",
+)
+NEWEST_ONLY = ("tests/kernels", "tests/shipping", "tests/test_scripts.py")
 NOTHING_SELECTED = 5  # pytest's exit code
 
 
@@ -31,25 +45,27 @@ def install_oldest() -> str:
     return str(folder)
 
 
-def model_selection(arguments: Sequence[str]) -> list[str]:
-    """The arguments, narrowed to the model tests; empty if their paths include none."""
-    options, paths = [], []
+def oldest_selection(arguments: Sequence[str]) -> list[str]:
+    """The arguments for pytest on the oldest Transformers. It is empty if no test needs to run there."""
+    options, paths, tests = [], {}, ROOT / "tests"
     for argument in arguments:
         path = (ROOT / argument.split("::")[0]).resolve()
-        if argument and path.exists() and (path == ROOT or path.is_relative_to(TESTS)):
-            paths.append((argument, path))
+        if argument and path.exists() and (path == ROOT or path.is_relative_to(tests)):
+            paths[argument] = path
         else:
             options.append(argument)
-    if not paths or any(TESTS.is_relative_to(path) for _, path in paths):
-        return [*options, *map(str, MODEL_TESTS)]
-    inside = [argument for argument, path in paths if any(map(path.is_relative_to, MODEL_TESTS))]
-    return [*options, *inside] if inside else []
+    if not paths and "--full" not in options:
+        return [*options, *VERSION_DEPENDENT]
+    if not paths or any(map(tests.is_relative_to, paths.values())):
+        return [*options, "tests", *(f"--ignore={name}" for name in NEWEST_ONLY)]
+    named = [text for text, path in paths.items() if not any(path.is_relative_to(ROOT / name) for name in NEWEST_ONLY)]
+    return [*options, *named] if named else []
 
 
 def pytest(arguments: Sequence[str], settings: dict[str, str]) -> int:
     environment = {**os.environ, **settings}
     workers = []
-    if not shutil.which("nvidia-smi"):  # the large GPU tests need the card to themselves
+    if not shutil.which("nvidia-smi"):  # the large GPU tests need the GPU to themselves
         workers = ["--numprocesses=auto", "--maxprocesses=8", "--dist=worksteal"]
         environment.setdefault("OMP_NUM_THREADS", "1")
     banner = "from importlib.metadata import version; print('Testing on Transformers', version('transformers'))"
@@ -59,8 +75,10 @@ def pytest(arguments: Sequence[str], settings: dict[str, str]) -> int:
 
 def main() -> int:
     prepare("test", ["--editable", ".[test]", "--upgrade", "transformers"])
+    if sys.argv[1:] == ["--install-only"]:
+        return 0
     status = pytest(sys.argv[1:], {})
-    if status not in (0, 1) or not (selection := model_selection(sys.argv[1:])):
+    if status not in (0, 1) or not (selection := oldest_selection(sys.argv[1:])):
         return status
     search_path = os.pathsep.join(filter(None, [install_oldest(), os.environ.get("PYTHONPATH")]))
     # The newest Hub client registers a pytest plugin that the older one, which now shadows it, lacks.

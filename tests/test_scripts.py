@@ -3,9 +3,11 @@
 import json
 import os
 import re
+import runpy
 import subprocess
 import sys
 from pathlib import Path
+from unittest import mock
 
 import pytest
 import torch
@@ -19,20 +21,36 @@ from harness.cases import Shape, rule_case
 from harness.contest import run_contest, time_table
 from harness.measure import saved_bytes
 from harness.report import Report
+from tests.modeling.conftest import exact_and_private  # noqa: F401
 
 ROOT = Path(__file__).resolve().parents[1]
 RELEASED_TENSORS = ROOT / "tests" / "data" / "tensors" / "Qwen3.5-0.8B.tsv"
 
 
-def run(script, *arguments, status=0):
+def run(script, *arguments):
     """Runs a script as a user would, offline, and returns all that it printed."""
     settings = {name: value for name, value in os.environ.items() if name != "TRITON_INTERPRET"}
     settings["PYTHONPATH"] = os.pathsep.join(filter(None, [settings.get("PYTHONPATH"), str(ROOT)]))
     command = [sys.executable, str(ROOT / "scripts" / script), *map(str, arguments)]
     settings |= {"HF_HUB_OFFLINE": "1", "PYTHONUTF8": "1"}
     result = subprocess.run(command, env=settings, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, encoding="utf-8")
-    assert result.returncode == status, result.stdout
+    assert result.returncode == 0, result.stdout
     return result.stdout
+
+
+@pytest.fixture
+def run_here(capsys, monkeypatch):
+    """Like `run`, but in this process, which saves importing torch and Transformers again."""
+    for package in ("fla", "causal_conv1d"):  # the scripts hide these, and this brings them back afterwards
+        monkeypatch.setitem(sys.modules, package, None)
+
+    def run_script(script, *arguments):
+        capsys.readouterr()
+        with mock.patch("sys.argv", [script, *map(str, arguments)]):
+            runpy.run_path(str(ROOT / "scripts" / script), run_name="__main__")
+        return capsys.readouterr().out
+
+    return run_script
 
 
 def rows_of(path):
@@ -62,7 +80,7 @@ def tiny_config(tmp_path):
     return path
 
 
-def test_the_main_job_learns_and_its_folder_generates(tmp_path):
+def test_the_main_job_learns_and_its_folder_generates(run_here, tmp_path):
     output = run("demo.py", "--steps", 12, "--tokens", 20, "--save", tmp_path)
     losses = [float(line.split()[3]) for line in output.splitlines() if line.startswith("  step")]
     assert len(losses) == 12 and losses[-1] < 0.7 * losses[0]
@@ -71,21 +89,22 @@ def test_the_main_job_learns_and_its_folder_generates(tmp_path):
     assert len(output.split("The value of ")[1].strip()) > 5
 
     (tmp_path / "chat_template.jinja").write_text("Q: {{ messages[0].content }} A:")
-    assert "> Why?" in run("demo.py", tmp_path, "--prompt", "Why?", "--tokens", 4)
+    assert "> Why?" in run_here("demo.py", tmp_path, "--prompt", "Why?", "--tokens", 4)
 
 
-@pytest.mark.parametrize("model_type", [pytest.param(None, marks=pytest.mark.full), "gpt2"])
-def test_the_main_job_explains_a_wrong_model(tmp_path, model_type):
+@pytest.mark.parametrize("model_type", [None, "gpt2"])
+def test_the_main_job_explains_a_wrong_model(run_here, tmp_path, model_type):
     if model_type:
         (tmp_path / "config.json").write_text(json.dumps({"model_type": model_type}))
-    output = run("demo.py", tmp_path if model_type else tmp_path / "absent", status=1)
-    assert "Cannot load" in output and (model_type or "absent") in output and "Traceback" not in output
+    with pytest.raises(SystemExit, match="Cannot load") as stopped:
+        run_here("demo.py", tmp_path if model_type else tmp_path / "absent")
+    assert (model_type or "absent") in str(stopped.value)
 
 
 @pytest.mark.parametrize(("name", "options"), [("rule", []), ("mixer", ["--memory", "1x128"])])
-def test_kernel_benchmarks(tmp_path, name, options):
+def test_kernel_benchmarks(run_here, tmp_path, name, options):
     shape = ["--heads", "1/2", "--tokens", "2x70"]
-    output = run(f"bench_{name}.py", *shape, "--peers", "--kernels", "--out", tmp_path, *options)
+    output = run_here(f"bench_{name}.py", *shape, "--peers", "--kernels", "--out", tmp_path, *options)
     row = next(row for row in rows_of(tmp_path / f"{name}.json") if "errors" in row)
     assert max(row["errors"].values()) > 0 and row["forward_backward_device_ms"] > 0
     assert (tmp_path / f"{name}.md").read_text() in output
@@ -103,7 +122,7 @@ def test_a_wrong_gradient_of_ours_ends_the_benchmark(tmp_path):
     assert "dv" in row["failure"] and "forward_device_ms" not in row
 
 
-def test_a_failing_peer_costs_no_other_result(tmp_path):
+def test_a_failing_baseline_costs_no_other_result(tmp_path):
     report, shape = Report("rule", tmp_path), Shape("1/2", "1x20")
     right = bench_rule.ours(None)
     ops = {"ours": right, "broken": lambda **_: 1 / 0, "wrong": doubled_gradient, "sound": right}
@@ -134,7 +153,7 @@ def test_training_benchmark(tmp_path, tiny_config):
 
 
 @pytest.mark.full
-def test_benchmarks_of_a_mixture_of_experts(tmp_path, tiny_config):
+def test_benchmarks_of_an_moe_model(tmp_path, tiny_config):
     config = models.read_config(models.RELEASED_CONFIG.with_name("Qwen3.5-35B-A3B-8-layers.json"))
     dense = models.read_config(tiny_config)["text_config"]
     config["text_config"] |= {
@@ -174,13 +193,13 @@ def test_cold_start(tmp_path, tiny_config):
     assert [row["job"] for row in rows_of(tmp_path / "cold_start.json")] == ["generate()", "training step"]
 
 
-def test_sums_benchmark(tmp_path):
-    run("bench_sums.py", "--backends", "reference", "--shrink", 2**12, "--out", tmp_path)
+def test_sums_benchmark(run_here, tmp_path):
+    run_here("bench_sums.py", "--backends", "reference", "--shrink", 2**12, "--out", tmp_path)
     assert [row["share_of_copy"]["reference"] > 0 for row in rows_of(tmp_path / "sums.json")] == [True] * 6
 
 
-def test_the_real_job(tmp_path, tiny_config):
-    run("check_checkpoint.py", "--config", tiny_config, "--prompt", 150, "--out", tmp_path)
+def test_checkpoint_check(run_here, tmp_path, tiny_config):
+    run_here("check_checkpoint.py", "--config", tiny_config, "--prompt", 150, "--out", tmp_path)
     count = len(checkpoints.tensor_list(models.read_config(tiny_config)))
     assert [row["tensors"] for row in rows_of(tmp_path / "checkpoint.json") if "stage" in row] == [count, count]
 
@@ -220,17 +239,46 @@ def test_held_out_text_is_not_trained_on():
     assert len(unseen) > 50 and not seen & unseen
 
 
+EVERY_MODEL_TEST = ["tests", "--ignore=tests/kernels", "--ignore=tests/shipping", "--ignore=tests/test_scripts.py"]
+
+
 @pytest.mark.parametrize(
     ("arguments", "selection"),
     [
-        ([], list(map(str, run_tests.MODEL_TESTS))),
-        (["tests", "-k", "cache"], ["-k", "cache", *map(str, run_tests.MODEL_TESTS)]),
+        ([], list(run_tests.VERSION_DEPENDENT)),
+        (["-x"], ["-x", *run_tests.VERSION_DEPENDENT]),
+        (["--full"], ["--full", *EVERY_MODEL_TEST]),
+        (["tests", "-k", "cache"], ["-k", "cache", *EVERY_MODEL_TEST]),
         (["tests/kernels", "-x"], []),
         (["tests/kernels", "tests/modeling/__init__.py::name"], ["tests/modeling/__init__.py::name"]),
     ],
 )
-def test_only_model_tests_run_on_the_oldest_transformers(arguments, selection):
-    assert run_tests.model_selection(arguments) == selection
+def test_what_runs_on_the_oldest_transformers(arguments, selection):
+    assert run_tests.oldest_selection(arguments) == selection
+
+
+def test_the_tests_that_run_tests_names_exist():
+    assert [path for path in (*run_tests.VERSION_DEPENDENT, *run_tests.NEWEST_ONLY) if not (ROOT / path).exists()] == []
+
+
+@pytest.mark.parametrize(
+    ("platform", "has_gpu", "installed", "named"),
+    [
+        ("win32", True, {"torch": "2.13.0"}, ["CUDA build of torch", "triton-windows", "untested"]),
+        ("win32", True, {"torch": "2.13.0+cu130"}, ["triton-windows", "untested"]),
+        ("win32", True, {"torch": "2.13.0+cu130", "triton-windows": "3.7.0"}, []),
+        ("win32", False, {"torch": "2.13.0"}, []),
+        ("linux", True, {"torch": "2.13.0"}, []),
+    ],
+)
+def test_a_gpu_on_windows_is_told_what_it_lacks(platform, has_gpu, installed, named):
+    with (
+        mock.patch("sys.platform", platform),
+        mock.patch("shutil.which", return_value=has_gpu),
+        mock.patch.object(environment, "installed_version", lambda package: installed.get(package, "")),
+    ):
+        advice = environment.windows_gpu_advice() or ""
+    assert re.findall("CUDA build of torch|triton-windows|untested", advice) == named
 
 
 def test_an_interrupted_install_is_forgotten(tmp_path):

@@ -29,8 +29,9 @@ def ask(code: str, python: Path = PYTHON) -> str:
 
 
 def pip_install(*arguments: str) -> None:
+    """pip would compile every module to bytecode, which is slow. Python compiles the few that are imported."""
     print(f"pip install {' '.join(arguments)}", flush=True)
-    if subprocess.run([str(PYTHON), "-m", "pip", "install", *arguments], cwd=ROOT).returncode:
+    if subprocess.run([str(PYTHON), "-m", "pip", "install", "--no-compile", *arguments], cwd=ROOT).returncode:
         raise SystemExit("pip failed; its reason is above. Run this command again to resume.")
 
 
@@ -68,7 +69,7 @@ def drop_unfinished(packages: Path) -> None:
 
 
 def _create() -> Path:
-    """Returns the environment's folder of packages."""
+    """Creates or repairs the environment, and returns its site-packages folder."""
     locate = "import sysconfig; print(sysconfig.get_path('purelib'))"
     if (VENV / "pyvenv.cfg").exists() and (packages := ask(locate)):
         drop_unfinished(Path(packages))
@@ -84,15 +85,15 @@ def _create() -> Path:
 
 
 def _provide_torch(packages: Path) -> None:
-    """Lends the environment the packages of the Python that runs this, if a recent torch is among them."""
+    """Puts the packages of the Python that runs this on the environment's path, if they include a recent torch."""
     if has_recent_torch(PYTHON):
         return
     torch = importlib.util.find_spec("torch")
     same_python = ask("import sys; print(sys.implementation.cache_tag)") == sys.implementation.cache_tag
     if torch and torch.origin and same_python and has_recent_torch(Path(sys.executable)):
-        lender = Path(torch.origin).parents[1]
-        print(f"Reusing the torch in {lender}", flush=True)
-        (packages / "reused-torch.pth").write_text(f"{lender}\n")
+        folder = Path(torch.origin).parents[1]
+        print(f"Reusing the torch in {folder}", flush=True)
+        (packages / "reused-torch.pth").write_text(f"{folder}\n")
     else:
         pip_install(TESTED_TORCH)
 
