@@ -5,15 +5,17 @@
 
 Each stack runs in its own process. Its logits and its first layer's gradient are first compared with the fp32 stock
 model's; ours may be 1.5 times as far from them as stock in bf16 is. The training step is forward and backward, without
-an optimizer, and needs an 80 GB card. Writes model.json and model.md.
+an optimizer, and needs an 80 GB GPU. Writes model.json and model.md.
 """
+
+from __future__ import annotations
 
 import argparse
 import statistics
 import tempfile
 import traceback
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
 
@@ -23,12 +25,15 @@ from harness.measure import DEVICE, ON_GPU, Call, relative_error, seconds
 from harness.processes import in_fresh_process
 from harness.report import Report, cell, make_parser, ratio, summarize, table
 
+if TYPE_CHECKING:  # the choice of baseline must be made before Transformers is imported
+    from transformers import PreTrainedModel
+
 STACKS = ("ours", "stock", "peers")
-LIMITS = {"ours": 1.5, "peers": 4.0}  # times stock's own error; the peers' only tells a wrong call
+LIMITS = {"ours": 1.5, "peers": 4.0}  # times stock's own error; the baseline's limit only catches a wrong call
 REPEATS = 3
 
 
-def build(stack: str, args: argparse.Namespace) -> Any:
+def build(stack: str, args: argparse.Namespace) -> PreTrainedModel:
     peers.pin_caches()
     forbid_fallback()
     if stack == "peers":
@@ -38,19 +43,19 @@ def build(stack: str, args: argparse.Namespace) -> Any:
     return models.random_model(models.read_config(args.config)["text_config"], ours=stack == "ours")
 
 
-def answers(model: Any, args: argparse.Namespace, frugal: bool) -> dict[str, torch.Tensor]:
+def answers(model: PreTrainedModel, args: argparse.Namespace, low_memory: bool) -> dict[str, torch.Tensor]:
     """The logits at the end of a prompt, and a gradient that has passed through every layer."""
     with torch.no_grad():
         logits = model.eval()(models.random_tokens(model, 1, args.prompts[0]), use_cache=True).logits[:, -64:].clone()
-    if frugal:
-        model.gradient_checkpointing_enable()
+    if low_memory:
+        models.set_activation_checkpointing(model, True)
     weight, tokens = model.model.layers[0].linear_attn.in_proj_qkv.weight, models.random_tokens(model, *args.batch)
     gradients = []
-    for rows in tokens.split(1) if frugal else [tokens]:
+    for rows in tokens.split(1) if low_memory else [tokens]:
         models.train_step(model, rows)
         gradients.append(weight.grad.float())
-    if frugal:
-        model.gradient_checkpointing_disable()
+    if low_memory:
+        models.set_activation_checkpointing(model, False)
     model.zero_grad()
     return {"logits": logits, "gradient": torch.stack(gradients).mean(0)}
 
@@ -60,7 +65,7 @@ def median_seconds(call: Call) -> float:
     return statistics.median(seconds(call) for _ in range(REPEATS))
 
 
-def time_model(model: Any, args: argparse.Namespace) -> dict[str, Any]:
+def time_model(model: PreTrainedModel, args: argparse.Namespace) -> dict[str, Any]:
     def generation(length: int, count: int) -> float:
         prompt = models.random_tokens(model, 1, length)
         return median_seconds(lambda: models.generate(model, prompt, count))
@@ -78,20 +83,21 @@ def time_model(model: Any, args: argparse.Namespace) -> dict[str, Any]:
     return row | {"training_peak_gib": torch.cuda.max_memory_allocated() / 2**30 if ON_GPU else None}
 
 
-def run_stock(args: argparse.Namespace, truth: Path) -> dict[str, Any]:
+def run_stock(args: argparse.Namespace, reference: Path) -> dict[str, Any]:
     """Stock's row. It also writes the fp32 answers and its own distance from them, which the others are held to."""
     model = build("stock", args)
-    want = answers(build("stock", args).float(), args, frugal=True)
-    errors = {name: relative_error(got, want[name]) for name, got in answers(model, args, frugal=True).items()}
-    torch.save((want, errors), truth)
+    want = answers(build("stock", args).float(), args, low_memory=True)
+    errors = {name: relative_error(got, want[name]) for name, got in answers(model, args, low_memory=True).items()}
+    torch.save((want, errors), reference)
     del want
     return {"errors": errors} | (time_model(model, args) if "stock" in args.stacks else {})
 
 
-def run_rival(stack: str, args: argparse.Namespace, truth: Path) -> dict[str, Any]:
+def run_checked(stack: str, args: argparse.Namespace, reference: Path) -> dict[str, Any]:
+    """The row of another stack. It is timed only if its answers are close enough to the reference."""
     model = build(stack, args)
-    want, stock_errors = torch.load(truth, map_location=DEVICE)
-    errors = {name: relative_error(got, want[name]) for name, got in answers(model, args, frugal=False).items()}
+    want, stock_errors = torch.load(reference, map_location=DEVICE)
+    errors = {name: relative_error(got, want[name]) for name, got in answers(model, args, low_memory=False).items()}
     del want
     if any(errors[name] > LIMITS[stack] * stock_errors[name] for name in errors):
         return {"errors": errors, "wrong": True, "failure": f"errors of {errors}, against stock's {stock_errors}"}
@@ -114,7 +120,7 @@ def model_table(report: Report, args: argparse.Namespace) -> str:
         rows.append([label, *(cell([x], "{:,.1f}") for x in values), *(cell([x], "{:.2f}x") for x in gains)])
     errors = [cell((report.get("errors", stack=stack) or {"": None}).values(), "{:.1e}") for stack in STACKS]
     rows.append(["Error against fp32: logits / gradient", *errors, "", ""])
-    header = ["", "Ours", "Stock", "Stock with FLA and FlashQLA", "Gain over stock", "Gain over the peers"]
+    header = ["", "Ours", "Stock", "Stock with FLA and FlashQLA", "Speed-up over stock", "Over FLA and FlashQLA"]
     return table(f"The shape of {args.config.stem}, bf16, random weights:", header, rows)
 
 
@@ -129,12 +135,12 @@ def main() -> None:
 
     report = Report("model", args.out)
     with tempfile.TemporaryDirectory() as folder:
-        truth = Path(folder) / "truth.pt"
-        report.add(stack="stock", **in_fresh_process(run_stock, args, truth))
+        reference = Path(folder) / "reference.pt"
+        report.add(stack="stock", **in_fresh_process(run_stock, args, reference))
         for stack in (stack for stack in LIMITS if stack in args.stacks):
             print(report.rows[-1], flush=True)
             try:
-                report.add(stack=stack, **in_fresh_process(run_rival, stack, args, truth))
+                report.add(stack=stack, **in_fresh_process(run_checked, stack, args, reference))
             except Exception as error:
                 if stack == "ours":
                     raise

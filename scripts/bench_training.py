@@ -1,19 +1,21 @@
-"""A training step in bf16 with random weights: ours beside the fastest and the smallest stack of the peers.
+"""A training step in bf16 with random weights: ours beside the fastest and the smallest baseline.
 
     python scripts/bench_training.py                    # the 0.8B shape; run warm_peers.py --tables model before
     python scripts/bench_training.py --config scripts/harness/Qwen3.5-4B.json --jobs full packed lora
     python scripts/bench_training.py --config scripts/harness/Qwen3.5-35B-A3B-8-layers.json
     python scripts/bench_training.py --peers --kernels  # ours alone, with the time of each kernel
 
-The peer stacks are stock Transformers with FLA, FlashQLA and Liger: "liger" without Liger's fused loss, "liger-fused"
-with it. In a mixture both take Liger's experts, and "liger-grouped" is "liger" with Transformers' `grouped_mm` instead.
+The baselines are stock Transformers with FLA, FlashQLA and Liger: "liger" without Liger's fused loss, "liger-fused"
+with it. On an MoE both take Liger's experts, and "liger-grouped" is "liger" with Transformers' `grouped_mm` instead.
 A step is forward and backward, without an optimizer, timed back to back; peak memory includes the weights.
 LoRA has PEFT's fp32 adapters under autocast, as in Trainer.
 
 Each job is first run on four layers, and its gradients are compared with those of the fp32 stock model, which takes
 each sequence alone; ours may be 1.5 times as far from them as stock in bf16 is. Stock cannot hold the long sequence,
-so that is compared with our own pass in pieces. Needs an 80 GB card. Writes step.json and step.md.
+so that is compared with our own pass in segments. Needs an 80 GB GPU. Writes step.json and step.md.
 """
+
+from __future__ import annotations
 
 import argparse
 import contextlib
@@ -23,9 +25,10 @@ import multiprocessing
 import random
 import tempfile
 import traceback
+from collections.abc import Callable
 from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import Tensor
@@ -38,12 +41,15 @@ from harness.models import release
 from harness.report import Report, cell, make_parser, ratio, summarize, table
 from harness.turns import take_turn
 
-PEERS = ("liger", "liger-fused", "liger-grouped")
+if TYPE_CHECKING:  # the choice of baseline must be made before Transformers is imported
+    from transformers import PreTrainedModel
+
+BASELINES = ("liger", "liger-fused", "liger-grouped")
 JOBS = ("full", "packed", "lora", "long")
-LIMIT, PEERS_LIMIT = 1.5, 4.0  # times stock's own error; the peers' only tells a wrong call
+LIMIT, BASELINE_FACTOR = 1.5, 4.0  # times stock's own error; the baselines' limit only catches a wrong call
 SAMPLE_LENGTHS = (30, 2000)
 RANK = 16
-PIECES = 16
+SEGMENTS = 16
 
 
 def lengths_of(job: str, args: argparse.Namespace) -> list[int]:
@@ -56,8 +62,8 @@ def lengths_of(job: str, args: argparse.Namespace) -> list[int]:
     return lengths
 
 
-def make_batch(model: Any, job: str, args: argparse.Namespace) -> dict[str, Any]:
-    """A pack comes with every mark of its boundaries, since the peers need them."""
+def make_batch(model: PreTrainedModel, job: str, args: argparse.Namespace) -> dict[str, Any]:
+    """A packed batch marks its boundaries in every way, since the baselines need all of the marks."""
     from transformers import DataCollatorWithFlattening
 
     lengths = lengths_of(job, args)
@@ -72,11 +78,11 @@ def make_batch(model: Any, job: str, args: argparse.Namespace) -> dict[str, Any]
 def build(stack: str, job: str, args: argparse.Namespace, **changes: Any) -> Any:
     model = models.random_model(models.read_config(args.config)["text_config"] | changes, ours=stack == OURS).train()
     if job == "long":
-        model.gradient_checkpointing_enable({"use_reentrant": False})
+        models.set_activation_checkpointing(model, True)
     if job == "lora":
         from peft import LoraConfig, get_peft_model
 
-        # In a dense text model these are the `lora_targets`, and the peers' processes need not import our package.
+        # In a dense text model these are the `lora_targets`, and the baselines' processes need not import our package.
         model = get_peft_model(model, LoraConfig(r=RANK, lora_alpha=2 * RANK, target_modules="all-linear"))
         generator = torch.Generator(DEVICE).manual_seed(1)
         for name, parameter in sorted(model.named_parameters()):
@@ -90,12 +96,12 @@ def first_layers(args: argparse.Namespace) -> dict[str, Any]:
     return {"num_hidden_layers": len(layers), "layer_types": layers}
 
 
-def loss_of(model: Any, job: str, batch: dict[str, Any]) -> Tensor:
+def loss_of(model: PreTrainedModel, job: str, batch: dict[str, Any]) -> Tensor:
     with torch.autocast(DEVICE.type, torch.bfloat16, enabled=job == "lora" and model.dtype == torch.bfloat16):
         return model(**batch, use_cache=False).loss
 
 
-def step(model: Any, job: str, batch: dict[str, Any], trained: list[Tensor]) -> Tensor:
+def step(model: PreTrainedModel, job: str, batch: dict[str, Any], trained: list[Tensor]) -> Tensor:
     loss = loss_of(model, job, batch)
     loss.backward()
     for parameter in trained:
@@ -103,13 +109,13 @@ def step(model: Any, job: str, batch: dict[str, Any], trained: list[Tensor]) -> 
     return loss.detach()
 
 
-def gradients(model: Any) -> dict[str, Tensor]:
+def gradients(model: PreTrainedModel) -> dict[str, Tensor]:
     """Those of the first layer, which have passed through all the others, and of the head. Large ones are sliced."""
-    grads = {name: parameter.grad for name, parameter in model.named_parameters() if parameter.requires_grad}
+    grads = {name: parameter.grad for name, parameter in model.named_parameters() if parameter.grad is not None}
     first = [grads[name][:: 16 if ".experts." in name else 1] for name in sorted(grads) if "layers.0." in name]
     found = {"first layer": torch.cat([grad.flatten() for grad in first])}
-    if model.lm_head.weight.requires_grad:
-        found["head"] = model.lm_head.weight.grad[::16].contiguous()
+    if (head := model.get_output_embeddings().weight.grad) is not None:
+        found["head"] = head[::16].contiguous()
     return {name: grad.float() for name, grad in found.items()}
 
 
@@ -120,7 +126,7 @@ def start(stack: str, args: argparse.Namespace) -> None:
     """Imports the stack and compiles most of its kernels, while the others do the same."""
     peers.pin_caches()
     forbid_fallback()
-    if stack in PEERS:
+    if stack in BASELINES:
         peers.equip_transformers()
         model_type = models.read_config(args.config)["model_type"]
         peers.apply_liger(model_type, fused_loss=stack == "liger-fused", swiglu=stack != "liger-grouped")
@@ -134,43 +140,43 @@ def start(stack: str, args: argparse.Namespace) -> None:
     release()
 
 
-def write_truth(job: str, args: argparse.Namespace, truth: Path) -> None:
-    """The right gradients, and the errors that ours and the peers may have."""
+def write_reference(job: str, args: argparse.Namespace, reference: Path) -> None:
+    """The right gradients, and the errors that ours and the baselines may have."""
 
-    def by_sequence(model: Any) -> dict[str, Tensor]:
+    def by_sequence(model: PreTrainedModel) -> dict[str, Tensor]:
         if models.has_experts(args.config):  # in fp32, their weights and gradients leave little room
-            model.gradient_checkpointing_enable({"use_reentrant": False})
+            models.set_activation_checkpointing(model, True)
         lengths = lengths_of(job, args)
         for sample in models.random_tokens(model, 1, sum(lengths)).split(lengths, 1):
             batch = {"input_ids": sample, "labels": sample, "num_items_in_batch": sum(lengths) - len(lengths)}
             loss_of(model, job, batch).backward()
         return gradients(model)
 
-    def in_pieces(model: Any) -> dict[str, Tensor]:
+    def in_segments(model: PreTrainedModel) -> dict[str, Tensor]:
         from transformers import DynamicCache
 
         tokens, cache = models.random_tokens(model, 1, args.long), DynamicCache()
         targets = torch.nn.functional.pad(tokens[:, 1:], (0, 1), value=-100)
-        options = {"past_key_values": cache, "num_items_in_batch": args.long - 1}
-        pieces = zip(tokens.chunk(PIECES, 1), targets.chunk(PIECES, 1), strict=True)
-        losses = [model(ids, labels=ids, shift_labels=shifted, **options).loss for ids, shifted in pieces]
+        options = {models.cache_keyword(): cache, "num_items_in_batch": args.long - 1}
+        segments = zip(tokens.chunk(SEGMENTS, 1), targets.chunk(SEGMENTS, 1), strict=True)
+        losses = [model(ids, labels=ids, shift_labels=shifted, **options).loss for ids, shifted in segments]
         torch.stack(losses).sum().backward()
         return gradients(model)
 
     if job == "long":
-        want = in_pieces(build(OURS, job, args, **first_layers(args)))
+        want = in_segments(build(OURS, job, args, **first_layers(args)))
         limits = dict.fromkeys(want, (PEER_LIMIT, PEER_LIMIT))
     else:
         want = by_sequence(build("stock", job, args, **first_layers(args)).float())
         stock = by_sequence(build("stock", job, args, **first_layers(args)))
         errors = {name: relative_error(stock[name], want[name]) for name in want}
-        limits = {name: (LIMIT * error, PEERS_LIMIT * error) for name, error in errors.items()}
-    torch.save((want, limits), truth)
+        limits = {name: (LIMIT * error, BASELINE_FACTOR * error) for name, error in errors.items()}
+    torch.save((want, limits), reference)
 
 
-def check(stack: str, job: str, args: argparse.Namespace, truth: Path) -> dict[str, Any]:
+def check(stack: str, job: str, args: argparse.Namespace, reference: Path) -> dict[str, Any]:
     model = build(stack, job, args, **first_layers(args))
-    batch, (want, limits) = make_batch(model, job, args), torch.load(truth, map_location=DEVICE)
+    batch, (want, limits) = make_batch(model, job, args), torch.load(reference, map_location=DEVICE)
     loss_of(model, job, batch).backward()
     errors = {name: relative_error(got, want[name]) for name, got in gradients(model).items()}
     allowed = {name: limit[stack != OURS] for name, limit in limits.items()}
@@ -196,10 +202,10 @@ def measure(stack: str, job: str, args: argparse.Namespace) -> dict[str, Any]:
     return row
 
 
-def run(function: Any, *args: Any) -> Any:
+def run(function: Callable[..., dict[str, Any] | None], *args: object) -> dict[str, Any]:
     """Leaves the GPU empty for the next stack. An exception would keep its frames' tensors, so it becomes a row."""
     try:
-        result = function(*args)
+        result = function(*args) or {}
     except torch.OutOfMemoryError:
         result = {"failure": "out of memory"}
     except Exception as error:
@@ -224,7 +230,7 @@ def step_table(report: Report, args: argparse.Namespace) -> str:
         errors = (report.get("errors", stack=OURS, shape=job) or {"": None}).values()
         figures = [cell(pair, "{:,.1f}") for pair in zip(times, peaks, strict=True)]
         lines.append([labels[job], *figures, cell([gain], "{:.2f}x"), cell(errors, "{:.1e}")])
-    header = ["", *stacks, "Speed-up over the fastest peer", "Our gradients' error: first layer / head"]
+    header = ["", *stacks, "Speed-up over the fastest baseline", "Our gradients' error: first layer / head"]
     return table(f"Forward and backward of the shape of {args.config.stem}, ms / peak GiB:", header, lines)
 
 
@@ -241,20 +247,20 @@ def kernel_table(report: Report, job: str) -> str:
 def main() -> None:
     parser = make_parser(__doc__)
     models.add_config_option(parser)
-    parser.add_argument("--jobs", nargs="+", choices=JOBS, help="default: all, or for a mixture full and packed")
-    parser.add_argument("--peers", nargs="*", choices=PEERS, help="name none to run ours alone")
-    parser.add_argument("--peer-jobs", nargs="+", choices=JOBS, default=JOBS, help="those that the peers run too")
+    parser.add_argument("--jobs", nargs="+", choices=JOBS, help="default: all, or for an MoE full and packed")
+    parser.add_argument("--peers", nargs="*", choices=BASELINES, help="the baselines; name none to run ours alone")
+    parser.add_argument("--peer-jobs", nargs="+", choices=JOBS, default=JOBS, help="those that the baselines run too")
     parser.add_argument("--batch", nargs=2, type=int, default=models.TRAINING_BATCH, metavar=("ROWS", "TOKENS"))
     parser.add_argument("--long", type=int, default=131072, help="the tokens of the long sequence")
     parser.add_argument("--kernels", action="store_true", help="also print the time of each of our kernels")
     args = parser.parse_args()
-    jobs, stacks = (JOBS[:2], PEERS) if models.has_experts(args.config) else (JOBS, PEERS[:2])
+    jobs, stacks = (JOBS[:2], BASELINES) if models.has_experts(args.config) else (JOBS, BASELINES[:2])
     args.jobs, args.peers = args.jobs or jobs, stacks if args.peers is None else args.peers
 
     report, spawn = Report("step", args.out), multiprocessing.get_context("spawn")
     with contextlib.ExitStack() as scope:
-        truth = Path(scope.enter_context(tempfile.TemporaryDirectory())) / "truth.pt"
-        # Our process also serves the stock model, which the peers change.
+        reference = Path(scope.enter_context(tempfile.TemporaryDirectory())) / "reference.pt"
+        # Our process also serves the stock model, which the baselines patch.
         pools = {stack: scope.enter_context(ProcessPoolExecutor(1, spawn)) for stack in (OURS, *args.peers)}
         for stack, started in [(stack, pool.submit(run, start, stack, args)) for stack, pool in pools.items()]:
             if failed := started.result():
@@ -262,11 +268,11 @@ def main() -> None:
                 del pools[stack]
         checked = {}
         for job in args.jobs if OURS in pools else ():
-            if failed := pools[OURS].submit(run, write_truth, job, args, truth).result():
+            if failed := pools[OURS].submit(run, write_reference, job, args, reference).result():
                 report.add(stack=OURS, shape=job, **failed)
                 continue
             for stack in pools if job in args.peer_jobs else [OURS]:
-                checked[stack, job] = pools[stack].submit(run, check, stack, job, args, truth).result()
+                checked[stack, job] = pools[stack].submit(run, check, stack, job, args, reference).result()
         take_turn()
         for (stack, job), row in checked.items():
             row |= {} if "failure" in row else pools[stack].submit(run, measure, stack, job, args).result()

@@ -1,4 +1,4 @@
-"""The real job on a full-size checkpoint: convert, load through Auto, generate, save, and compare with stock.
+"""An end-to-end check on a full-size checkpoint: convert, load through Auto, generate, save, and compare with stock.
 
     python scripts/check_checkpoint.py                     # the released 0.8B config and tensors, with random values
     python scripts/check_checkpoint.py Qwen/Qwen3.5-0.8B   # a Hub name or a folder
@@ -11,7 +11,6 @@ the checkpoint's size in the temporary folder. Writes checkpoint.json and checkp
 import argparse
 import tempfile
 from pathlib import Path
-from typing import Any
 
 import torch
 from torch import Tensor
@@ -61,7 +60,7 @@ def run_job(source: Path, work: Path, length: int, report: Report) -> None:
     import qwen_gdn
 
     qwen_gdn.convert(str(source), str(work / "converted"))
-    model: Any = AutoModelForCausalLM.from_pretrained(
+    model = AutoModelForCausalLM.from_pretrained(
         work / "converted", trust_remote_code=True, dtype=torch.bfloat16, device_map=DEVICE
     )
     if not isinstance(model, qwen_gdn.QwenGDNForCausalLM):
@@ -106,9 +105,11 @@ def main() -> None:
             ["", "Ours", "Stock", f"Ratio (limit {LIMIT})"],
             ([form.format(**row) for form in forms] for row in parts),
         ),
-        "\n".join(f"- Once {row['stage']}: {len(row['faults'])} faults in {row['tensors']} tensors." for row in stages),
+        "\n".join(
+            f"- {row['stage']} folder: {len(row['faults'])} faults in {row['tensors']} tensors." for row in stages
+        ),
     )
-    misses = [f"Once {row['stage']}, {fault}." for row in stages for fault in row["faults"][:5]]
+    misses = [f"In the {row['stage']} folder, {fault}." for row in stages for fault in row["faults"][:5]]
     misses += [f"The logits of {row['part']} miss the limit." for row in parts if not row["ratio"] <= LIMIT]
     if misses:
         raise SystemExit("\n".join(misses))

@@ -1,7 +1,7 @@
-"""The wait on an empty kernel cache: the first generate() and the first training step of the 0.8B shape.
+"""Cold start on an empty kernel cache: the first generate() and the first training step of the 0.8B shape.
 
     python scripts/check_cold_start.py
-    python scripts/check_cold_start.py --together   # both at once, given spare cores and an 80 GB card
+    python scripts/check_cold_start.py --together   # both at once, given spare cores and an 80 GB GPU
 
 Each runs in a fresh process whose caches are empty temporary folders. The clock covers the call alone, not the imports
 or the building of the model. Fails beyond 30 s and 90 s. Writes cold_start.json and cold_start.md.

@@ -8,10 +8,10 @@ Writes packing.json and packing.md.
 """
 
 import random
-from typing import Any
+from collections.abc import Callable
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 from torch.nn.utils.rnn import pad_sequence
 
 from check_training import LEARNING_RATE, LIMIT, build_runs
@@ -37,12 +37,14 @@ def packed(samples: Samples) -> dict[str, Tensor]:
     return DataCollatorWithFlattening()([{"input_ids": sample} for sample in samples])
 
 
-def loss_of(model: Any, batch: dict[str, Tensor]) -> Tensor:
+def loss_of(model: nn.Module, batch: dict[str, Tensor]) -> Tensor:
     with torch.autocast(DEVICE.type, torch.bfloat16, enabled=ON_GPU):
         return model(**{name: value.to(DEVICE) for name, value in batch.items()}, use_cache=False).loss
 
 
-def train(model: Any, collate: Any, batches: list[Samples], unseen: Samples) -> dict[int, float]:
+def train(
+    model: nn.Module, collate: Callable[[Samples], dict[str, Tensor]], batches: list[Samples], unseen: Samples
+) -> dict[int, float]:
     """The held-out loss, by the number of steps before it."""
     steps = len(batches)
     optimizer = torch.optim.AdamW(model.parameters(), LEARNING_RATE, betas=(0.9, 0.95), weight_decay=0)

@@ -12,10 +12,9 @@ loss scaling, and stock in fp32. Writes training.json and training.md.
 import copy
 import math
 import time
-from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from harness import models, small
 from harness.backend import forbid_fallback, observe_backend
@@ -27,13 +26,13 @@ LEARNING_RATE = 3e-3
 LENGTH = 160  # two and a half chunks, so that gradients cross chunk edges and the last chunk is partial
 
 
-def loss_of(model: Any, tokens: Tensor, dtype: torch.dtype) -> Tensor:
+def loss_of(model: nn.Module, tokens: Tensor, dtype: torch.dtype) -> Tensor:
     with torch.autocast(DEVICE.type, dtype, enabled=dtype != torch.float32):
         return model(input_ids=tokens, labels=tokens, use_cache=False).loss
 
 
-def train(model: Any, batches: Tensor, control: bool, dtype: torch.dtype) -> list[float]:
-    """Returns each step's loss. The rate falls to zero, so that the final loss is not at the mercy of one step."""
+def train(model: nn.Module, batches: Tensor, control: bool, dtype: torch.dtype) -> list[float]:
+    """Returns each step's loss. The rate falls to zero, so that no single step decides the final loss."""
     steps = len(batches)
     optimizer = torch.optim.AdamW(model.parameters(), LEARNING_RATE, betas=(0.9, 0.95), weight_decay=0)
     schedule = torch.optim.lr_scheduler.LambdaLR(optimizer, lambda step: min(10 * (step + 1) / steps, 1 - step / steps))
@@ -47,7 +46,7 @@ def train(model: Any, batches: Tensor, control: bool, dtype: torch.dtype) -> lis
         scaler.scale(loss).backward()
         scaler.unscale_(optimizer)
         for parameter in zeroed:
-            parameter.grad.zero_()
+            parameter.grad = torch.zeros_like(parameter)
         torch.nn.utils.clip_grad_norm_(model.parameters(), 1.0)
         scaler.step(optimizer)
         scaler.update()
@@ -57,12 +56,12 @@ def train(model: Any, batches: Tensor, control: bool, dtype: torch.dtype) -> lis
 
 
 @torch.no_grad()
-def held_out_loss(model: Any, tokens: Tensor, rows: int, dtype: torch.dtype) -> float:
+def held_out_loss(model: nn.Module, tokens: Tensor, rows: int, dtype: torch.dtype) -> float:
     batches = tokens[: len(tokens) // (rows * LENGTH) * rows * LENGTH].view(-1, rows, LENGTH)
     return torch.stack([loss_of(model.eval(), batch, dtype) for batch in batches]).mean().item()
 
 
-def build_runs(seed: int) -> dict[str, Any]:
+def build_runs(seed: int) -> dict[str, nn.Module]:
     from transformers import AutoModelForCausalLM
 
     from qwen_gdn import QwenGDNForCausalLM
@@ -72,7 +71,7 @@ def build_runs(seed: int) -> dict[str, Any]:
     small.prepare_for_training(stock)
     ours = QwenGDNForCausalLM.from_config(small.small_config())
     ours.load_state_dict(stock.state_dict())
-    runs: dict[str, Any] = {"stock": stock, "ours": ours, "control": copy.deepcopy(ours)}
+    runs: dict[str, nn.Module] = {"stock": stock, "ours": ours, "control": copy.deepcopy(ours)}
     return {name: model.to(DEVICE) for name, model in runs.items()}
 
 

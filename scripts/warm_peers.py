@@ -1,4 +1,4 @@
-"""Compiles and tunes the peers' kernels for the benchmarks, on every core. Run it once per machine.
+"""Compiles and tunes the baselines' kernels for the benchmarks, on every core. Run it once per machine.
 
     python scripts/warm_peers.py                     # for all the tables
     python scripts/warm_peers.py --tables rule --heads 16/16
@@ -33,7 +33,7 @@ from harness.report import summarize
 
 TABLES = ("rule", "mixer", "model", "experts")
 STAGES = ("compile", "tune")
-TUNING_TOKENS = "1x8192"  # FLA tunes on the first length that it meets, so that is a middling one
+TUNING_TOKENS = "1x8192"  # FLA tunes on the first length that it meets, so that is one of medium size
 START = time.perf_counter()
 
 Workloads = dict[str, Callable[[], None]]
@@ -51,8 +51,8 @@ def call_op(make_case: Callable[[Shape], Case], shape: Shape, op: Op) -> None:
 
 def call_model(config: Path) -> None:
     peers.equip_transformers()
-    cut = models.one_layer_of_each_kind(vocabulary=1024)
-    model = models.random_model(models.read_config(config)["text_config"] | cut, ours=False)
+    smaller = models.one_layer_of_each_kind(vocabulary=1024)
+    model = models.random_model(models.read_config(config)["text_config"] | smaller, ours=False)
     models.train_step(model, models.random_tokens(model, *models.TRAINING_BATCH))
     for length in models.PROMPTS:
         models.generate(model, models.random_tokens(model, 1, length), 3)
@@ -66,11 +66,11 @@ def experts_workload(config: Path) -> Callable[[], None]:
     peers.liger_routing(chosen, experts)
 
     def call() -> None:
-        x, gate_up, down, shares = (
+        x, gate_up, down, routing_weights = (
             torch.randn(size, device=DEVICE, dtype=torch.bfloat16).mul_(0.02).requires_grad_()
             for size in [(tokens, hidden), (experts, 2 * inner, hidden), (experts, hidden, inner), chosen.shape]
         )
-        peers.liger_experts(x, gate_up, down, chosen, shares).backward(torch.randn_like(x))
+        peers.liger_experts(x, gate_up, down, chosen, routing_weights).backward(torch.randn_like(x))
 
     return call
 
@@ -148,7 +148,7 @@ def main() -> None:
     models.add_config_option(parser)
     args = parser.parse_args()
     if not torch.cuda.is_available():
-        parser.error("the peers need a CUDA device")
+        parser.error("the baselines need a CUDA device")
     peers.pin_caches()
     os.environ.setdefault("OMP_NUM_THREADS", "1")
 

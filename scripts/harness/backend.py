@@ -1,4 +1,4 @@
-"""Finds out which backend a piece of work really runs on."""
+"""Finds out which backend a call really runs on."""
 
 import warnings
 from collections import Counter
@@ -37,11 +37,11 @@ class _KernelCalls(TorchDispatchMode):
 
 def observe_backend(call: Call) -> str:
     """Runs `call` and names its backend, with the calls of each kernel op. On a GPU, the mixer must be among them."""
-    with _KernelCalls() as watch:
+    with _KernelCalls() as calls:
         call()
-    if ON_GPU and not any(op.startswith("mixer") for _, op in watch.counts):
+    if ON_GPU and not any(op.startswith("mixer") for _, op in calls.counts):
         raise SystemExit("No Gated DeltaNet layer ran on the fused kernels; see qwen_gdn.describe().")
-    if not watch.counts:
+    if not calls.counts:
         return "reference"  # plain PyTorch, with no op of its own
-    backends = " and ".join(sorted({backend for backend, _ in watch.counts}))
-    return f"{backends} ({', '.join(f'{count} {op}' for (_, op), count in watch.counts.items())})"
+    backends = " and ".join(sorted({backend for backend, _ in calls.counts}))
+    return f"{backends} ({', '.join(f'{count} {op}' for (_, op), count in calls.counts.items())})"

@@ -105,7 +105,7 @@ def _normal(*size: int, dtype: torch.dtype = torch.bfloat16) -> Tensor:
 
 
 def rule_case(shape: Shape) -> Case:
-    """Unit q and k; a mild decay. Mixed gates have none on every fourth head, which no kernel can cut short."""
+    """Unit q and k, and a mild decay. With mixed gates, every fourth head has no decay, so it forgets nothing."""
     torch.manual_seed(0)
     (key_heads, value_heads), tokens = shape.head_counts, sum(shape.lengths)
     q, k = (functional.normalize(_normal(1, tokens, key_heads, HEAD_SIZE).float(), dim=-1).bfloat16() for _ in "qk")

@@ -16,7 +16,7 @@ SHARD = "model.safetensors-00001-of-00001.safetensors"
 
 
 def tensor_list(config: dict[str, Any]) -> dict[str, tuple[torch.dtype, tuple[int, ...]]]:
-    """Each tensor of a dense checkpoint: the stock model's, and the draft head `mtp`, which Transformers ignores."""
+    """Each tensor of a dense checkpoint: the stock model's, and the MTP head, which Transformers ignores."""
     from transformers import Qwen3_5Config, Qwen3_5ForConditionalGeneration
 
     with torch.device("meta"):
@@ -50,7 +50,7 @@ def write_random_checkpoint(config: dict[str, Any], folder: Path) -> Path:
     return folder
 
 
-def _readers(folder: Path) -> dict[str, Any]:
+def _readers(folder: Path) -> dict[str, safe_open]:
     """The open file of each tensor that a loader would find."""
     single = folder / "model.safetensors"
     if single.exists():

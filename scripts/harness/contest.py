@@ -16,11 +16,11 @@ from harness.turns import take_turn
 
 OURS = "ours"
 WAYS = ("forward", "forward_backward")
-PEER_LIMIT = 5e-2  # tells a wrong call from a peer's own rounding, which the tables report
+PEER_LIMIT = 5e-2  # tells a wrong call from a baseline's own rounding, which the tables report
 
 
-def add_contest_options(parser: argparse.ArgumentParser, peers: Sequence[str]) -> None:
-    parser.add_argument("--peers", nargs="*", choices=peers, default=peers, help="name none to run ours alone")
+def add_contest_options(parser: argparse.ArgumentParser, baselines: Sequence[str]) -> None:
+    parser.add_argument("--peers", nargs="*", choices=baselines, default=baselines, help="baselines; may be empty")
     parser.add_argument("--backend", help="our backend; by default the one that a user gets")
     parser.add_argument("--kernels", action="store_true", help="also print the time of each of our kernels")
     parser.add_argument("--no-check", dest="check", action="store_false", help="for tuning: skip the answers")
@@ -66,9 +66,10 @@ def run_contest(
     limit: float,
     eager: bool = False,
 ) -> None:
-    """Adds a row for each op and case. A peer's failure is recorded; a wrong answer from ours ends the run.
+    """Adds a row for each op and case. A baseline's failure is recorded; a wrong answer from ours ends the run.
 
-    Every answer is checked before anything is timed. Each case's floor is its least traffic at copy bandwidth.
+    Every answer is checked before anything is timed. A case's bandwidth bound, `floor_ms`, is the time that its least
+    memory traffic takes at copy bandwidth.
     """
     rows = {(stack, case.shape): dict[str, Any]() for stack in ops for case in cases}
     for case in cases:
@@ -91,23 +92,31 @@ def run_contest(
             print(f"{stack} {case.shape}: {outcome}", flush=True)
 
 
-def time_table(report: Report, shapes: Sequence[Shape], peers: Sequence[str], clock: str) -> str:
-    """Every stack's times by one clock, "device" or "eager", and our speed-up over each peer."""
+def time_table(report: Report, shapes: Sequence[Shape], baselines: Sequence[str], clock: str) -> str:
+    """Every stack's times by one clock, "device" or "eager", and our speed-up over each baseline."""
 
     def times(stack: str, shape: Shape) -> list[float | None]:
         return [report.get(f"{way}_{clock}_ms", stack=stack, shape=str(shape)) for way in WAYS]
 
-    gains = {peer: [list(map(ratio, times(peer, shape), times(OURS, shape))) for shape in shapes] for peer in peers}
+    gains = {name: [list(map(ratio, times(name, shape), times(OURS, shape))) for shape in shapes] for name in baselines}
     rows = [
-        [*shape, *(cell(times(stack, shape)) for stack in (OURS, *peers))]
-        + [cell(gains[peer][index], "{:.2f}x") for peer in peers]
+        [*shape, *(cell(times(stack, shape)) for stack in (OURS, *baselines))]
+        + [cell(gains[name][index], "{:.2f}x") for name in baselines]
         + [cell(map(ratio, times(OURS, shape), report.get("floor_ms", shape=str(shape))), "{:.2f}x")]
         for index, shape in enumerate(shapes)
     ]
-    if peers:
-        means = [cell(map(geometric_mean, zip(*gains[peer], strict=True)), "{:.2f}x") for peer in peers]
-        rows.append(["Geometric mean", *[""] * (3 + len(peers)), *means, ""])
-    header = ["Heads", "Tokens", "Gates", OURS, *peers, *(f"Speed-up over {peer}" for peer in peers), "Over the floor"]
+    if baselines:
+        means = [cell(map(geometric_mean, zip(*gains[name], strict=True)), "{:.2f}x") for name in baselines]
+        rows.append(["Geometric mean", *[""] * (3 + len(baselines)), *means, ""])
+    header = [
+        "Heads",
+        "Tokens",
+        "Gates",
+        OURS,
+        *baselines,
+        *(f"Speed-up over {name}" for name in baselines),
+        "Over the bandwidth bound",
+    ]
     return table(f"{clock.capitalize()} time in ms, forward / forward + backward:", header, rows)
 
 

@@ -1,4 +1,4 @@
-"""Finds the kernels that the peers would compile, without compiling or launching any, and compiles one elsewhere.
+"""Finds the kernels that the baselines would compile, without compiling or launching any, and compiles one elsewhere.
 
 It reaches into Triton's and TileLang's JIT classes. A kernel that it misses is merely compiled on its first real call.
 """

@@ -1,4 +1,4 @@
-"""Released shapes with random weights, and what the model benchmarks ask of it.
+"""Models of the released shapes with random weights, and the calls that the benchmarks make on them.
 
 Qwen3.5-0.8B.json is the `config.json` of the Qwen team's Qwen3.5-0.8B, as copied in the GitHub repository
 ohdearquant/lattice (crates/inference/tests/fixtures/qwen35_0_8b_config.json, commit 8dd827d82b). Qwen3.5-4B.json is
@@ -7,17 +7,23 @@ Qwen3.5-35B-A3B-8-layers.json is that of Qwen3.5-35B-A3B, as copied in ai-dynamo
 (aic-core/src/aiconfigurator_core/model_configs, commit 095f58a51c), cut to its first 8 layers.
 """
 
+from __future__ import annotations
+
 import argparse
 import gc
+import inspect
 import json
 import sys
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import Tensor
 
 from harness.measure import DEVICE, ON_GPU
+
+if TYPE_CHECKING:  # the choice of baseline must be made before Transformers is imported
+    from transformers import PreTrainedModel
 
 RELEASED_CONFIG = Path(__file__).with_name("Qwen3.5-0.8B.json")
 PROMPTS = (512, 8192)
@@ -49,7 +55,7 @@ def one_layer_of_each_kind(vocabulary: int) -> dict[str, Any]:
 
 
 def release() -> None:
-    """Leaves the memory that this process no longer uses to the others on the card."""
+    """Leaves the memory that this process no longer uses to the other processes on the GPU."""
     gc.collect()
     if ON_GPU:
         torch.cuda.empty_cache()
@@ -68,7 +74,7 @@ def draw(name: str, size: tuple[int, ...], generator: torch.Generator) -> Tensor
     return noise / 10 + float(scales_by_weight)  # the other norms scale by 1 + weight
 
 
-def random_model(text_config: dict[str, Any], ours: bool) -> Any:
+def random_model(text_config: dict[str, Any], ours: bool) -> PreTrainedModel:
     """A bf16 language model built on the device, with the same weights whether ours or stock."""
     from transformers import AutoConfig, AutoModelForCausalLM
 
@@ -87,16 +93,16 @@ def random_model(text_config: dict[str, Any], ours: bool) -> Any:
     return model
 
 
-def random_tokens(model: Any, rows: int, length: int) -> Tensor:
+def random_tokens(model: PreTrainedModel, rows: int, length: int) -> Tensor:
     """The same tokens on every call, from the lower half of the vocabulary, where none is special."""
-    size = model.get_input_embeddings().num_embeddings // 2
+    size = model.config.get_text_config().vocab_size // 2
     return torch.randint(size, (rows, length), generator=torch.Generator().manual_seed(0)).to(DEVICE)
 
 
-def generate(model: Any, prompt: Tensor, count: int, **options: Any) -> Any:
+def generate(model: PreTrainedModel, prompt: Tensor, count: int, **options: Any) -> Any:
     """Exactly `count` greedy tokens."""
     model.eval()
-    return model.generate(
+    return model.generate(  # type: ignore[operator]
         prompt,
         attention_mask=torch.ones_like(prompt),
         max_new_tokens=count,
@@ -106,7 +112,23 @@ def generate(model: Any, prompt: Tensor, count: int, **options: Any) -> Any:
     )
 
 
-def train_step(model: Any, tokens: Tensor) -> Tensor:
+def cache_keyword() -> str:
+    """The name that this Transformers gives the cache argument of a forward pass."""
+    from transformers.masking_utils import create_causal_mask
+
+    return "cache" if "cache" in inspect.signature(create_causal_mask).parameters else "past_key_values"
+
+
+def set_activation_checkpointing(model: PreTrainedModel, enabled: bool) -> None:
+    """Turns non-reentrant checkpointing on or off. Older versions of Transformers call it gradient checkpointing."""
+    prefix = "activation" if hasattr(model, "activation_checkpointing_enable") else "gradient"
+    if enabled:
+        getattr(model, f"{prefix}_checkpointing_enable")({"use_reentrant": False})
+    else:
+        getattr(model, f"{prefix}_checkpointing_disable")()
+
+
+def train_step(model: PreTrainedModel, tokens: Tensor) -> Tensor:
     """Forward and backward, without an optimizer. Returns the loss."""
     model.train().zero_grad()
     loss = model(input_ids=tokens, labels=tokens, use_cache=False).loss

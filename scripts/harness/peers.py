@@ -1,4 +1,4 @@
-"""How the benchmarks call flash-linear-attention (FLA), FlashQLA and Liger. Each is imported on its first call."""
+"""How the benchmarks call the baselines: flash-linear-attention (FLA), FlashQLA and Liger, each imported on use."""
 
 import functools
 import importlib
@@ -69,15 +69,17 @@ def stack_mixer(
 def equip_transformers() -> None:
     """Gives stock Qwen3.5 all that FLA and FlashQLA offer it.
 
-    Transformers finds FLA's rule, and FLA finds FlashQLA, but each goes on silently without the other, so both are
-    imported here. The convolution would stay in PyTorch, so it is replaced.
+    Transformers finds FLA's gated delta rule, and FLA finds FlashQLA, but each goes on silently without the other, so
+    both are imported here. The convolution would stay in PyTorch, so it is replaced.
     """
     os.environ["FLA_FLASH_QLA"] = "1"
     _find("flash_qla", "chunk_gated_delta_rule")
     _find("fla.ops.gated_delta_rule", "chunk_gated_delta_rule")
 
-    def convolve(x: Tensor, weight: Tensor, bias: Tensor | None = None, activation: Any = None, **marks: Any) -> Tensor:
-        options = {"bias": bias, "activation": activation, "cu_seqlens": marks.get("cu_seq_lens_q")}
+    def convolve(
+        x: Tensor, weight: Tensor, bias: Tensor | None = None, activation: Any = None, **kwargs: Any
+    ) -> Tensor:
+        options = {"bias": bias, "activation": activation, "cu_seqlens": kwargs.get("cu_seq_lens_q")}
         return torch.transpose(_convolve(x.mT, weight, **options), 1, 2)
 
     for family in ("qwen3_5", "qwen3_5_moe"):
@@ -88,7 +90,7 @@ def equip_transformers() -> None:
 def apply_liger(model_type: str, fused_loss: bool, swiglu: bool = True) -> None:
     """Gives the stock Qwen3.5 models built from now on Liger's norms, SwiGLU, rotation and one of its two losses.
 
-    In a mixture, its SwiGLU replaces the routed experts, and with them Transformers' `grouped_mm`.
+    In an MoE, its SwiGLU replaces the routed experts, and with them Transformers' `grouped_mm`.
     """
     apply = _find("liger_kernel.transformers", f"apply_liger_kernel_to_{model_type}")
     apply(cross_entropy=not fused_loss, fused_linear_cross_entropy=fused_loss, swiglu=swiglu)
@@ -99,5 +101,5 @@ def liger_routing(chosen: Tensor, experts: int) -> None:
     _find("liger_kernel.ops.fused_moe", "compute_routing_metadata")(chosen, experts)
 
 
-def liger_experts(x: Tensor, gate_up: Tensor, down: Tensor, chosen: Tensor, shares: Tensor) -> Tensor:
-    return _find("liger_kernel.ops.fused_moe", "LigerFusedMoEFunction").apply(x, gate_up, down, chosen, shares)
+def liger_experts(x: Tensor, gate_up: Tensor, down: Tensor, chosen: Tensor, weights: Tensor) -> Tensor:
+    return _find("liger_kernel.ops.fused_moe", "LigerFusedMoEFunction").apply(x, gate_up, down, chosen, weights)

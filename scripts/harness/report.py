@@ -1,4 +1,4 @@
-"""Results as JSON, with the card and the versions, and as Markdown."""
+"""Results as JSON, with the GPU and the versions, and as Markdown."""
 
 import argparse
 import json
@@ -41,13 +41,13 @@ class Report:
         folder.mkdir(parents=True, exist_ok=True)
         self.path = folder / f"{name}.json"
         self.path.with_suffix(".md").unlink(missing_ok=True)
-        self.card = torch.cuda.get_device_name() if ON_GPU else f"CPU ({platform.machine()})"
+        self.gpu = torch.cuda.get_device_name() if ON_GPU else f"CPU ({platform.machine()})"
         self.versions = versions()
         self.rows: list[dict[str, Any]] = []
 
     def add(self, **row: Any) -> None:
         self.rows.append(row)
-        content = {"command": sys.argv, "card": self.card, "versions": self.versions, "rows": self.rows}
+        content = {"command": sys.argv, "card": self.gpu, "versions": self.versions, "rows": self.rows}
         self.path.write_text(json.dumps(content, indent=1) + "\n", encoding="utf-8")
 
     def get(self, key: str, **where: Any) -> Any:
@@ -55,13 +55,13 @@ class Report:
         return next((row[key] for row in self.rows if key in row and where.items() <= row.items()), None)
 
     def finish(self, *sections: str) -> None:
-        """Prints and writes the sections, then the failures, the card and the versions."""
+        """Prints and writes the sections, then the failures, the GPU and the versions."""
         failures = [
             f"- Failed: {' '.join(row[key] for key in ('stack', 'shape') if key in row)}: {row['failure']}"
             for row in self.rows
             if "failure" in row
         ]
-        setting = ", ".join([self.card, *(f"{name} {version}" for name, version in self.versions.items())]) + "."
+        setting = ", ".join([self.gpu, *(f"{name} {version}" for name, version in self.versions.items())]) + "."
         text = "\n\n".join(part for part in (*sections, "\n".join(failures), setting) if part) + "\n"
         self.path.with_suffix(".md").write_text(text, encoding="utf-8")
         print(f"\n{text}", flush=True)

@@ -1,15 +1,20 @@
 """A small byte-level Qwen3.5 with the real head size, and English text for it from Python's own documentation."""
 
+from __future__ import annotations
+
 from pydoc_data.topics import topics
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
+
+if TYPE_CHECKING:  # the choice of baseline must be made before Transformers is imported
+    from transformers import PreTrainedConfig
 
 VOCABULARY = 257  # the bytes, and an end of text
 
 
-def small_config() -> Any:
+def small_config() -> PreTrainedConfig:
     from transformers import Qwen3_5TextConfig
 
     layers = ["linear_attention", "linear_attention", "full_attention"]
@@ -33,7 +38,7 @@ def small_config() -> Any:
 
 
 @torch.no_grad()
-def prepare_for_training(model: Any) -> None:
+def prepare_for_training(model: nn.Module) -> None:
     """The stock initial decay erases the state at every token. This gives heads that last about 10 and 100 tokens."""
     for name, parameter in model.named_parameters():
         if name.endswith("A_log"):
@@ -52,6 +57,6 @@ def split_text() -> tuple[str, str]:
 
 
 def windows(tokens: Tensor, count: int, length: int) -> Tensor:
-    """`count` stretches of the tokens, the same on every call."""
+    """`count` random windows of the tokens, the same on every call."""
     starts = torch.randint(len(tokens) - length, (count, 1), generator=torch.Generator().manual_seed(0))
     return tokens[starts + torch.arange(length)]

@@ -1,4 +1,4 @@
-"""Lets benchmarks compile and check side by side, and then time one after the other."""
+"""Lets benchmarks compile and check side by side, and then take their timings one after the other."""
 
 import functools
 import os
