@@ -61,7 +61,7 @@ def pytest_addoption(parser):
 
 def pytest_configure(config):
     config.addinivalue_line("markers", "gpu: needs a CUDA device")
-    config.addinivalue_line("markers", "large: needs most of an 80 GB card to itself")
+    config.addinivalue_line("markers", "large: needs most of an 80 GB GPU to itself")
     config.addinivalue_line("markers", "full: too slow for CI; runs with --full, and always on a GPU")
 
 
@@ -70,7 +70,7 @@ def pytest_runtest_setup(item):
 
     if torch.cuda.is_available():
         if item.get_closest_marker("large") and torch.cuda.get_device_properties(0).total_memory < 70 * 2**30:
-            pytest.skip("needs an 80 GB card")
+            pytest.skip("needs an 80 GB GPU")
     elif item.get_closest_marker("gpu") or item.get_closest_marker("large"):
         pytest.skip("needs a GPU")
     elif item.get_closest_marker("full") and not item.config.getoption("--full"):

@@ -17,14 +17,14 @@ class Environment:
         self.folder, self.prefix = folder, folder / "environment"
         venv.create(self.prefix, symlinks=True)
         self.packages = Path(sysconfig.get_path("purelib", "posix_prefix", {"base": str(self.prefix)}))
-        lenders = [Path(entry).resolve() for entry in dict.fromkeys(sys.path) if any(Path(entry).glob("*.dist-info"))]
-        shelves = [self.prefix / f"borrowed-{number}" for number in range(len(lenders))]
-        for lender, shelf in zip(lenders, shelves, strict=True):
-            shelf.mkdir()
-            for path in lender.iterdir():
+        sources = [Path(entry).resolve() for entry in dict.fromkeys(sys.path) if any(Path(entry).glob("*.dist-info"))]
+        mirrors = [self.prefix / f"borrowed-{number}" for number in range(len(sources))]
+        for source, mirror in zip(sources, mirrors, strict=True):
+            mirror.mkdir()
+            for path in source.iterdir():
                 if "qwen_gdn" not in path.name and path.name.partition("-")[0] not in without:
-                    (shelf / path.name).symlink_to(path)
-        (self.packages / "borrowed.pth").write_text("".join(f"{shelf}\n" for shelf in shelves))
+                    (mirror / path.name).symlink_to(path)
+        (self.packages / "borrowed.pth").write_text("".join(f"{mirror}\n" for mirror in mirrors))
 
     def run(self, program, *arguments, **settings):
         """What one of the environment's programs prints. It must succeed."""

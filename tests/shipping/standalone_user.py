@@ -12,7 +12,7 @@ import torch
 from transformers import AutoModel, AutoModelForCausalLM, AutoModelForImageTextToText
 
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
-FRONTS = {
+OUR_CLASSES = {
     AutoModel: "QwenGDNModel",
     AutoModelForImageTextToText: "QwenGDNForConditionalGeneration",
     AutoModelForCausalLM: "QwenGDNForCausalLM",
@@ -24,7 +24,7 @@ def load(auto, name):
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always")
         model = auto.from_pretrained(name, trust_remote_code=True).to(DEVICE)
-    assert isinstance(model, getattr(sys.modules["qwen_gdn"], FRONTS[auto]))
+    assert isinstance(model, getattr(sys.modules["qwen_gdn"], OUR_CLASSES[auto]))
     return model, [str(warning.message) for warning in caught if "qwen_gdn" in str(warning.message)]
 
 
@@ -46,16 +46,16 @@ def check_backends():
     q, k, v = torch.randn(3, 1, 5, 1, 128, device=DEVICE)
     g, beta = -torch.rand(1, 5, 1, device=DEVICE), torch.rand(1, 5, 1, device=DEVICE)
 
-    def rule(backend):
+    def output_of(backend):
         return kernels.chunk_gated_delta_rule(q, k, v, g, beta, use_qk_l2norm_in_kernel=True, backend=backend)[0]
 
-    want = rule("reference")
+    want = output_of("reference")
     for backend in ("triton", "sm70"):
         if kernels.dispatch.decline(
             backend, kernels.spec.OpSignature("chunk_gated_delta_rule", q.device, q.dtype, 128, 128)
         ):
             continue
-        assert (rule(backend) - want).norm() < 1e-4 * want.norm()
+        assert (output_of(backend) - want).norm() < 1e-4 * want.norm()
         print("Ran", backend)
 
 
@@ -64,7 +64,7 @@ def main(first, second, other_version, out):
     assert getattr(importlib.util.find_spec("qwen_gdn"), "origin", None) is None
     want = greedy(AutoModelForCausalLM.from_pretrained(first).to(DEVICE))
     for name in (first, second):
-        for auto in FRONTS:
+        for auto in OUR_CLASSES:
             model, warned = load(auto, name)
             assert greedy(model) == want and not warned, warned
     assert greedy(pickle.loads(pickle.dumps(model))) == want

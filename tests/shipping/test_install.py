@@ -51,7 +51,8 @@ def check_installation(environment, source):
 
 
 def test_from_a_wheel(project, checkpoints, tmp_path):
-    environment = Environment(tmp_path)
+    # A CPU build of torch brings no Triton, and neither does this package.
+    environment = Environment(tmp_path, without=() if torch.cuda.is_available() else ("triton",))
     environment.run("python", "-m", "pip", "wheel", *OFFLINE, "--wheel-dir", "wheels", project)
     shutil.rmtree(project)
     (wheel,) = (tmp_path / "wheels").glob("*-py3-none-any.whl")

@@ -51,7 +51,7 @@ def not_installed(monkeypatch):
     monkeypatch.setattr("sys.path", list(sys.path))
 
 
-def test_any_text_survives_and_a_damaged_copy_is_mended(not_installed, tmp_path):
+def test_any_text_survives_and_a_damaged_copy_is_repaired(not_installed, tmp_path):
     files = {"__init__.py": "", "a/b.py": "from .c import d\n'''\"\"\"\\n \x0c é 🙂\nno newline"}
     stub = standalone.make_stub(files)
     assert not re.search(r"^\s*from \.", stub, re.MULTILINE)  # Transformers would look for that file
