@@ -12,7 +12,7 @@ import torch
 from qwen_gdn import env
 from qwen_gdn.compat.torch import assume_constant_result
 from qwen_gdn.kernels import reference
-from qwen_gdn.kernels.spec import Op, OpSignature
+from qwen_gdn.kernels.spec import CONV_WIDTH, Op, OpSignature
 
 BACKENDS = ("tilelang", "triton", "sm70", "reference")  # fastest first
 _OLD_CARDS = ("sm70", "reference")  # all that Volta and Turing can run, and all that a preference for "sm70" takes
@@ -21,7 +21,7 @@ _warned: set[str] = set()
 
 
 class Choice(NamedTuple):
-    """The backend that a request takes, and why each one ahead of it declined."""
+    """The backend that a signature takes, and why each one ahead of it declined."""
 
     backend: str
     declined: dict[str, str]
@@ -38,9 +38,9 @@ def _import(backend: str) -> ModuleType:
 
 
 @functools.cache
-def decline(backend: str, request: OpSignature) -> str | None:
-    """Why `backend` cannot serve `request`, or None if it can."""
-    return load(backend).decline(request)
+def decline(backend: str, signature: OpSignature) -> str | None:
+    """Why `backend` cannot serve `signature`, or None if it can."""
+    return load(backend).decline(signature)
 
 
 def _is_old(device: torch.device) -> bool:
@@ -60,16 +60,16 @@ def _warn_once(cause: str, message: str) -> None:
         warnings.warn(message, stacklevel=4)
 
 
-def _expects_tilelang(request: OpSignature, preferred: bool) -> bool:
+def _expects_tilelang(signature: OpSignature, preferred: bool) -> bool:
     """Its sums measure no faster than Triton's, so they run only when asked for."""
     if preferred:
-        return request.op in load("tilelang").OPS
-    return bool(request.key_dim) and request.device.type == "cuda" and not _out_of_scope(request)
+        return signature.op in load("tilelang").OPS
+    return bool(signature.key_dim) and signature.device.type == "cuda" and not _out_of_scope(signature)
 
 
 @functools.cache
-def _out_of_scope(request: OpSignature) -> str | None:
-    return load("tilelang").out_of_scope(request)
+def _out_of_scope(signature: OpSignature) -> str | None:
+    return load("tilelang").out_of_scope(signature)
 
 
 def _has_tilelang(dtype: torch.dtype, wait: bool) -> bool:
@@ -86,20 +86,20 @@ def _has_tilelang(dtype: torch.dtype, wait: bool) -> bool:
     return False
 
 
-def explain(request: OpSignature) -> Choice:
+def explain(signature: OpSignature) -> Choice:
     """What a call that names no backend takes."""
     preferred = env.read(env.BACKEND)
     if preferred and preferred not in BACKENDS:
         raise ValueError(f"{env.BACKEND} is {preferred!r}, but must be unset or one of {', '.join(BACKENDS)}.")
     declined: dict[str, str] = {}
-    order = _OLD_CARDS if preferred == "sm70" or _is_old(request.device) else BACKENDS
+    order = _OLD_CARDS if preferred == "sm70" or _is_old(signature.device) else BACKENDS
     for backend in (preferred, *order) if preferred else order:
-        if backend == "sm70" and request.op not in load(backend).OPS:
+        if backend == "sm70" and signature.op not in load(backend).OPS:
             continue  # PyTorch is the expected way for these, so there is nothing to explain
-        if backend == "tilelang" and not _expects_tilelang(request, preferred == backend):
+        if backend == "tilelang" and not _expects_tilelang(signature, preferred == backend):
             continue
-        reason = decline(backend, request)
-        if reason is None and backend != "reference" and backend != preferred and request.device.type == "cpu":
+        reason = decline(backend, signature)
+        if reason is None and backend != "reference" and backend != preferred and signature.device.type == "cpu":
             reason = "on the CPU it is only interpreted, which is slower than the reference"
         if reason is None:
             return Choice(backend, declined)
@@ -110,27 +110,27 @@ def explain(request: OpSignature) -> Choice:
 @assume_constant_result
 def choose(
     backend: str | None, op: Op, device: torch.device, dtype: torch.dtype, key_dim: int = 0, value_dim: int = 0,
-    training: bool = False,
+    training: bool = False, conv_width: int = CONV_WIDTH,
 ) -> str:  # fmt: skip
     """The name of the backend to run. A named one runs or raises; a slower one than expected warns once.
 
     Only a call that is `training`, or that asks for TileLang, waits for it to compile. Triton serves the others.
     """
-    request = OpSignature(op, device, dtype, key_dim, value_dim)
+    signature = OpSignature(op, device, dtype, key_dim, value_dim, conv_width)
     if backend is not None and backend not in BACKENDS:
         raise ValueError(f"backend is {backend!r}, but must be None or one of {', '.join(BACKENDS)}.")
     check_torch(device)
     if backend is not None:
-        reason = decline(backend, request)
+        reason = decline(backend, signature)
         if reason is not None:
             raise ValueError(
                 f"backend={backend!r} cannot run {op} on {device}: {reason}. "
-                f"Leave backend unset to use {explain(request).backend!r}."
+                f"Leave backend unset to use {explain(signature).backend!r}."
             )
         return backend
-    choice = explain(request)
+    choice = explain(signature)
     if choice.backend == "tilelang" and not _has_tilelang(dtype, training or env.read(env.BACKEND) == "tilelang"):
-        choice = explain(request)
+        choice = explain(signature)
         if choice.backend == "tilelang":
             return "triton"
     if choice.declined and (device.type == "cuda" or env.read(env.BACKEND)):

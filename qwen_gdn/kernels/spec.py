@@ -1,66 +1,30 @@
-"""The vocabulary that ops, autograd and backends share, and the contract of a backend.
+"""The types that ops, autograd functions and backends share, and the interface of a backend.
 
-Letters: B rows, T tokens, N sequences, Hk key heads, Hv value heads, K key size, V value size. Value head h reads
-key head h // (Hv // Hk). A state is [N, Hv, K, V]; a convolution state is [N, channels, 4], raw inputs, newest last.
+Shapes use these letters: B batch size, T tokens, N sequences, Hk key heads, Hv value heads, K key size and V value
+size. Value head h reads key head h // (Hv // Hk). A recurrent state is [N, Hv, K, V]. A convolution state is
+[N, channels, width] and holds the raw inputs, newest last.
 
-A backend is a package with `decline(request) -> str | None` and the functions below, less those of the ops that it
-always declines. Their arguments are already validated and have their public shapes, but may have any strides.
-`cu_seqlens` is None for B sequences of T tokens, or else an int32 or int64 tensor on the inputs' device (B is then 1);
-on a GPU its values are unchecked.
+A backend is a package that follows `Backend`. A kernel backend also follows the protocol in `KERNELS_OF` for each op
+that it accepts. The reference has plain PyTorch functions in their place, which autograd differentiates.
 
-Every backend, without gradients:
+The arguments of these functions are already validated and have their public shapes, but may have any strides. A
+forward function returns its results, followed by the tensors to save for its backward function. That one takes the
+results' gradients, the saved tensors and the forward arguments, and returns a gradient for each floating-point input.
+A custom op cannot return None, so a missing tensor in these lists is `absent(...)`.
 
-    recurrent_rule(q, k, v, g, beta, initial_state, cu_seqlens, scale, l2norm, final) -> (o, state | None)
-    decode_pool(mixed_qkv, a, b, A_log, dt_bias, state, state_indices, output, scale, l2norm) -> None
-    decode_tree(mixed_qkv, a, b, A_log, dt_bias, state, state_indices, output,
-                parent_ids, num_accepted_tokens, cu_seqlens, scale, l2norm) -> None
-    chunk_cumsum(g, cu_seqlens, chunk_size, reverse) -> Tensor
-    group_reduce(buffer, groups) -> Tensor
-    softmax_loss(logits, labels, shares) -> each row's loss; with shares, the dense logits become their gradient
-
-The reference gives `chunk_rule`, `mixer` and `norm` as plain PyTorch, which autograd differentiates. A kernel back
-end gives a forward and a backward for each instead. A forward returns its results, then whatever its backward wants
-kept. A backward takes the results' gradients, the kept list and the forward's arguments, and returns one gradient
-for each floating input. In these lists an absent tensor is `absent(...)`, as a custom op cannot return None.
-
-    rule_forward(q, k, v, g, beta, initial_state, cu_seqlens, scale, l2norm, final) -> [o, state, *kept]
-    rule_backward(do, dstate, kept, <the forward's arguments>) -> [dq, dk, dv, dg, dbeta, dinitial_state]
-    mixer_forward(x, z, a, b, conv_weight, A_log, dt_bias, norm_weight, conv_state, initial_state,
-                  cu_seqlens, key_dim, eps, gate, beta_scale, final) -> [y, conv_state, state, *kept]
-    mixer_backward(dy, dconv_state, dstate, kept, <the forward's arguments>) -> [dx, ..., dinitial_state]
-    norm_forward(x, y, weight, bias, layer, eps, zero_centered) -> [out, *kept]
-    norm_backward(dout, kept, <the forward's arguments>) -> [dx, dy, dweight, dbias]
-
-`mixer_infer` is `mixer_forward` where no backward will follow, so it need keep nothing. `mixer_step` is the same for
-one token.
-A kernel backend's `recurrent_rule` also returns such a list. A norm's y is [B or 1, F, D or 1]: position s of S takes
-frame s // (S // F).
-
-A backend that serves `norm` also serves the decoder layer's steps of `ops/decoder.py`: the reference as `add_norm`,
-`gated` and `norm_rotate`, a kernel backend as these. A result in brackets is left out where it is not wanted.
-
-    add_norm_forward(x, update, weight, eps, dtype) -> [normed, (total)]
-    add_norm_backward(dnormed, dtotal, total, weight, eps, for_weight) -> [dx, (dweight)]
-    gated_forward(value, gate, silu) -> [out]
-    gated_backward(dout, value, gate, silu) -> [dvalue, dgate]
-    norm_rotate_forward(heads, weight, cos, signed_sin, eps) -> [out]
-    norm_rotate_backward(dout, <the forward's arguments>, for_weight) -> [dheads, (dweight)]
-
-Likewise the experts' steps of `ops/experts.py`, of which the reference has only `weighted_swiglu`:
-
-    sum_routes(rows, places) -> [rows[places].sum(1)]
-    weighted_swiglu_forward(gate_up, shares) -> [out]
-    weighted_swiglu_backward(dout, gate_up, shares) -> [dgate_up, dshares]
-
-A kernel backend that has `softmax_loss` also has `scaled(x, factor, dtype) -> [x factor]`, for a factor on the device.
+`cu_seqlens` is None for B sequences of T tokens. Otherwise B is 1, and it is an int32 or int64 tensor on the inputs'
+device, whose values are unchecked on a GPU. Tokens before its first entry and from its last entry on are padding:
+their outputs and gradients are zero, and their inputs affect nothing.
 """
 
 from collections.abc import Iterable
-from typing import Literal, NamedTuple
+from contextlib import AbstractContextManager
+from typing import Literal, NamedTuple, Protocol
 
 import torch
+from torch import Tensor
 
-CONV_WIDTH = 4
+CONV_WIDTH = 4  # the only width that has kernels
 L2_EPS = 1e-6
 WIDEST_RESIDUAL = 8192
 GATES = ("silu", "sigmoid")
@@ -80,20 +44,212 @@ Op = Literal[
 
 
 class OpSignature(NamedTuple):
-    """All that the choice of a backend depends on; never a length. The small ops leave the head sizes at 0."""
+    """Everything that the choice of a backend depends on. Ops without heads leave the head sizes at 0."""
 
     op: Op
     device: torch.device
     dtype: torch.dtype
     key_dim: int = 0
     value_dim: int = 0
+    conv_width: int = CONV_WIDTH
 
 
-def needs_gradient(tensors: Iterable[torch.Tensor | None]) -> bool:
-    """Whether a backward pass may follow an op on these."""
+class RuleArgs(NamedTuple):
+    """The arguments of the gated delta rule. q, k and v have one dtype."""
+
+    q: Tensor
+    k: Tensor
+    v: Tensor
+    g: Tensor
+    beta: Tensor
+    initial_state: Tensor | None
+    cu_seqlens: Tensor | None
+    scale: float
+    l2norm: bool
+    output_final_state: bool
+
+
+class MixerArgs(NamedTuple):
+    """The arguments of `gated_delta_mixer`."""
+
+    x: Tensor
+    z: Tensor
+    a: Tensor
+    b: Tensor
+    conv_weight: Tensor
+    A_log: Tensor
+    dt_bias: Tensor
+    norm_weight: Tensor
+    conv_state: Tensor | None
+    initial_state: Tensor | None
+    cu_seqlens: Tensor | None
+    key_dim: int
+    eps: float
+    gate: str
+    beta_scale: float
+    output_final_state: bool
+
+
+class Backend(Protocol):
+    """What every backend has."""
+
+    def decline(self, signature: OpSignature) -> str | None:
+        """Returns the reason why the backend cannot run such a call, or None if it can."""
+
+
+class KernelBackend(Backend, Protocol):
+    """A backend that launches kernels. Its functions are registered as custom ops."""
+
+    def tracing(self) -> AbstractContextManager[None]:
+        """While this is active, the functions allocate their results but launch nothing, so fake tensors work."""
+
+
+class ChunkedKernels(KernelBackend, Protocol):
+    """The chunked gated delta rule."""
+
+    def rule_forward(self, args: RuleArgs) -> list[Tensor]:
+        """Returns [o, state, *saved]."""
+
+    def rule_backward(self, do: Tensor, dstate: Tensor | None, saved: list[Tensor], args: RuleArgs) -> list[Tensor]:
+        """Returns [dq, dk, dv, dg, dbeta, dinitial_state]."""
+
+
+class MixerKernels(KernelBackend, Protocol):
+    """The Gated DeltaNet layer between its projections."""
+
+    def mixer_forward(self, args: MixerArgs) -> list[Tensor]:
+        """Returns [y, conv_state, state, *saved]."""
+
+    def mixer_infer(self, args: MixerArgs) -> list[Tensor]:
+        """Like `mixer_forward`, but no backward pass follows, so it need not save anything."""
+
+    def mixer_step(self, args: MixerArgs) -> list[Tensor]:
+        """Like `mixer_infer`, for one token in each row, with an initial state and without `cu_seqlens`."""
+
+    def mixer_backward(
+        self, dy: Tensor, dconv_state: Tensor | None, dstate: Tensor | None, saved: list[Tensor], args: MixerArgs
+    ) -> list[Tensor]:
+        """Returns the gradients of the arguments from x to initial_state."""
+
+
+class RecurrentKernels(KernelBackend, Protocol):
+    """The token-by-token ops, which have no backward pass."""
+
+    def recurrent_rule(self, args: RuleArgs) -> list[Tensor]:
+        """Returns [o, state]."""
+
+    def decode_pool(
+        self, mixed_qkv: Tensor, a: Tensor, b: Tensor, A_log: Tensor, dt_bias: Tensor,
+        state: Tensor, state_indices: Tensor, output: Tensor, scale: float, l2norm: bool,
+    ) -> None:  # fmt: skip
+        """Updates `state` and fills `output`, as `gdn_decode_pool` describes."""
+
+    def decode_tree(
+        self, mixed_qkv: Tensor, a: Tensor, b: Tensor, A_log: Tensor, dt_bias: Tensor,
+        state: Tensor, state_indices: Tensor, output: Tensor,
+        parent_ids: Tensor, num_accepted_tokens: Tensor, cu_seqlens: Tensor, scale: float, l2norm: bool,
+    ) -> None:  # fmt: skip
+        """Updates `state` and fills `output`, as `gdn_decode_tree` describes."""
+
+
+class SumKernels(KernelBackend, Protocol):
+    """The two sums. Both are linear, so they need no backward kernels."""
+
+    def chunk_cumsum(self, g: Tensor, cu_seqlens: Tensor | None, chunk_size: int, reverse: bool) -> Tensor:
+        """Returns the result of `chunk_local_cumsum`."""
+
+    def group_reduce(self, buffer: Tensor, groups: int) -> Tensor:
+        """Returns the result of `group_reduce_vector`."""
+
+
+class NormKernels(KernelBackend, Protocol):
+    """The norms, and the other elementwise ops of a decoder layer: those in `ops/decoder.py` and `ops/experts.py`."""
+
+    def norm_forward(
+        self, x: Tensor, y: Tensor | None, weight: Tensor | None, bias: Tensor | None,
+        layer: bool, eps: float, zero_centered: bool,
+    ) -> list[Tensor]:  # fmt: skip
+        """Returns [out, *saved]. y is [B or 1, F, D or 1], and position s of S takes frame s // (S // F)."""
+
+    def norm_backward(
+        self, dout: Tensor, saved: list[Tensor], x: Tensor, y: Tensor | None, weight: Tensor | None,
+        bias: Tensor | None, layer: bool, eps: float, zero_centered: bool,
+    ) -> list[Tensor]:  # fmt: skip
+        """Returns [dx, dy, dweight, dbias]."""
+
+    def add_norm_forward(
+        self, x: Tensor, update: Tensor | None, weight: Tensor, eps: float, dtype: torch.dtype
+    ) -> list[Tensor]:
+        """Returns [normed], followed by x + update if there is an update."""
+
+    def add_norm_backward(
+        self, dnormed: Tensor, dtotal: Tensor | None, total: Tensor, weight: Tensor, eps: float, for_weight: bool
+    ) -> list[Tensor]:
+        """Returns [dx], followed by dweight if `for_weight` is set."""
+
+    def gated_forward(self, value: Tensor, gate: Tensor, silu: bool) -> list[Tensor]:
+        """Returns [value silu(gate)] or [value sigmoid(gate)]."""
+
+    def gated_backward(self, dout: Tensor, value: Tensor, gate: Tensor, silu: bool) -> list[Tensor]:
+        """Returns [dvalue, dgate]."""
+
+    def norm_rotate_forward(
+        self, heads: Tensor, weight: Tensor, cos: Tensor, signed_sin: Tensor, eps: float
+    ) -> list[Tensor]:
+        """Returns [the heads after their RMS norm and RoPE]."""
+
+    def norm_rotate_backward(
+        self, dout: Tensor, heads: Tensor, weight: Tensor, cos: Tensor, signed_sin: Tensor, eps: float, for_weight: bool
+    ) -> list[Tensor]:
+        """Returns [dheads], followed by dweight if `for_weight` is set."""
+
+    def sum_routes(self, rows: Tensor, places: Tensor) -> list[Tensor]:
+        """Returns [rows[places].sum(1)]."""
+
+    def weighted_swiglu_forward(self, gate_up: Tensor, routing_weights: Tensor) -> list[Tensor]:
+        """Returns [routing_weights silu(gate) up]."""
+
+    def weighted_swiglu_backward(self, dout: Tensor, gate_up: Tensor, routing_weights: Tensor) -> list[Tensor]:
+        """Returns [dgate_up, drouting_weights]."""
+
+
+class LossKernels(KernelBackend, Protocol):
+    """The parts of the fused loss that lie between its GEMMs."""
+
+    def softmax_loss(self, logits: Tensor, labels: Tensor, dlosses: Tensor | None) -> Tensor:
+        """Returns each row's loss. Given the losses' gradients, it overwrites the logits with theirs."""
+
+    def scaled(self, x: Tensor, factor: Tensor, dtype: torch.dtype) -> list[Tensor]:
+        """Returns [x factor] in `dtype`, for a scalar factor on the device."""
+
+
+KERNELS_OF: dict[Op, type] = {
+    "chunk_gated_delta_rule": ChunkedKernels,
+    "fused_recurrent_gated_delta_rule": RecurrentKernels,
+    "gated_delta_mixer": MixerKernels,
+    "gdn_decode_pool": RecurrentKernels,
+    "gdn_decode_tree": RecurrentKernels,
+    "chunk_local_cumsum": SumKernels,
+    "group_reduce_vector": SumKernels,
+    "norm": NormKernels,
+    "fused_linear_cross_entropy": LossKernels,
+}
+
+
+def unsupported(signature: OpSignature) -> str | None:
+    """Returns the reason why no kernel backend can run such a call, or None."""
+    if signature.dtype not in KERNEL_DTYPES:
+        return f"it takes bfloat16, float16 and float32, not {signature.dtype}"
+    if signature.conv_width != CONV_WIDTH:
+        return f"it takes a convolution of width {CONV_WIDTH}, not {signature.conv_width}"
+    return None
+
+
+def needs_gradient(tensors: Iterable[Tensor | None]) -> bool:
+    """Whether a backward pass may follow an op on these tensors."""
     return torch.is_grad_enabled() and any(tensor is not None and tensor.requires_grad for tensor in tensors)
 
 
-def absent(like: torch.Tensor) -> torch.Tensor:
-    """The stand-in for None in a list that a custom op returns."""
+def absent(like: Tensor) -> Tensor:
+    """The placeholder for None in a list that a custom op returns."""
     return like.new_empty(0)

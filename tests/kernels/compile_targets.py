@@ -104,6 +104,7 @@ def resources(compiled):
         "tensor_memory": getattr(compiled.metadata, "tmem_size", None) or 0,
         "registers": int(registers),
         "stack": int(stack),
+        "tcgen05": "tcgen05" in compiled.asm["ptx"],
         "tensor_cores": "mma" in compiled.asm["ptx"],
     }
 

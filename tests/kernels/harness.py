@@ -80,7 +80,7 @@ def random_cotangents(op, inputs, states=True, seed=1):
     if states:
         cotangents["state"] = draw(N, Hv, inputs["key_dim"] if op is MIXER else inputs["k"].shape[3], V)
     if states and op is MIXER:
-        cotangents["new_conv_state"] = draw(N, inputs["x"].shape[2], 4, dtype=values.dtype)
+        cotangents["new_conv_state"] = draw(N, *inputs["conv_weight"].shape, dtype=values.dtype)
     return cotangents
 
 

@@ -43,8 +43,9 @@ def mixer(
     conv_state=None, initial_state=None, cu_seqlens=None, eps=1e-6, gate="silu", beta_scale=1.0,
 ):  # fmt: skip
     def convolve(x, history):
-        seen = F.pad(x.mT, (4, 0)) if history is None else torch.cat([history, x.mT], 2)
-        return (seen.unfold(2, 4, 1)[:, :, 1:] * conv_weight[:, None]).sum(3).mT, seen[..., -4:]
+        width = conv_weight.shape[1]
+        seen = F.pad(x.mT, (width, 0)) if history is None else torch.cat([history, x.mT], 2)
+        return (seen.unfold(2, width, 1)[:, :, 1:] * conv_weight[:, None]).sum(3).mT, seen[..., -width:]
 
     mixed, new_conv_state = each_sequence(convolve, cu_seqlens, (x,), (conv_state,))
     q, k, v = heads_of(F.silu(mixed), z.shape[2], key_dim, z.shape[3])

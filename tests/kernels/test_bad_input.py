@@ -62,8 +62,6 @@ def test_device_of_every_tensor(call):
     [
         ("rule", {"k": lambda k: k[..., :64]}, r"k has shape \[1, 6, 1, 64\].*here \[1, 6, 1, 128\]"),
         ("rule", {"v": lambda v: v[:, :5]}, "v has shape"),
-        ("rule", {"k": torch.Tensor.half}, "k has dtype torch.float16, but must be cast to torch.bfloat16"),
-        ("rule", {"v": torch.Tensor.float}, "v has dtype"),
         ("rule", {"q": zeros(1, 6, 3, 8), "k": zeros(1, 6, 3, 8), "v": zeros(1, 6, 4, 8)}, "v has 4 heads.*the 3"),
         ("rule", {"q": lambda q: q[:, :, :0], "k": lambda k: k[:, :, :0]}, "q has 0 heads"),
         ("rule", {"g": lambda g: g[..., :1]}, "g has shape"),
@@ -92,7 +90,9 @@ def test_device_of_every_tensor(call):
         ("mixer", {"key_dim": 32}, "z has 2 heads.*the 4 key heads"),
         ("mixer", {"key_dim": 0}, "key_dim is 0"),
         ("mixer", {"z": torch.Tensor.float}, "z has dtype"),
-        ("mixer", {"conv_weight": lambda weight: weight[:, :3]}, "conv_weight has shape"),
+        ("mixer", {"conv_weight": lambda weight: weight[:, :0]}, "conv_weight has shape"),
+        ("mixer", {"conv_weight": lambda weight: weight[1:]}, "conv_weight has shape"),
+        ("mixer", {"conv_weight": lambda weight: weight[:, :3]}, r"conv_state has shape.*here \[3, 512, 3\]"),
         ("mixer", {"conv_state": lambda state: state[..., 1:]}, "conv_state has shape"),
         ("mixer", {"conv_state": lambda state: state[:1]}, "conv_state.*N sequences"),
         ("mixer", {"initial_state": lambda state: state[:2]}, "initial_state.*N sequences"),
@@ -135,7 +135,11 @@ def test_arguments_that_do_not_fit(call, changes, message):
 )
 @pytest.mark.parametrize(
     ("bounds", "message"),
-    [([1, 2, 2, 6], "runs from 1"), ([0, 2, 2, 5], "runs from 0 to 5"), ([0, 4, 2, 6], "falls from 4 to 2 at index 2")],
+    [
+        ([-1, 2, 2, 6], "runs from -1"),
+        ([0, 2, 2, 7], "runs from 0 to 7"),
+        ([0, 4, 2, 6], "falls from 4 to 2 at index 2"),
+    ],
 )
 def test_malformed_boundaries_on_the_host(call, name, bounds, message):
     assert_refused(call, {name: torch.tensor(bounds)}, f"^{name} {message}")

@@ -12,7 +12,7 @@ import pytest
 import qwen_gdn
 from tests.kernels.compile_targets import SHARED_BYTES
 
-pytest.importorskip("triton")
+TRITON_VERSION = tuple(map(int, pytest.importorskip("triton").__version__.split(".")[:2]))
 
 ROOT = Path(__file__).resolve().parents[2]
 TENSOR_MEMORY_COLUMNS = 512  # SM100
@@ -33,6 +33,8 @@ def compile_and_check(capability, *arguments):
     assert {kernel["kernel"] for kernel in kernels if kernel["tensor_cores"]} == WITH_PRODUCTS
     assert not [kernel for kernel in kernels if kernel["shared"] > SHARED_BYTES[capability]]
     assert not [kernel for kernel in kernels if kernel["tensor_memory"] > TENSOR_MEMORY_COLUMNS]
+    if TRITON_VERSION < (3, 8):
+        assert not [kernel for kernel in kernels if kernel["tcgen05"]]
     return kernels
 
 

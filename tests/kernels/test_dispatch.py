@@ -1,3 +1,6 @@
+import importlib.util
+import inspect
+import re
 import subprocess
 import sys
 import warnings
@@ -10,7 +13,7 @@ import torch
 from qwen_gdn import env
 from qwen_gdn.kernels import chunk_gated_delta_rule, dispatch, sm70
 from qwen_gdn.kernels.launch import Card
-from qwen_gdn.kernels.spec import Op, OpSignature
+from qwen_gdn.kernels.spec import KERNELS_OF, MixerArgs, Op, OpSignature, RuleArgs
 from tests.kernels import old_cards
 from tests.kernels.calls import CALLS, launches_of
 from tests.kernels.cases import DEVICE, Shape, as_slices, dense, rule_inputs
@@ -80,8 +83,7 @@ def test_falling_back_warns_once(triton_backend, monkeypatch):
 
 @pytest.mark.filterwarnings("error")
 def test_the_cpu_takes_the_reference_without_a_warning():
-    request = OpSignature("gated_delta_mixer", torch.device("cpu"), torch.bfloat16, 128, 128)
-    assert dispatch.choose(None, *request) == "reference"
+    assert dispatch.choose(None, "gated_delta_mixer", torch.device("cpu"), torch.bfloat16, 128, 128) == "reference"
 
 
 @pytest.mark.parametrize("missing", ["C compiler", "Python.h"])
@@ -93,6 +95,61 @@ def test_triton_declines_without_the_tools_for_its_launcher(monkeypatch, tmp_pat
         monkeypatch.setenv(name, str(tmp_path))
     monkeypatch.setenv("CC", "cc" if missing == "Python.h" else "")
     assert missing in backend_module.decline(OpSignature("norm", torch.device("cuda"), torch.bfloat16))
+
+
+@pytest.mark.parametrize(
+    ("platform", "device", "advice"),
+    [
+        ("win32", "cuda", "pip install triton-windows, with a CUDA build of torch.*untested"),
+        ("win32", "cpu", "a CUDA build of torch.*triton-windows.*untested"),
+        ("linux", "cuda", "Triton is not installed.*pip install triton$"),
+    ],
+)
+def test_a_missing_triton_is_named_before_its_build_tools(monkeypatch, tmp_path, platform, device, advice):
+    backend_module = dispatch.load("triton")
+    with monkeypatch.context() as patch:
+        patch.setattr(backend_module, "card", lambda device: Card(90, 227 * 1024, 132))
+        patch.setattr(importlib.util, "find_spec", lambda name: None)
+        patch.setattr(torch.version, "cuda", "13.0" if device == "cuda" else None)
+        patch.setattr(sys, "platform", platform)
+        patch.setenv("PATH", str(tmp_path))
+        for name in ("CC", "TRITON_INTERPRET"):
+            patch.delenv(name, raising=False)
+        reason = backend_module.decline(OpSignature("norm", torch.device(device), torch.bfloat16))
+    assert re.search(advice, reason)
+
+
+def test_windows_needs_no_gcc_and_is_not_offered_tilelang(triton_backend, monkeypatch, tmp_path):
+    signature = OpSignature("gated_delta_mixer", torch.device("cuda", 0), torch.bfloat16, 128, 128)
+    with old_cards.reported(90), monkeypatch.context() as patch:
+        patch.setattr(sys, "platform", "win32")
+        patch.setenv("PATH", str(tmp_path))
+        choice = dispatch.explain(signature)
+    assert choice == ("triton", {})
+
+
+@pytest.mark.parametrize("capability", [75, 90])
+def test_another_convolution_width_takes_the_reference_with_a_warning(triton_backend, capability):
+    with old_cards.reported(capability), pytest.warns(UserWarning, match="convolution of width 4, not 3"):
+        chosen = dispatch.choose(None, "gated_delta_mixer", torch.device("cuda", 0), torch.float16, 128, 128, True, 3)
+    assert chosen == "reference"
+
+
+@pytest.mark.parametrize("name", ["triton", "tilelang", "sm70"])
+def test_a_backend_follows_the_protocol_of_each_of_its_ops(triton_backend, name):
+    backend_module = dispatch.load(name)
+    for protocol in {KERNELS_OF[op] for op in getattr(backend_module, "OPS", get_args(Op))}:
+        for member, declared in inspect.getmembers(protocol, inspect.isfunction):
+            if not member.startswith("_"):
+                parameters = inspect.signature(getattr(backend_module, member)).parameters
+                required = [key for key, parameter in parameters.items() if parameter.default is parameter.empty]
+                assert ["self", *required] == list(inspect.signature(declared).parameters), member
+
+
+@pytest.mark.parametrize(("op", "record"), [("rule_backward", RuleArgs), ("mixer_backward", MixerArgs)])
+def test_a_schema_ends_with_the_fields_of_its_named_tuple(op, record):
+    names = tuple(argument.name for argument in getattr(torch.ops.qwen_gdn, op).default._schema.arguments)
+    assert names[-len(record._fields) :] == record._fields
 
 
 def test_unknown_preference(monkeypatch):
@@ -123,7 +180,7 @@ def choose_on_the_card(op, dtype=torch.float16, size=128, backend=None):
 def test_an_old_card_takes_sm70_or_pytorch_without_a_warning(capability, dtype):
     with old_cards.reported(capability):
         chosen = {op: choose_on_the_card(op, dtype) for op in get_args(Op)}
-        with pytest.raises(ValueError, match=f"needs SM80 or later, and this card is SM{capability}.*'sm70'"):
+        with pytest.raises(ValueError, match=f"needs SM80 or later, and this GPU is SM{capability}.*'sm70'"):
             choose_on_the_card("gated_delta_mixer", backend="triton")
     assert chosen == dict.fromkeys(chosen, "reference") | dict.fromkeys(sm70.OPS, "sm70")
 
@@ -139,7 +196,10 @@ def test_an_old_card_warns_once_of_bf16_and_once_of_other_heads():
 
 @pytest.mark.parametrize("op", ["gated_delta_mixer", "norm"])
 def test_a_torch_without_code_for_the_card_names_the_build_to_install(op):
-    with old_cards.reported(70, "cu130"), pytest.raises(RuntimeError, match=r"no code for this SM70.*CUDA 12\.6"):
+    with (
+        old_cards.reported(70, "cu130"),
+        pytest.raises(RuntimeError, match=r"no code for this SM70.*CUDA 12\.6.*torch<2\.15"),
+    ):
         choose_on_the_card(op)
     with old_cards.reported(75, "cu130"):
         assert choose_on_the_card("gated_delta_mixer") == "sm70"

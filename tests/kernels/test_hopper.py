@@ -7,6 +7,7 @@ import torch
 
 from qwen_gdn import env
 from qwen_gdn.kernels import chunk_local_cumsum, dispatch, group_reduce_vector
+from qwen_gdn.kernels.spec import RuleArgs
 from tests.kernels.calls import CALLS, launches_of
 from tests.kernels.cases import BF16, DEVICE, FP16, RELEASED, Shape, dense, normal, pack
 from tests.kernels.harness import (
@@ -122,7 +123,7 @@ def test_ranges_are_balanced(tilelang_backend, monkeypatch, lengths, chunks, ins
     monkeypatch.setattr(schedule, "launch", lambda kernel, programs, *args, **rest: launch(kernel, 1, *args, **rest))
     heads = torch.empty(1, sum(lengths), 16, 128, dtype=torch.bfloat16, device=DEVICE)
     gates = heads.new_empty(heads.shape[:3])
-    ops = rule_operands(heads, heads, heads, gates, gates, pack(*lengths).cu_seqlens, 1.0, False)
+    ops = rule_operands(RuleArgs(heads, heads, heads, gates, gates, None, pack(*lengths).cu_seqlens, 1.0, False, False))
     cuts = schedule.schedule(ops._replace(settings=ops.settings._replace(processors=132)))[0].cuts[:9]
     assert cuts[:, formats.CUT_CHUNK].diff().tolist() == chunks
     assert cuts[:, formats.CUT_BEFORE].count_nonzero() == inside

@@ -7,6 +7,7 @@ import pytest
 import torch
 
 from qwen_gdn import env, kernels
+from qwen_gdn.kernels.sm70 import build
 from qwen_gdn.kernels.sm70 import runtime as sm70_runtime
 from qwen_gdn.kernels.triton import runtime as triton_runtime
 from tests.kernels.calls import CALLS, Call, launches_of
@@ -93,7 +94,12 @@ def launches_on(backend, call, batch):
 
 @chunked
 def test_no_length_or_pack_needs_another_sm70_kernel(sm70_backend, call):
-    first, *later = ({x[:2] for x in launches_on(sm70_backend, call, batch)} for batch in (dense(1, 1024), *LATER))
+    def compiled(batch):
+        """The first launch of a kernel compiles all the files of its pass."""
+        launches = launches_on(sm70_backend, call, batch)
+        return {(files, x[1]) for x in launches for files in build.PASSES if build.FILE_OF[x[0]] in files}
+
+    first, *later = map(compiled, (dense(1, 1024), *LATER))
     assert all(variants <= first for variants in later)
 
 

@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from qwen_gdn.kernels import gated_delta_mixer
-from tests.kernels.cases import BASIC, BF16, FP32, GEOMETRIES, ODD_HEADS, SMALL_HEADS, as_slices, dense, pack
+from tests.kernels.cases import BASIC, BF16, FP32, GEOMETRIES, ODD_HEADS, SMALL_HEADS, as_slices, dense, normal, pack
 from tests.kernels.harness import MIXER, assert_close, assert_matches_oracle, assert_same, expect, run
 
 
@@ -40,6 +40,24 @@ def test_conv_state_holds_the_raw_inputs_newest_last(backend):
 @pytest.mark.parametrize("options", [{"gate": "sigmoid"}, {"beta_scale": 2}, {"eps": 0.01}], ids=str)
 def test_options(backend, options):
     assert_matches_oracle(MIXER, backend, MIXER.inputs(FP32, dense(1, 40)) | options)
+
+
+@pytest.mark.parametrize("width", [1, 2, 3, 7])
+@pytest.mark.parametrize("batch", [dense(2, 9), dense(2, 1), pack(2, 0, 9)], ids=str)
+@pytest.mark.parametrize("states", [False, True], ids=["from zero", "from a state"])
+@pytest.mark.filterwarnings("ignore:qwen_gdn runs")
+def test_other_convolution_widths(width, batch, states):
+    inputs, draw = MIXER.inputs(FP32, batch, states=states), normal(2)
+    inputs["conv_weight"] = 0.5 * draw(FP32.channels, width)
+    if states:
+        inputs["conv_state"] = draw(len(batch.lengths), FP32.channels, width)
+    assert_matches_oracle(MIXER, None, inputs)
+
+
+def test_a_named_kernel_backend_refuses_another_convolution_width(triton_backend):
+    inputs = MIXER.inputs(BF16, dense(1, 2), states=False)
+    with pytest.raises(ValueError, match=r"convolution of width 4, not 3.*'reference'"):
+        gated_delta_mixer(**inputs | {"conv_weight": inputs["conv_weight"][:, :3]}, backend=triton_backend)
 
 
 def test_key_dim_defaults_to_the_value_size(backend):

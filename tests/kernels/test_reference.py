@@ -4,7 +4,7 @@ import pytest
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from qwen_gdn.kernels.reference.packing import lengths_of
+from qwen_gdn.kernels.reference.packing import unpad
 from tests.kernels.cases import Shape, dense, pack
 from tests.kernels.harness import (
     MIXER,
@@ -55,7 +55,7 @@ def test_more_short_sequences_take_no_more_calls(op):
     assert counts[0] == counts[1]
 
 
-@pytest.mark.parametrize("bounds", [[1, 6], [0, 5], [0, 7, 6]], ids=str)
+@pytest.mark.parametrize("bounds", [[-1, 6], [0, 7], [0, 5, 4]], ids=str)
 def test_boundaries_are_checked_once_they_are_on_the_host(bounds):
     with pytest.raises(ValueError, match="cu_seqlens"):
-        lengths_of(torch.tensor(bounds), 6)
+        unpad([torch.zeros(1, 6)], torch.tensor(bounds))

@@ -84,6 +84,27 @@ def test_state_v_first(backend, op, shape, states):
 
 
 @both_forms
+@pytest.mark.parametrize(
+    "dtypes",
+    [
+        (torch.float32, torch.float32, torch.bfloat16),
+        (torch.bfloat16, torch.float16, torch.float16),
+        pytest.param((torch.bfloat16, torch.bfloat16, torch.float32), marks=pytest.mark.full),
+    ],
+    ids=str,
+)
+def test_q_k_and_v_in_different_dtypes(backend, op, dtypes):
+    """The output has the dtype of v, and each gradient that of its input. Nothing is rounded before the end."""
+    inputs = op.inputs(FP32, dense(1, 6))
+    inputs |= {name: inputs[name].to(dtype) for name, dtype in zip("qkv", dtypes, strict=True)}
+    cotangents = random_cotangents(op, inputs) if op is RULE else None
+    got, want = run(op, backend, inputs, cotangents), expect(op, inputs, cotangents)
+    assert (got["o"].dtype, got["state"].dtype) == (dtypes[2], torch.float32)
+    for name, result in got.items():
+        assert_close({name: result}, {name: want[name]}, op.tolerance(result.dtype))
+
+
+@both_forms
 def test_gates_in_other_dtypes(backend, op):
     inputs = op.inputs(BF16, dense(1, 30))
     assert_matches_oracle(op, backend, inputs | {"g": inputs["g"].bfloat16(), "beta": inputs["beta"].double()})

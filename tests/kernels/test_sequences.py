@@ -61,7 +61,7 @@ def test_programs_that_share_a_long_sequence(triton_backend, batch, shares):
     launches = launches_of(
         CALLS["rule"]._replace(trainable=False), inputs | {"output_final_state": True}, backend="triton"
     )
-    kernel, args, _ = launches[-1]
+    ((kernel, args, _),) = (launch for launch in launches if "shares" in launch[0].arg_names)
     assert args[kernel.arg_names.index("shares")] == shares
     assert_close(run(RULE, triton_backend, inputs), expect(RULE, inputs), RULE.tolerance(BF16.dtype))
 

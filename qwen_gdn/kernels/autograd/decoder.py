@@ -1,12 +1,11 @@
 """The small steps of a decoder layer, differentiable on every backend."""
 
-from typing import Any
-
 import torch
 from torch import Tensor
 from torch.autograd.function import once_differentiable
 
 from qwen_gdn.kernels import dispatch
+from qwen_gdn.kernels.autograd.context import Context
 from qwen_gdn.kernels.autograd.registry import register
 
 _add_norm = register("add_norm_forward", "Tensor x, Tensor? update, Tensor weight, float eps, ScalarType dtype")
@@ -23,7 +22,7 @@ _norm_rotate_backward = register("norm_rotate_backward", f"Tensor dout, {_ROTATI
 class _AddNorm(torch.autograd.Function):
     @staticmethod
     def forward(
-        ctx: Any, backend: str, x: Tensor, update: Tensor | None, weight: Tensor, eps: float, dtype: torch.dtype
+        ctx: Context, backend: str, x: Tensor, update: Tensor | None, weight: Tensor, eps: float, dtype: torch.dtype
     ) -> tuple[Tensor, Tensor]:
         normed, *added = _add_norm(backend, x, update, weight, eps, dtype)
         total = added[0] if added else x
@@ -34,7 +33,7 @@ class _AddNorm(torch.autograd.Function):
 
     @staticmethod
     @once_differentiable
-    def backward(ctx: Any, dtotal: Tensor | None, dnormed: Tensor | None) -> tuple[Tensor | None, ...]:
+    def backward(ctx: Context, dtotal: Tensor | None, dnormed: Tensor | None) -> tuple[Tensor | None, ...]:
         backend, eps, updated = ctx.options
         dweight = []
         if dnormed is not None:
@@ -46,28 +45,30 @@ class _AddNorm(torch.autograd.Function):
 
 class _Gated(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, backend: str, value: Tensor, gate: Tensor, silu: bool) -> Tensor:
+    def forward(ctx: Context, backend: str, value: Tensor, gate: Tensor, silu: bool) -> Tensor:
         ctx.save_for_backward(value, gate)
         ctx.options = backend, silu
         return _gated(backend, value, gate, silu)[0]
 
     @staticmethod
     @once_differentiable
-    def backward(ctx: Any, dout: Tensor) -> tuple[Tensor | None, ...]:
+    def backward(ctx: Context, dout: Tensor) -> tuple[Tensor | None, ...]:
         backend, silu = ctx.options
         return None, *_gated_backward(backend, dout, *ctx.saved_tensors, silu), None
 
 
 class _NormRotate(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, backend: str, heads: Tensor, weight: Tensor, cos: Tensor, sin: Tensor, eps: float) -> Tensor:
+    def forward(
+        ctx: Context, backend: str, heads: Tensor, weight: Tensor, cos: Tensor, sin: Tensor, eps: float
+    ) -> Tensor:
         ctx.save_for_backward(heads, weight, cos, sin)
         ctx.options = backend, eps
         return _norm_rotate(backend, heads, weight, cos, sin, eps)[0]
 
     @staticmethod
     @once_differentiable
-    def backward(ctx: Any, dout: Tensor) -> tuple[Tensor | None, ...]:
+    def backward(ctx: Context, dout: Tensor) -> tuple[Tensor | None, ...]:
         backend, eps = ctx.options
         dheads, *dweight = _norm_rotate_backward(backend, dout, *ctx.saved_tensors, eps, ctx.needs_input_grad[2])
         return None, dheads, dweight[0] if dweight else None, None, None, None

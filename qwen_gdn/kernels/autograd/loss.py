@@ -7,6 +7,7 @@ A summed loss has the same share for every token, so its gradients are made in t
 at hand, and are kept in fp32 until the backward brings their factor. A loss for each token repeats the first product.
 """
 
+from collections.abc import Sequence
 from itertools import compress
 from typing import Any
 
@@ -15,6 +16,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from qwen_gdn.kernels import dispatch
+from qwen_gdn.kernels.autograd.context import Context
 from qwen_gdn.kernels.autograd.registry import register
 
 # About 4,096 tokens of Qwen's vocabulary: with fewer, dhidden has too few tiles to fill an H100.
@@ -24,13 +26,13 @@ _BOOST = 2.0**14
 
 _library = torch.library.Library("qwen_gdn", "FRAGMENT")
 _library.define(
-    "linear_cross_entropy(str backend, Tensor hidden, Tensor weight, Tensor labels, Tensor? shares, ScalarType dtype, "
+    "linear_cross_entropy(str backend, Tensor hidden, Tensor weight, Tensor labels, Tensor? dlosses, ScalarType dtype, "
     "int ignore_index, bool for_hidden, bool for_weight, Tensor? labels_cpu=None) -> (Tensor, Tensor, Tensor)"
 )
 
 
 def _results(
-    backend: str, hidden: Tensor, weight: Tensor, labels: Tensor, shares: Tensor | None, dtype: torch.dtype,
+    backend: str, hidden: Tensor, weight: Tensor, labels: Tensor, dlosses: Tensor | None, dtype: torch.dtype,
     ignore_index: int, for_hidden: bool, for_weight: bool, labels_cpu: Tensor | None = None,
 ) -> tuple[Tensor, Tensor, Tensor]:  # fmt: skip
     """Room for (each token's loss, dhidden, dweight). A gradient that is not wanted is empty."""
@@ -43,20 +45,20 @@ def _results(
 
 
 def _by_blocks(
-    backend: str, hidden: Tensor, weight: Tensor, labels: Tensor, shares: Tensor | None, dtype: torch.dtype,
+    backend: str, hidden: Tensor, weight: Tensor, labels: Tensor, dlosses: Tensor | None, dtype: torch.dtype,
     ignore_index: int, for_hidden: bool, for_weight: bool, labels_cpu: Tensor | None = None,
 ) -> tuple[Tensor, Tensor, Tensor]:  # fmt: skip
     losses, dhidden, dweight = _results(
-        backend, hidden, weight, labels, shares, dtype, ignore_index, for_hidden, for_weight
+        backend, hidden, weight, labels, dlosses, dtype, ignore_index, for_hidden, for_weight
     )
     vocabulary, ignored = len(weight), labels == ignore_index
     places = _places(labels, labels_cpu, ignore_index, vocabulary)
     if not len(places):
         return losses, dhidden, dweight.zero_()
-    if shares is not None:
-        shares = shares.masked_fill(ignored, 0)
+    if dlosses is not None:
+        dlosses = dlosses.masked_fill(ignored, 0)
     elif for_hidden or for_weight:
-        shares = ~ignored * _BOOST
+        dlosses = ~ignored * _BOOST
     labels, weight = labels.masked_fill(ignored, 0).long(), weight.to(dtype)
     most = max(_BLOCK_BYTES // (vocabulary * dtype.itemsize), 1)
     blocks = places.split(1 << (most.bit_length() - 1))
@@ -64,7 +66,7 @@ def _by_blocks(
     for number, block in enumerate(blocks):
         rows = hidden.index_select(0, block).to(dtype)
         logits = torch.mm(rows, weight.T, out=room[: len(block)])
-        own = None if shares is None else shares.index_select(0, block)
+        own = None if dlosses is None else dlosses.index_select(0, block)
         losses.index_copy_(0, block, dispatch.load(backend).softmax_loss(logits, labels.index_select(0, block), own))
         if for_hidden:
             dhidden.index_copy_(0, block, _product(dhidden.new_empty(rows.shape), logits, weight, add=False))
@@ -114,14 +116,14 @@ def _scaled(backend: str, grad: Tensor, factor: Tensor, dtype: torch.dtype) -> T
 
 class _Summed(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, backend: str, hidden: Tensor, weight: Tensor, labels: Tensor, *options: Any) -> Tensor:
+    def forward(ctx: Context, backend: str, hidden: Tensor, weight: Tensor, labels: Tensor, *options: Any) -> Tensor:
         losses, *grads = _compute(backend, hidden, weight, labels, None, *options)
         ctx.save_for_backward(hidden, weight, labels, *grads)
         ctx.backend, ctx.options = backend, options[:-1]
         return losses.sum()
 
     @staticmethod
-    def backward(ctx: Any, dloss: Tensor) -> tuple[Tensor | None, ...]:
+    def backward(ctx: Context, dloss: Tensor) -> tuple[Tensor | None, ...]:
         hidden, weight, labels, *grads = ctx.saved_tensors
         if torch.is_grad_enabled():
             return _differentiable_gradients(ctx, hidden, weight, labels, dloss)
@@ -130,13 +132,13 @@ class _Summed(torch.autograd.Function):
 
 class _EachToken(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, backend: str, hidden: Tensor, weight: Tensor, labels: Tensor, *options: Any) -> Tensor:
+    def forward(ctx: Context, backend: str, hidden: Tensor, weight: Tensor, labels: Tensor, *options: Any) -> Tensor:
         ctx.save_for_backward(hidden, weight, labels)
         ctx.backend, ctx.options = backend, options[:-1]
         return _compute(backend, hidden, weight, labels, None, *options[:2], False, False, options[-1])[0]
 
     @staticmethod
-    def backward(ctx: Any, dlosses: Tensor) -> tuple[Tensor | None, ...]:
+    def backward(ctx: Context, dlosses: Tensor) -> tuple[Tensor | None, ...]:
         hidden, weight, labels = ctx.saved_tensors
         if torch.is_grad_enabled():
             return _differentiable_gradients(ctx, hidden, weight, labels, dlosses)
@@ -146,14 +148,16 @@ class _EachToken(torch.autograd.Function):
         return _gradients(ctx, hidden, weight, grads, unit)
 
 
-def _gradients(ctx: Any, hidden: Tensor, weight: Tensor, boosted: Any, factor: Tensor) -> tuple[Tensor | None, ...]:
+def _gradients(
+    ctx: Context, hidden: Tensor, weight: Tensor, boosted: Sequence[Tensor], factor: Tensor
+) -> tuple[Tensor | None, ...]:
     parts = zip(boosted, (hidden.dtype, weight.dtype), ctx.options[2:], strict=True)
     grads = [_scaled(ctx.backend, grad, factor, dtype) if wanted else None for grad, dtype, wanted in parts]
     return None, *grads, *[None] * 6
 
 
 def _differentiable_gradients(
-    ctx: Any, hidden: Tensor, weight: Tensor, labels: Tensor, dlosses: Tensor
+    ctx: Context, hidden: Tensor, weight: Tensor, labels: Tensor, dlosses: Tensor
 ) -> tuple[Tensor | None, ...]:
     """For `create_graph=True`, whose graph has to hold the whole logits."""
     dtype, ignore_index, *wanted = ctx.options

@@ -7,50 +7,55 @@ from torch import Tensor
 from torch.autograd.function import once_differentiable
 
 from qwen_gdn.kernels import dispatch
+from qwen_gdn.kernels.autograd.context import Context
 from qwen_gdn.kernels.autograd.registry import register
-from qwen_gdn.kernels.spec import needs_gradient
+from qwen_gdn.kernels.spec import MixerArgs
 
-_ARGUMENTS = (
+_SCHEMA = (
     "Tensor x, Tensor z, Tensor a, Tensor b, Tensor conv_weight, Tensor A_log, Tensor dt_bias, Tensor norm_weight, "
     "Tensor? conv_state, Tensor? initial_state, Tensor? cu_seqlens, "
-    "int key_dim, float eps, str gate, float beta_scale, bool final"
+    "int key_dim, float eps, str gate, float beta_scale, bool output_final_state"
 )
-_forward = register("mixer_forward", _ARGUMENTS)
-_infer = register("mixer_infer", _ARGUMENTS)
-_step = register("mixer_step", _ARGUMENTS)
-_backward = register("mixer_backward", f"Tensor dy, Tensor? dconv_state, Tensor? dstate, Tensor[] kept, {_ARGUMENTS}")
+_forward = register("mixer_forward", _SCHEMA, record=MixerArgs)
+_infer = register("mixer_infer", _SCHEMA, record=MixerArgs)
+_step = register("mixer_step", _SCHEMA, record=MixerArgs)
+_backward = register(
+    "mixer_backward", f"Tensor dy, Tensor? dconv_state, Tensor? dstate, Tensor[] saved, {_SCHEMA}", record=MixerArgs
+)
+_TENSORS = MixerArgs._fields.index("key_dim")  # the tensors come first
 
 
 class _Mixer(torch.autograd.Function):
+    """Autograd tracks only the tensors that `apply` gets directly, so it gets the fields of `MixerArgs`."""
+
     @staticmethod
-    def forward(ctx: Any, backend: str, *args: Any) -> tuple[Tensor, Tensor | None, Tensor | None]:
-        tensors, options = args[:11], args[11:]
-        y, conv_state, state, *kept = _forward(backend, *args)
-        ctx.save_for_backward(*tensors, *kept)
+    def forward(ctx: Context, backend: str, *fields: Any) -> tuple[Tensor, Tensor | None, Tensor | None]:
+        args = MixerArgs(*fields)
+        y, conv_state, state, *saved = _forward(backend, args)
+        ctx.save_for_backward(*fields[:_TENSORS], *saved)
         ctx.set_materialize_grads(False)
-        ctx.backend, ctx.options = backend, options
-        return (y, conv_state, state) if options[-1] else (y, None, None)
+        ctx.backend, ctx.options = backend, fields[_TENSORS:]
+        return (y, conv_state, state) if args.output_final_state else (y, None, None)
 
     @staticmethod
     @once_differentiable
     def backward(
-        ctx: Any, dy: Tensor | None, dconv_state: Tensor | None, dstate: Tensor | None
+        ctx: Context, dy: Tensor | None, dconv_state: Tensor | None, dstate: Tensor | None
     ) -> tuple[Tensor | None, ...]:
-        saved = ctx.saved_tensors
-        tensors, kept = saved[:11], list(saved[11:])
-        dy = torch.zeros_like(tensors[1]) if dy is None else dy
-        grads = _backward(ctx.backend, dy, dconv_state, dstate, kept, *tensors, *ctx.options)
-        present = [None if tensor is None else grad for tensor, grad in zip(tensors[:10], grads, strict=True)]
-        return None, *present, None, None, None, None, None, None
+        tensors = ctx.saved_tensors
+        args, saved = MixerArgs(*(tensors[:_TENSORS] + ctx.options)), list(tensors[_TENSORS:])
+        dy = torch.zeros_like(args.z) if dy is None else dy
+        *grads, dconv_state, dstate = _backward(ctx.backend, dy, dconv_state, dstate, saved, args)
+        dstates = None if args.conv_state is None else dconv_state, None if args.initial_state is None else dstate
+        return None, *grads, *dstates, None, *[None] * len(ctx.options)
 
 
-def mixer(backend: str, *args: Any) -> tuple[Tensor, Tensor | None, Tensor | None]:
-    """Takes the arguments of `mixer_forward` in `spec`; returns (y, convolution state or None, state or None)."""
+def mixer(backend: str, args: MixerArgs, training: bool) -> tuple[Tensor, Tensor | None, Tensor | None]:
+    """Returns y, the convolution state or None, and the state or None. A backward pass may follow if `training`."""
     if backend == "reference":
-        return dispatch.load(backend).mixer(*args)
-    if needs_gradient(args[:10]):
+        return dispatch.load(backend).mixer(args)
+    if training:
         return _Mixer.apply(backend, *args)
-    x, initial_state, cu_seqlens, final = args[0], args[9], args[10], args[-1]
-    decoding = initial_state is not None and cu_seqlens is None and x.shape[1] == 1
-    y, conv_state, state = (_step if decoding else _infer)(backend, *args)[:3]
-    return (y, conv_state, state) if final else (y, None, None)
+    decoding = args.initial_state is not None and args.cu_seqlens is None and args.x.shape[1] == 1
+    y, conv_state, state = (_step if decoding else _infer)(backend, args)[:3]
+    return (y, conv_state, state) if args.output_final_state else (y, None, None)

@@ -1,4 +1,4 @@
-"""The token-by-token ops. They have no backward, and say so to a backward pass that reaches them."""
+"""The token-by-token ops. They have no gradients, so a backward pass that reaches them raises."""
 
 from typing import Any, NoReturn
 
@@ -6,13 +6,12 @@ import torch
 from torch import Tensor
 
 from qwen_gdn.kernels import dispatch
+from qwen_gdn.kernels.autograd.context import Context
 from qwen_gdn.kernels.autograd.registry import register
+from qwen_gdn.kernels.autograd.rule import SCHEMA
+from qwen_gdn.kernels.spec import RuleArgs, needs_gradient
 
-_rule = register(
-    "recurrent_rule",
-    "Tensor q, Tensor k, Tensor v, Tensor g, Tensor beta, Tensor? initial_state, Tensor? cu_seqlens, "
-    "float scale, bool l2norm, bool final",
-)
+_rule = register("recurrent_rule", SCHEMA, record=RuleArgs)
 _POOL = (
     "Tensor mixed_qkv, Tensor a, Tensor b, Tensor A_log, Tensor dt_bias, Tensor(a!) state, Tensor state_indices, "
     "Tensor(b!) output"
@@ -24,14 +23,14 @@ _decoders = {
 }
 
 
-def _run_rule(backend: str, *args: Any) -> tuple[Tensor, Tensor | None]:
+def _run_rule(backend: str, args: RuleArgs) -> tuple[Tensor, Tensor | None]:
     if backend == "reference":
-        return dispatch.load(backend).recurrent_rule(*args)
-    o, state = _rule(backend, *args)
-    return o, state if args[-1] else None
+        return dispatch.load(backend).recurrent_rule(args)
+    o, state = _rule(backend, args)
+    return o, state if args.output_final_state else None
 
 
-def _run_decode(name: str, backend: str, *args: Any) -> None:
+def _run_decode(name: str, backend: str, *args: Tensor | float) -> None:
     if backend == "reference":
         getattr(dispatch.load(backend), name)(*args)
     else:
@@ -40,11 +39,11 @@ def _run_decode(name: str, backend: str, *args: Any) -> None:
 
 class _Rule(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, backend: str, *args: Any) -> tuple[Tensor, Tensor | None]:
-        return _run_rule(backend, *args)
+    def forward(ctx: Context, backend: str, *fields: Any) -> tuple[Tensor, Tensor | None]:
+        return _run_rule(backend, RuleArgs(*fields))
 
     @staticmethod
-    def backward(ctx: Any, *grads: Tensor) -> NoReturn:
+    def backward(ctx: Context, *grads: Tensor) -> NoReturn:
         raise RuntimeError(
             "fused_recurrent_gated_delta_rule has no backward. "
             "To train, call chunk_gated_delta_rule, which takes the same arguments."
@@ -53,29 +52,30 @@ class _Rule(torch.autograd.Function):
 
 class _Decode(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, name: str, backend: str, *args: Any) -> Tensor:
-        _run_decode(name, backend, *args)
-        ctx.op = name
-        ctx.mark_dirty(args[7])
-        return args[7]
+    def forward(
+        ctx: Context, name: str, backend: str, rest: tuple[Tensor | float, ...], output: Tensor, *inputs: Tensor
+    ) -> Tensor:
+        _run_decode(name, backend, *inputs, output, *rest)
+        ctx.options = (name,)
+        ctx.mark_dirty(output)
+        return output
 
     @staticmethod
-    def backward(ctx: Any, *grads: Tensor) -> NoReturn:
-        raise RuntimeError(f"gdn_{ctx.op} has no backward. To train, call chunk_gated_delta_rule.")
+    def backward(ctx: Context, *grads: Tensor) -> NoReturn:
+        (name,) = ctx.options
+        raise RuntimeError(f"gdn_{name} has no backward. To train, call chunk_gated_delta_rule.")
 
 
-def _recorded(tensors: tuple[Tensor | None, ...]) -> bool:
-    return torch.is_grad_enabled() and any(tensor is not None and tensor.requires_grad for tensor in tensors)
+def recurrent_rule(backend: str, args: RuleArgs) -> tuple[Tensor, Tensor | None]:
+    """Returns o, and the final state or None."""
+    if needs_gradient((args.q, args.k, args.v, args.g, args.beta, args.initial_state)):
+        return _Rule.apply(backend, *args)
+    return _run_rule(backend, args)
 
 
-def recurrent_rule(backend: str, *args: Any) -> tuple[Tensor, Tensor | None]:
-    """Takes the arguments of `recurrent_rule` in `spec`; returns (o, final state or None)."""
-    return _Rule.apply(backend, *args) if _recorded(args[:6]) else _run_rule(backend, *args)
-
-
-def decode(name: str, backend: str, *args: Any) -> Tensor:
-    """Takes the arguments of `decode_pool` or `decode_tree`, whichever is named, in `spec`; returns `output`."""
-    if _recorded(args[:8]):
-        return _Decode.apply(name, backend, *args)
-    _run_decode(name, backend, *args)
-    return args[7]
+def decode(name: str, backend: str, inputs: tuple[Tensor, ...], output: Tensor, *rest: Tensor | float) -> Tensor:
+    """Calls the backend's `decode_pool` or `decode_tree` with (*inputs, output, *rest), and returns `output`."""
+    if needs_gradient((*inputs, output)):
+        return _Decode.apply(name, backend, rest, output, *inputs)
+    _run_decode(name, backend, *inputs, output, *rest)
+    return output

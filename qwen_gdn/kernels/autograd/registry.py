@@ -1,4 +1,4 @@
-"""Registers the functions of the backend contract as `torch.ops.qwen_gdn.*`, which torch.compile leaves whole."""
+"""Registers the backends' functions as custom ops in `torch.ops.qwen_gdn`, so that torch.compile needs no break."""
 
 from collections.abc import Callable
 from typing import Any
@@ -7,15 +7,16 @@ import torch
 
 from qwen_gdn.compat.torch import dispatch_mode_count, is_functorch_active, is_jit_tracing, is_profiling
 from qwen_gdn.kernels import dispatch
+from qwen_gdn.kernels.spec import MixerArgs, RuleArgs
 
-# The plain Library API: torch.library.custom_op costs several times as much a call, and imports Dynamo.
+# The plain Library API: torch.library.custom_op costs several times as much per call, and imports Dynamo.
 _library = torch.library.Library("qwen_gdn", "DEF")
 
 _PLAIN = frozenset([torch.Tensor, torch.nn.Parameter, type(None), bool, int, float, str, list, torch.dtype])
 
 
-def _watched(args: tuple[Any, ...]) -> bool:
-    """Whether anything needs to see a call as an op: a compiler, a profiler, a mode or a tensor subclass."""
+def _needs_dispatcher(args: tuple[object, ...]) -> bool:
+    """Whether a compiler, a profiler, a dispatch mode or a tensor subclass has to see the call as an op."""
     return bool(
         torch.compiler.is_compiling()
         or not _PLAIN.issuperset(map(type, args))
@@ -26,26 +27,34 @@ def _watched(args: tuple[Any, ...]) -> bool:
     )
 
 
-def register(name: str, arguments: str, returns: str = "Tensor[]") -> Callable[..., Any]:
-    """Defines the op `name(backend, *arguments)`, which calls the function of that name in the backend.
+def register(
+    name: str, schema: str, returns: str = "Tensor[]", record: type[RuleArgs | MixerArgs] | None = None
+) -> Callable[..., Any]:
+    """Defines the op `name(backend, ...)`, which calls the backend's function of that name, and returns a caller.
 
-    Its shape function is that same function under `tracing()`, where it allocates but launches nothing. A call
-    that nothing watches skips torch's dispatcher, which takes longer than a short kernel.
+    If the function's last argument is a named tuple, `record` is its type. The op takes its fields one by one, and
+    `schema` lists them that way. The op's fake implementation is the same function under `tracing()`. The caller
+    skips torch's dispatcher when it can, because the dispatcher takes longer than a short kernel.
     """
+    fields = len(record._fields) if record else 0
 
     def run(backend: str, *args: Any) -> Any:
         return getattr(dispatch.load(backend), name)(*args)
 
+    def run_flat(backend: str, *args: Any) -> Any:
+        return run(backend, *args[:-fields], record(*args[-fields:])) if record else run(backend, *args)
+
     def trace(backend: str, *args: Any) -> Any:
         with dispatch.load(backend).tracing():
-            return run(backend, *args)
+            return run_flat(backend, *args)
 
-    _library.define(f"{name}(str backend, {arguments}) -> {returns}")
-    _library.impl(name, run, "CompositeExplicitAutograd")
+    _library.define(f"{name}(str backend, {schema}) -> {returns}")
+    _library.impl(name, run_flat, "CompositeExplicitAutograd")
     torch.library.register_fake(f"qwen_gdn::{name}", trace, lib=_library)
     op = getattr(torch.ops.qwen_gdn, name).default
 
     def call(*args: Any) -> Any:
-        return op(*args) if _watched(args) else run(*args)
+        flat = (*args[:-1], *args[-1]) if fields else args
+        return op(*flat) if _needs_dispatcher(flat) else run(*args)
 
     return call

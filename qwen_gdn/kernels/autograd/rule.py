@@ -7,38 +7,43 @@ from torch import Tensor
 from torch.autograd.function import once_differentiable
 
 from qwen_gdn.kernels import dispatch
+from qwen_gdn.kernels.autograd.context import Context
 from qwen_gdn.kernels.autograd.registry import register
+from qwen_gdn.kernels.spec import RuleArgs
 
-_ARGUMENTS = (
+SCHEMA = (
     "Tensor q, Tensor k, Tensor v, Tensor g, Tensor beta, Tensor? initial_state, Tensor? cu_seqlens, "
-    "float scale, bool l2norm, bool final"
+    "float scale, bool l2norm, bool output_final_state"
 )
-_forward = register("rule_forward", _ARGUMENTS)
-_backward = register("rule_backward", f"Tensor do, Tensor? dstate, Tensor[] kept, {_ARGUMENTS}")
+_forward = register("rule_forward", SCHEMA, record=RuleArgs)
+_backward = register("rule_backward", f"Tensor do, Tensor? dstate, Tensor[] saved, {SCHEMA}", record=RuleArgs)
+_TENSORS = RuleArgs._fields.index("scale")  # the tensors come first
 
 
 class _Rule(torch.autograd.Function):
+    """Autograd tracks only the tensors that `apply` gets directly, so it gets the fields of `RuleArgs`."""
+
     @staticmethod
-    def forward(ctx: Any, backend: str, *args: Any) -> tuple[Tensor, Tensor | None]:
-        tensors, options = args[:7], args[7:]
-        o, state, *kept = _forward(backend, *args)
-        ctx.save_for_backward(*tensors, *kept)
+    def forward(ctx: Context, backend: str, *fields: Any) -> tuple[Tensor, Tensor | None]:
+        args = RuleArgs(*fields)
+        o, state, *saved = _forward(backend, args)
+        ctx.save_for_backward(*fields[:_TENSORS], *saved)
         ctx.set_materialize_grads(False)
-        ctx.backend, ctx.options = backend, options
-        return o, state if options[-1] else None
+        ctx.backend, ctx.options = backend, fields[_TENSORS:]
+        return o, state if args.output_final_state else None
 
     @staticmethod
     @once_differentiable
-    def backward(ctx: Any, do: Tensor | None, dstate: Tensor | None) -> tuple[Tensor | None, ...]:
-        saved = ctx.saved_tensors
-        tensors, kept = saved[:7], list(saved[7:])
-        do = torch.zeros_like(tensors[2]) if do is None else do
-        grads = _backward(ctx.backend, do, dstate, kept, *tensors, *ctx.options)
-        return None, *grads[:5], None if tensors[5] is None else grads[5], None, None, None, None
+    def backward(ctx: Context, do: Tensor | None, dstate: Tensor | None) -> tuple[Tensor | None, ...]:
+        tensors = ctx.saved_tensors
+        args, saved = RuleArgs(*(tensors[:_TENSORS] + ctx.options)), list(tensors[_TENSORS:])
+        do = torch.zeros_like(args.v) if do is None else do
+        *grads, dstate = _backward(ctx.backend, do, dstate, saved, args)
+        return None, *grads, None if args.initial_state is None else dstate, None, *[None] * len(ctx.options)
 
 
-def chunk_rule(backend: str, *args: Any) -> tuple[Tensor, Tensor | None]:
-    """Takes the arguments of `rule_forward` in `spec`; returns (o, final state or None)."""
+def chunk_rule(backend: str, args: RuleArgs) -> tuple[Tensor, Tensor | None]:
+    """Returns o, and the final state or None."""
     if backend == "reference":
-        return dispatch.load(backend).chunk_rule(*args)
+        return dispatch.load(backend).chunk_rule(args)
     return _Rule.apply(backend, *args)

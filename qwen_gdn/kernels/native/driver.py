@@ -1,4 +1,9 @@
-"""Loads images and launches kernels through the CUDA driver, in the context that torch uses."""
+"""Loads images and launches kernels through the CUDA driver, in the context that torch uses.
+
+This uses ctypes rather than `cuda-bindings`. The driver requires a tensor map to be aligned to 64 bytes, but that
+package (12.9 to 13.5) allocates it inside a Python object, which is aligned to 16; see NVIDIA/cuda-python#1692. Its
+launches also still need ctypes for their arrays of parameters.
+"""
 
 import contextlib
 import ctypes

@@ -3,7 +3,7 @@
 They run before every launch, so a check that passes formats no text and calls no tensor op.
 """
 
-from typing import Any, NoReturn
+from typing import NoReturn
 
 import torch
 from torch import Tensor
@@ -77,7 +77,7 @@ def checked_sequences(
     if not isinstance(cu_seqlens, Tensor):
         _not_a_tensor("cu_seqlens", cu_seqlens, "[N + 1]")
     if cu_seqlens.ndim != 1 or cu_seqlens.shape[0] < (2 if tokens > 0 else 1):
-        raise ValueError(f"cu_seqlens has shape {list(cu_seqlens.shape)}, but must be [N + 1]: 0, then each end.")
+        raise ValueError(f"cu_seqlens has shape {list(cu_seqlens.shape)}, but must be [N + 1] for N sequences.")
     if cu_seqlens.dtype not in INTEGERS:
         _wrong_dtype("cu_seqlens", cu_seqlens, INTEGERS)
     if rows != 1:
@@ -99,8 +99,8 @@ def _check_boundaries(name: str, boundaries: Tensor, tokens: int) -> None:
     if torch.compiler.is_compiling():
         return
     values = boundaries.tolist()
-    if values[0] != 0 or values[-1] != tokens:
-        raise ValueError(f"{name} runs from {values[0]} to {values[-1]}, but must run from 0 to T, here {tokens}.")
+    if values[0] < 0 or values[-1] > tokens:
+        raise ValueError(f"{name} runs from {values[0]} to {values[-1]}, but must lie within 0 and T, here {tokens}.")
     if values != sorted(values):
         place = next(place for place in range(1, len(values)) if values[place] < values[place - 1])
         raise ValueError(
@@ -109,7 +109,7 @@ def _check_boundaries(name: str, boundaries: Tensor, tokens: int) -> None:
         )
 
 
-def _not_a_tensor(name: str, value: Any, layout: str) -> NoReturn:
+def _not_a_tensor(name: str, value: object, layout: str) -> NoReturn:
     raise ValueError(f"{name} is a {type(value).__name__}, but must be a tensor of shape {layout}.")
 
 

@@ -20,7 +20,8 @@ def chunk_local_cumsum(
     Args:
         g: [B, T, H].
         chunk_size: any positive int.
-        cu_seqlens: [N + 1], int32 or int64: the boundaries of the sequences packed in one row (B = 1), from 0 to T.
+        cu_seqlens: [N + 1], int32 or int64: the boundaries of the sequences packed in one row (B = 1). Tokens before
+            the first boundary and from the last one on are padding, with zero outputs and gradients.
         reverse: sum from each token to the end of its chunk instead.
         backend: the name of a backend, which then runs or raises; None chooses one.
 

@@ -48,5 +48,5 @@ def gdn_decode_pool(
         output = mixed_qkv.new_empty((T, state.shape[1], V))
     scale = checked_scale(scale, K)
     backend = dispatch.choose(backend, "gdn_decode_pool", device, dtype, K, V)
-    tensors = (mixed_qkv, a, b, A_log, dt_bias, state, state_indices, output)
-    return decode("decode_pool", backend, *tensors, scale, bool(use_qk_l2norm_in_kernel))
+    inputs = (mixed_qkv, a, b, A_log, dt_bias, state, state_indices)
+    return decode("decode_pool", backend, inputs, output, scale, bool(use_qk_l2norm_in_kernel))

@@ -60,6 +60,6 @@ def gdn_decode_tree(
         output = mixed_qkv.new_zeros((mixed_qkv.shape[0], state.shape[1], V))
     scale = checked_scale(scale, K)
     backend = dispatch.choose(backend, "gdn_decode_tree", device, dtype, K, V)
-    tensors = (mixed_qkv, a, b, A_log, dt_bias, state, state_indices, output)
+    inputs = (mixed_qkv, a, b, A_log, dt_bias, state, state_indices)
     tree = (parent_ids, num_accepted_tokens, cu_seqlens)
-    return decode("decode_tree", backend, *tensors, *tree, scale, bool(use_qk_l2norm_in_kernel))
+    return decode("decode_tree", backend, inputs, output, *tree, scale, bool(use_qk_l2norm_in_kernel))

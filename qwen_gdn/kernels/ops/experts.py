@@ -43,9 +43,11 @@ def collect(rows: Tensor, routes: Routes) -> Tensor:
     return experts.Collect.apply(backend, rows, routes.tokens, routes.places)
 
 
-def weighted_swiglu(gate_up: Tensor, shares: Tensor) -> Tensor:
-    """share silu(gate) up, for rows that hold gate and then up.
+def weighted_swiglu(gate_up: Tensor, routing_weights: Tensor) -> Tensor:
+    """weight silu(gate) up, for rows that hold gate and then up.
 
-    With the shares applied before the last product, a backward pass does not need that product's result.
+    With the routing_weights applied before the last product, a backward pass does not need that product's result.
     """
-    return experts.weighted_swiglu(dispatch.choose(None, "norm", gate_up.device, gate_up.dtype), gate_up, shares)
+    return experts.weighted_swiglu(
+        dispatch.choose(None, "norm", gate_up.device, gate_up.dtype), gate_up, routing_weights
+    )

@@ -5,10 +5,10 @@ import operator
 from torch import Tensor
 
 from qwen_gdn.kernels import dispatch
-from qwen_gdn.kernels.autograd.crossover import faster
+from qwen_gdn.kernels.autograd.crossover import faster_backend
 from qwen_gdn.kernels.autograd.mixer import mixer
 from qwen_gdn.kernels.ops.checks import check, check_count, check_eps, check_lead, checked_sequences
-from qwen_gdn.kernels.spec import CONV_WIDTH, GATES, needs_gradient
+from qwen_gdn.kernels.spec import GATES, MixerArgs, needs_gradient
 
 
 def gated_delta_mixer(
@@ -43,16 +43,18 @@ def gated_delta_mixer(
         x: [B, T, 2 Hk K + Hv V]: all q heads, all k heads, then all v heads, before the convolution.
         z: [B, T, Hv, V].
         a, b: [B, T, Hv].
-        conv_weight: [channels, 4]; the last column weighs the current token.
+        conv_weight: [channels, width]; the last column applies to the current token. Only a width of 4 has
+            kernels. Any other runs on the reference backend.
         A_log, dt_bias: [Hv].
         norm_weight: [V], a plain weight that all heads share.
         eps: of the gated norm.
         gate: "silu" or "sigmoid".
         beta_scale: above 0 and at most 2.
         key_dim: K; V if None.
-        cu_seqlens: [N + 1], int32 or int64: the boundaries of the sequences packed in one row (B = 1), from 0 to T.
+        cu_seqlens: [N + 1], int32 or int64: the boundaries of the sequences packed in one row (B = 1). Tokens before
+            the first boundary and from the last one on are padding, with zero outputs and gradients.
             Sequences may be empty. Values on the host are checked; a kernel backend never reads back those on a GPU.
-        conv_state: [N, channels, 4], each sequence's last four rows of x, newest last; zeros if None.
+        conv_state: [N, channels, width], each sequence's last rows of x, newest last; zeros if None.
         initial_state: [N, Hv, K, V]; zeros if None.
         output_final_state: whether to return both states after each sequence.
         backend: the name of a backend, which then runs or raises; None chooses one.
@@ -82,7 +84,9 @@ def gated_delta_mixer(
         raise ValueError(f"z has {Hv} heads, but must have a multiple of the {Hk} key heads of size {K} in x.")
     check("a", a, "[B, T, Hv]", (B, T, Hv), device)
     check("b", b, "[B, T, Hv]", (B, T, Hv), device)
-    check("conv_weight", conv_weight, "[channels, 4]", (channels, CONV_WIDTH), device)
+    check_lead("conv_weight", conv_weight, "[channels, width]", 2)
+    width = operator.index(conv_weight.shape[1])
+    check("conv_weight", conv_weight, "[channels, width]", (channels, max(width, 1)), device)
     check("A_log", A_log, "[Hv]", (Hv,), device)
     check("dt_bias", dt_bias, "[Hv]", (Hv,), device)
     check("norm_weight", norm_weight, "[V]", (V,), device)
@@ -93,13 +97,13 @@ def gated_delta_mixer(
         raise ValueError(f"beta_scale is {beta_scale!r}, but must be above 0 and at most 2, or the state diverges.")
     cu_seqlens, N = checked_sequences(cu_seqlens, x)
     if conv_state is not None:
-        check("conv_state", conv_state, "[N, channels, 4] for N sequences", (N, channels, CONV_WIDTH), device)
+        check("conv_state", conv_state, "[N, channels, width] for N sequences", (N, channels, width), device)
     if initial_state is not None:
         check("initial_state", initial_state, "[N, Hv, K, V] for N sequences", (N, Hv, K, V), device)
     tensors = (x, z, a, b, conv_weight, A_log, dt_bias, norm_weight, conv_state, initial_state, cu_seqlens)
-    args = *tensors, K, float(eps), gate, float(beta_scale), bool(output_final_state)
+    args = MixerArgs(*tensors, K, float(eps), gate, float(beta_scale), bool(output_final_state))
     training = needs_gradient(tensors)
-    chosen = dispatch.choose(backend, "gated_delta_mixer", device, dtype, K, V, training)
+    chosen = dispatch.choose(backend, "gated_delta_mixer", device, dtype, K, V, training, width)
     if backend is None and chosen == "tilelang":
-        chosen = faster("mixer", args, a, N, training)
-    return mixer(chosen, *args)
+        chosen = faster_backend(args, N, training)
+    return mixer(chosen, args, training)

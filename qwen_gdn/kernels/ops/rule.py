@@ -4,15 +4,16 @@ import operator
 from collections.abc import Callable
 from typing import Any
 
+import torch
 from torch import Tensor
 
 from qwen_gdn.kernels import dispatch
-from qwen_gdn.kernels.autograd.crossover import faster
+from qwen_gdn.kernels.autograd.crossover import faster_backend
 from qwen_gdn.kernels.autograd.recurrent import recurrent_rule
 from qwen_gdn.kernels.autograd.rule import chunk_rule
 from qwen_gdn.kernels.ops import peer_keywords
 from qwen_gdn.kernels.ops.checks import check, check_lead, checked_scale, checked_sequences
-from qwen_gdn.kernels.spec import Op, needs_gradient
+from qwen_gdn.kernels.spec import Op, RuleArgs, needs_gradient
 
 
 def chunk_gated_delta_rule(
@@ -38,14 +39,16 @@ def chunk_gated_delta_rule(
 
     Args:
         q, k: [B, T, Hk, K]. Keys must not be longer than 1, unless `use_qk_l2norm_in_kernel` is set.
-        v: [B, T, Hv, V], in the dtype of q and k. Value head h reads key head h // (Hv // Hk).
+        v: [B, T, Hv, V]. Value head h reads key head h // (Hv // Hk). If the dtypes of q, k and v differ, all three
+            are promoted to their common dtype.
         g: [B, T, Hv], the log of the decay, from -inf to 0, in any float dtype.
         beta: [B, T, Hv], from 0 to 2, in any float dtype.
         scale: K ** -0.5 if None.
         initial_state: [N, Hv, K, V] in any float dtype; zeros if None. N is B, or the number of packed sequences.
         output_final_state: whether to return the state after each sequence.
         use_qk_l2norm_in_kernel: first multiply q and k by rsqrt(sum(x^2) + 1e-6).
-        cu_seqlens: [N + 1], int32 or int64: the boundaries of the sequences packed in one row (B = 1), from 0 to T.
+        cu_seqlens: [N + 1], int32 or int64: the boundaries of the sequences packed in one row (B = 1). Tokens before
+            the first boundary and from the last one on are padding, with zero outputs and gradients.
             Sequences may be empty. Values on the host are checked; a kernel backend never reads back those on a GPU.
         cu_seqlens_cpu: a host copy of `cu_seqlens`, to have it checked.
         state_v_first: both states are [N, Hv, V, K].
@@ -55,7 +58,7 @@ def chunk_gated_delta_rule(
             are accepted. Any other raises.
 
     Returns:
-        o, like v, and the final state in fp32 (fp64 for fp64 inputs) or None.
+        o, with the shape and dtype of v, and the final state in fp32 (fp64 for fp64 inputs) or None.
     """
     return _run(
         "chunk_gated_delta_rule", chunk_rule, q, k, v, g, beta, scale, initial_state, output_final_state,
@@ -93,7 +96,7 @@ def fused_recurrent_gated_delta_rule(
 
 def _run(
     op: Op,
-    rule: Callable[..., tuple[Tensor, Tensor | None]],
+    rule: Callable[[str, RuleArgs], tuple[Tensor, Tensor | None]],
     q: Tensor,
     k: Tensor,
     v: Tensor,
@@ -114,12 +117,12 @@ def _run(
         state_v_first = state_v_first or keywords.get("transpose_state_layout", False)
     check_lead("q", q, "[B, T, Hk, K]", 4)
     check_lead("v", v, "[B, T, Hv, V]", 4)
-    device, dtype = q.device, q.dtype
+    device, output_dtype = q.device, v.dtype
     B, T, Hk, K = q.shape
     Hv, V = v.shape[2:]
     K, V = operator.index(K), operator.index(V)  # constants under torch.compile, as the backend depends on them
-    check("k", k, "[B, T, Hk, K] like q", (B, T, Hk, K), device, (dtype,))
-    check("v", v, "[B, T, Hv, V]", (B, T, Hv, V), device, (dtype,))
+    check("k", k, "[B, T, Hk, K] like q", (B, T, Hk, K), device)
+    check("v", v, "[B, T, Hv, V]", (B, T, Hv, V), device)
     if Hk == 0 or Hv == 0 or K == 0 or V == 0:
         raise ValueError(f"q has {Hk} heads of size {K} and v has {Hv} of size {V}, but all four must be positive.")
     if Hv % Hk != 0:
@@ -136,9 +139,16 @@ def _run(
     if keywords:
         peer_keywords.check_gates(g, keywords)
         g, beta = peer_keywords.apply_gates(g, beta, keywords)
-    args = q, k, v, g, beta, initial_state, cu_seqlens, scale, bool(l2norm), bool(final)
-    chosen = dispatch.choose(backend, op, device, dtype, K, V, training := needs_gradient(args[:6]))
+    promoted = q.dtype != output_dtype or k.dtype != output_dtype
+    if promoted:
+        dtype = torch.promote_types(torch.promote_types(q.dtype, k.dtype), v.dtype)
+        q, k, v = q.to(dtype), k.to(dtype), v.to(dtype)
+    args = RuleArgs(q, k, v, g, beta, initial_state, cu_seqlens, scale, bool(l2norm), bool(final))
+    training = needs_gradient((q, k, v, g, beta, initial_state))
+    chosen = dispatch.choose(backend, op, device, v.dtype, K, V, training)
     if backend is None and chosen == "tilelang":
-        chosen = faster("rule", args, g, N, training)
-    o, state = rule(chosen, *args)
-    return o, state.mT.contiguous() if state is not None and state_v_first else state
+        chosen = faster_backend(args, N, training)
+    o, state = rule(chosen, args)
+    if state is not None and state_v_first:
+        state = state.mT.contiguous()
+    return o.to(output_dtype) if promoted else o, state

@@ -29,6 +29,6 @@ __all__ = [
 ]
 
 
-def decline(request: OpSignature) -> str | None:
-    """The reference serves every request."""
+def decline(signature: OpSignature) -> str | None:
+    """The reference serves every signature."""
     return None

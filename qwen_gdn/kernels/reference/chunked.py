@@ -10,13 +10,12 @@ Each exponent of D is summed from its own terms. As a difference of two running 
 its gradient would cancel to noise under strong decay.
 """
 
-from typing import Any
-
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
 from qwen_gdn.kernels.reference.maths import run_rule
+from qwen_gdn.kernels.spec import RuleArgs
 
 CHUNK = 64
 
@@ -24,9 +23,9 @@ CHUNK = 64
 _LEAST_EXPONENT = {torch.float32: -60.0, torch.float64: -600.0}
 
 
-def chunk_rule(*args: Any) -> tuple[Tensor, Tensor | None]:
-    """Takes the arguments of `rule_forward` in `spec`; returns (o, final state or None)."""
-    return run_rule(_dense, _padded, *args)
+def chunk_rule(args: RuleArgs) -> tuple[Tensor, Tensor | None]:
+    """Returns o, and the final state or None."""
+    return run_rule(_dense, _padded, args)
 
 
 def _padded(length: int) -> int:

@@ -31,7 +31,7 @@ def norm_rotate(heads: Tensor, weight: Tensor, cos: Tensor, signed_sin: Tensor, 
     return torch.cat((turned.to(heads.dtype), still.to(heads.dtype)), dim=-1)
 
 
-def weighted_swiglu(gate_up: Tensor, shares: Tensor) -> Tensor:
+def weighted_swiglu(gate_up: Tensor, routing_weights: Tensor) -> Tensor:
     """Takes the arguments of `weighted_swiglu_forward` in `spec`."""
     gate, up = gate_up.chunk(2, dim=-1)
-    return (gated(up, gate, True) * shares[:, None]).to(gate_up.dtype)
+    return (gated(up, gate, True) * routing_weights[:, None]).to(gate_up.dtype)

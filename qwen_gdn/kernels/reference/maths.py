@@ -2,14 +2,13 @@
 
 import contextlib
 from collections.abc import Callable
-from typing import Any
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from qwen_gdn.kernels.reference.packing import Dense, by_length
-from qwen_gdn.kernels.spec import L2_EPS
+from qwen_gdn.kernels.reference.packing import Dense, by_length, pad, unpad
+from qwen_gdn.kernels.spec import L2_EPS, RuleArgs
 
 
 def working_dtype(tensor: Tensor) -> torch.dtype:
@@ -17,7 +16,7 @@ def working_dtype(tensor: Tensor) -> torch.dtype:
     return torch.float64 if tensor.dtype == torch.float64 else torch.float32
 
 
-def without_autocast(tensor: Tensor) -> contextlib.AbstractContextManager[Any]:
+def without_autocast(tensor: Tensor) -> contextlib.AbstractContextManager[object]:
     """Keeps products on the device of `tensor` in the dtype of their operands."""
     return contextlib.nullcontext() if tensor.is_meta else torch.autocast(tensor.device.type, enabled=False)
 
@@ -39,29 +38,18 @@ def split_heads(x: Tensor, key_dim: int, heads: int, value_dim: int) -> tuple[Te
     return q.unflatten(-1, (key_heads, key_dim)), k.unflatten(-1, (key_heads, key_dim)), v.unflatten(-1, (heads, -1))
 
 
-def run_rule(
-    dense: Dense,
-    padded: Callable[[int], int],
-    q: Tensor,
-    k: Tensor,
-    v: Tensor,
-    g: Tensor,
-    beta: Tensor,
-    initial_state: Tensor | None,
-    cu_seqlens: Tensor | None,
-    scale: float,
-    l2norm: bool,
-    final: bool,
-) -> tuple[Tensor, Tensor | None]:
-    """The rule of `spec` from `dense(q, k, v, g, beta, state, final)`, which takes unit keys and scaled queries.
+def run_rule(dense: Dense, padded: Callable[[int], int], args: RuleArgs) -> tuple[Tensor, Tensor | None]:
+    """Runs the gated delta rule with `dense(q, k, v, g, beta, state, final)`, which takes unit keys and scaled queries.
 
-    Padding with zeros is exact: a token with g = beta = 0 leaves the state as it is.
+    Extending a sequence with zeros is exact, because a token with g = beta = 0 leaves the state as it is.
     """
-    result, dtype = v.dtype, working_dtype(v)
-    with without_autocast(v):
-        q, k, v, g, beta = (tensor.to(dtype) for tensor in (q, k, v, g, beta))
-        if l2norm:
+    dtype = working_dtype(args.v)
+    tensors, cu_seqlens, padding = unpad((args.q, args.k, args.v, args.g, args.beta), args.cu_seqlens)
+    with without_autocast(args.v):
+        q, k, v, g, beta = (tensor.to(dtype) for tensor in tensors)
+        if args.l2norm:
             q, k = unit_length(q), unit_length(k)
-        state = None if initial_state is None else initial_state.to(dtype)
-        o, state = by_length(dense, padded, (q * scale, k, v, g, beta), state, cu_seqlens, final)
-    return o.to(result).contiguous(), None if state is None else state.contiguous()
+        state = None if args.initial_state is None else args.initial_state.to(dtype)
+        tensors = (q * args.scale, k, v, g, beta)
+        o, state = by_length(dense, padded, tensors, state, cu_seqlens, args.output_final_state)
+    return pad(o.to(args.v.dtype), padding).contiguous(), None if state is None else state.contiguous()

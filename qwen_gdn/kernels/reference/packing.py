@@ -11,13 +11,28 @@ from torch import Tensor
 Dense = Callable[..., tuple[Tensor, Tensor | None]]
 
 
-def lengths_of(cu_seqlens: Tensor, tokens: int) -> list[int]:
-    """The length of each sequence. Boundaries on a GPU are first seen here, so they are checked here."""
-    bounds = cu_seqlens.tolist()
-    lengths = [end - start for start, end in itertools.pairwise(bounds)]
-    if bounds[0] != 0 or bounds[-1] != tokens or min(lengths, default=0) < 0:
-        raise ValueError(f"cu_seqlens is {cu_seqlens}, but must rise from 0 to T, here {tokens}.")
-    return lengths
+def unpad(
+    tensors: Sequence[Tensor], cu_seqlens: Tensor | None
+) -> tuple[Sequence[Tensor], Tensor | None, tuple[int, int]]:
+    """Removes the tokens outside all sequences from [1, T, ...] tensors, so that not even a NaN there has an effect.
+
+    Returns the tensors, their boundaries from 0 on, and how many tokens were removed before and after. Boundaries on
+    a GPU reach the host here for the first time, so they are checked here.
+    """
+    if cu_seqlens is None:
+        return tensors, None, (0, 0)
+    bounds, tokens = cu_seqlens.tolist(), tensors[0].shape[1]
+    start, end = bounds[0], bounds[-1]
+    if start < 0 or end > tokens or bounds != sorted(bounds):
+        raise ValueError(f"cu_seqlens is {cu_seqlens}, but must never fall and lie within 0 and T, here {tokens}.")
+    if end - start == tokens:
+        return tensors, cu_seqlens, (0, 0)
+    return [tensor[:, start:end] for tensor in tensors], cu_seqlens - start, (start, tokens - end)
+
+
+def pad(result: Tensor, padding: tuple[int, int]) -> Tensor:
+    """Puts zeros in the place of the tokens that `unpad` removed."""
+    return result if padding == (0, 0) else F.pad(result, (0, 0) * (result.ndim - 2) + padding)
 
 
 def by_length(
@@ -28,11 +43,14 @@ def by_length(
     cu_seqlens: Tensor | None,
     final: bool,
 ) -> tuple[Tensor, Tensor | None]:
-    """Calls `dense` once for each value of `padded(length)`, on those sequences, extended to it with zeros."""
+    """Calls `dense` once for each value of `padded(length)`, on those sequences, extended to it with zeros.
+
+    The sequences must cover all the tokens, as they do after `unpad`.
+    """
     if cu_seqlens is None:
         return dense(*tensors, state, final)
     tokens, device = tensors[0].shape[1], tensors[0].device
-    lengths = lengths_of(cu_seqlens, tokens)
+    lengths = cu_seqlens.diff().tolist()
     if not lengths:
         result, state = dense(*(tensor[:0] for tensor in tensors), state, final)
         return result.new_zeros(1, *result.shape[1:]), state

@@ -3,12 +3,11 @@
 S <- exp(g) S;   u = beta (v - S^T k);   S <- S + k u^T;   o = S^T q
 """
 
-from typing import Any
-
 import torch
 from torch import Tensor
 
 from qwen_gdn.kernels.reference.maths import log_decay, run_rule, split_heads, working_dtype
+from qwen_gdn.kernels.spec import RuleArgs
 
 
 def recurrence(
@@ -30,9 +29,9 @@ def recurrence(
     return torch.stack(outputs, 1), S if final else None
 
 
-def recurrent_rule(*args: Any) -> tuple[Tensor, Tensor | None]:
-    """`recurrent_rule` of `spec`."""
-    return run_rule(recurrence, lambda length: length, *args)
+def recurrent_rule(args: RuleArgs) -> tuple[Tensor, Tensor | None]:
+    """Returns o, and the final state or None."""
+    return run_rule(recurrence, lambda length: length, args)
 
 
 def _step(
@@ -43,7 +42,7 @@ def _step(
     dtype = working_dtype(mixed_qkv)
     q, k, v = split_heads(mixed_qkv[:, None], K, Hv, V)
     g, beta = log_decay(a[:, None], A_log, dt_bias, dtype), b[:, None].to(dtype).sigmoid()
-    o, after = recurrent_rule(q, k, v, g, beta, before.mT, None, scale, l2norm, True)
+    o, after = recurrent_rule(RuleArgs(q, k, v, g, beta, before.mT, None, scale, l2norm, True))
     assert after is not None
     return o[:, 0], after.mT
 

@@ -5,7 +5,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from qwen_gdn.kernels.reference.maths import working_dtype
-from qwen_gdn.kernels.reference.packing import by_length
+from qwen_gdn.kernels.reference.packing import by_length, pad, unpad
 
 
 def norm(
@@ -44,8 +44,9 @@ def chunk_cumsum(g: Tensor, cu_seqlens: Tensor | None, chunk_size: int, reverse:
         sums = g.flip(2).cumsum(2).flip(2) if reverse else g.cumsum(2)
         return sums.flatten(1, 2)[:, :length], None
 
-    sums, _ = by_length(dense, lambda length: length, (g.to(working_dtype(g)),), None, cu_seqlens, False)
-    return sums.to(g.dtype).contiguous()
+    tensors, cu_seqlens, padding = unpad((g.to(working_dtype(g)),), cu_seqlens)
+    sums, _ = by_length(dense, lambda length: length, tensors, None, cu_seqlens, False)
+    return pad(sums.to(g.dtype), padding).contiguous()
 
 
 def group_reduce(buffer: Tensor, groups: int) -> Tensor:

@@ -32,13 +32,14 @@ FILES = {
     "tree.cu": File(("tree",), 21, 21),
     "prepare.cu": File(("prepare",), 26, 42),
     "peaks.cu": File(("find_peaks",)),
+    "padding.cu": File(("zero_padding",)),
     "scan.cu": File(("scan",), 29, 53),
     "scan_backward.cu": File(("scan_backward",), 29, 53),
     "chunk_grads.cu": File(("chunk_grads",), 35, 62),
 }
 # A call needs most files of its pass, so the first one that is missing has them all compiled side by side.
 PASSES = (
-    ("scan.cu", "prepare.cu", "conv.cu", "recurrent.cu", "norms.cu", "peaks.cu"),
+    ("scan.cu", "prepare.cu", "conv.cu", "recurrent.cu", "norms.cu", "peaks.cu", "padding.cu"),
     ("scan_backward.cu", "chunk_grads.cu"),
     ("tree.cu",),
 )

@@ -8,6 +8,7 @@ from torch import Tensor
 
 from qwen_gdn.kernels.sm70 import recurrent, support
 from qwen_gdn.kernels.sm70.operands import dense, gates_of, operands_of
+from qwen_gdn.kernels.sm70.padding import zero_padding_
 from qwen_gdn.kernels.sm70.support import HEAD_SIZE
 from qwen_gdn.kernels.spec import KERNEL_DTYPES
 
@@ -133,8 +134,8 @@ def chunk_gated_delta_rule_fwd_sm70_vlk_varlen(
 
     Args:
         cu_seqlens: int32 [N + 1], rising from 0 to T. Sequences may be empty.
-        validate_cu_seqlens: check those values, which waits for the GPU. Unchecked, malformed ones give wrong numbers,
-            but no access out of bounds.
+        validate_cu_seqlens: check those values, which waits for the GPU. If they are not checked, the tokens outside
+            all sequences get zero outputs. Malformed values then give wrong numbers, but no access out of bounds.
         output: a tensor like v, to fill and return.
     """
     check = _checked_rule(q, k, v, g, beta, 1)
@@ -155,6 +156,8 @@ def chunk_gated_delta_rule_fwd_sm70_vlk_varlen(
     gates = gates_of(g, beta, decay_is_factor=bool(gate_is_exp))
     ops, o = operands_of(q, k, v, gates, cu_seqlens, _checked_scale(scale)), dense(output)
     state = recurrent.recur(ops, o, initial_state, bool(output_final_state), v_first=True)
+    if not validate_cu_seqlens:
+        zero_padding_(ops.sequences, o)
     return output if o is output else output.copy_(o), state
 
 

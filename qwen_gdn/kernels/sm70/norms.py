@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from qwen_gdn.kernels.sm70.operands import Fields, aligned_rows, dense, parameter
+from qwen_gdn.kernels.sm70.operands import Fields, Sequences, aligned_rows, dense, parameter
 from qwen_gdn.kernels.sm70.runtime import cdiv, launch
 from qwen_gdn.kernels.sm70.support import HEAD_SIZE
 
@@ -26,14 +26,14 @@ def gated_norm(o: Tensor, z: Tensor, weight: Tensor, eps: float, gate: str) -> T
 
 
 def gated_norm_backward(
-    o: Tensor, z: Tensor, weight: Tensor, eps: float, gate: str, dy: Tensor
+    sequences: Sequences, o: Tensor, z: Tensor, weight: Tensor, eps: float, gate: str, dy: Tensor
 ) -> tuple[Tensor, Tensor, Tensor]:
     """(do in fp32, dz, the weight's gradient)."""
     blocks, threads, share = _share(z, _SUMMED_SPAN)
     do, dz, shares = torch.empty_like(o), z.new_empty(z.shape), o.new_empty((blocks * _WARPS, HEAD_SIZE))
     launch(
         "gated_norm_backward", z, blocks, threads,
-        *share, o, *aligned_rows(z), *parameter(weight), eps, gate == "silu", dense(dy), do, dz, shares,
+        *share, o, *aligned_rows(z), *parameter(weight), eps, gate == "silu", *sequences, dense(dy), do, dz, shares,
     )  # fmt: skip
     return do, dz, shares.sum(0).to(weight.dtype)
 

@@ -15,9 +15,10 @@ from qwen_gdn.kernels.sm70.operands import (
     operands_of,
     sequences_of,
 )
+from qwen_gdn.kernels.sm70.padding import zero_padding_
 from qwen_gdn.kernels.sm70.runtime import launch
 from qwen_gdn.kernels.sm70.support import HEAD_SIZE
-from qwen_gdn.kernels.spec import absent
+from qwen_gdn.kernels.spec import RuleArgs, absent
 
 _GROUPS_PER_HEAD = HEAD_SIZE // 8
 _DEFAULT_GROUPS = 4  # the best or close to it on an H100, from one token to 8 x 4,096
@@ -57,16 +58,15 @@ def recur(
     return state
 
 
-def recurrent_rule(
-    q: Tensor, k: Tensor, v: Tensor, g: Tensor, beta: Tensor, initial_state: Tensor | None,
-    cu_seqlens: Tensor | None, scale: float, l2norm: bool, final: bool,
-) -> list[Tensor]:  # fmt: skip
+def recurrent_rule(args: RuleArgs) -> list[Tensor]:
     """See `spec`. A state that is a transposed view keeps its layout, so neither end needs a copy."""
-    o, v_first = v.new_empty(v.shape), False
-    if initial_state is not None and initial_state.mT.is_contiguous():
-        initial_state, v_first = initial_state.mT, True
-    state = recur(operands_of(q, k, v, gates_of(g, beta), cu_seqlens, scale), o, initial_state, final, l2norm, v_first)
-    return [o, absent(v) if state is None else state.mT if v_first else state]
+    o, initial, v_first = args.v.new_empty(args.v.shape), args.initial_state, False
+    if initial is not None and initial.mT.is_contiguous():
+        initial, v_first = initial.mT, True
+    ops = operands_of(args.q, args.k, args.v, gates_of(args.g, args.beta), args.cu_seqlens, args.scale)
+    state = recur(ops, o, initial, args.output_final_state, args.l2norm, v_first)
+    zero_padding_(ops.sequences, o)
+    return [o, absent(o) if state is None else state.mT if v_first else state]
 
 
 def _decode(kernel: str, ops: Operands, l2norm: bool, output: Tensor, *rest: object) -> None:

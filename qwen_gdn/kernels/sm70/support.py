@@ -6,7 +6,7 @@ import re
 import torch
 
 from qwen_gdn.kernels.launch import card
-from qwen_gdn.kernels.spec import KERNEL_DTYPES, OpSignature
+from qwen_gdn.kernels.spec import OpSignature, unsupported
 
 HEAD_SIZE = 128
 OPS = (
@@ -36,8 +36,9 @@ def wrong_torch(device: torch.device) -> str | None:
     if not builds or any((70 if kind == "sm" else 0) <= int(number) <= capability for kind, number in builds):
         return None
     return (
-        f"torch {torch.__version__} has no code for this SM{capability} card; install its CUDA 12.6 build: "
-        "pip install --force-reinstall torch --index-url https://download.pytorch.org/whl/cu126"
+        f"torch {torch.__version__} has no code for this SM{capability} GPU; install a CUDA 12.6 build, of which "
+        'torch 2.14 has the last: pip install --force-reinstall "torch<2.15" '
+        "--index-url https://download.pytorch.org/whl/cu126"
     )
 
 
@@ -50,14 +51,14 @@ def unusable(device: torch.device) -> str | None:
     return wrong_torch(device) if is_home(device) else None
 
 
-def decline(request: OpSignature) -> str | None:
-    """Why this backend cannot serve `request`, or None if it can."""
-    if reason := unusable(request.device):
+def decline(signature: OpSignature) -> str | None:
+    """Why this backend cannot serve `signature`, or None if it can."""
+    if reason := unusable(signature.device):
         return reason
-    if request.op not in OPS:
+    if signature.op not in OPS:
         return "it has kernels only for the rule, the mixer and the decode ops"
-    if request.dtype not in KERNEL_DTYPES:
-        return f"it takes bfloat16, float16 and float32, not {request.dtype}"
-    if (request.key_dim, request.value_dim) != (HEAD_SIZE, HEAD_SIZE):
-        return f"it takes heads of {HEAD_SIZE}, not {request.key_dim} and {request.value_dim}"
+    if reason := unsupported(signature):
+        return reason
+    if (signature.key_dim, signature.value_dim) != (HEAD_SIZE, HEAD_SIZE):
+        return f"it takes heads of {HEAD_SIZE}, not {signature.key_dim} and {signature.value_dim}"
     return None

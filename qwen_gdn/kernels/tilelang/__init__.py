@@ -1,13 +1,14 @@
 """The TileLang backend, for Hopper. Its small stages are Triton kernels; importing this package imports neither."""
 
 import importlib
+import sys
 from typing import Any
 
 import torch
 
 from qwen_gdn.kernels import triton
 from qwen_gdn.kernels.launch import card
-from qwen_gdn.kernels.spec import OpSignature
+from qwen_gdn.kernels.spec import OpSignature, unsupported
 from qwen_gdn.kernels.tilelang import build
 from qwen_gdn.kernels.tilelang.formats import HEAD_SIZE
 
@@ -31,22 +32,26 @@ def is_home(device: torch.device) -> bool:
     return device.type == "cuda" and not torch.version.hip and card(device).capability == 90
 
 
-def out_of_scope(request: OpSignature) -> str | None:
-    """Why this backend is not meant for `request`, or None if it is."""
-    if request.op not in OPS:
+def out_of_scope(signature: OpSignature) -> str | None:
+    """Why this backend is not meant for `signature`, or None if it is."""
+    if signature.op not in OPS:
         return f"it has only {', '.join(OPS)}"
-    if not is_home(request.device):
-        return "it needs a Hopper card (SM90)"
-    if request.dtype not in (torch.bfloat16, torch.float16) and (request.key_dim or request.dtype != torch.float32):
-        return f"it takes bfloat16 and float16, not {request.dtype}"
-    if request.key_dim and not request.key_dim == request.value_dim == HEAD_SIZE:
-        return f"it takes heads of size {HEAD_SIZE}, not {request.key_dim} and {request.value_dim}"
-    return None
+    if not is_home(signature.device):
+        return "it needs a Hopper GPU (SM90)"
+    if sys.platform != "linux":
+        return "its compiler runs only on Linux"
+    if signature.dtype not in (torch.bfloat16, torch.float16) and (
+        signature.key_dim or signature.dtype != torch.float32
+    ):
+        return f"it takes bfloat16 and float16, not {signature.dtype}"
+    if signature.key_dim and not signature.key_dim == signature.value_dim == HEAD_SIZE:
+        return f"it takes heads of size {HEAD_SIZE}, not {signature.key_dim} and {signature.value_dim}"
+    return unsupported(signature)
 
 
-def decline(request: OpSignature) -> str | None:
-    """Why this backend cannot serve `request`, or None if it can."""
-    return out_of_scope(request) or triton.decline(request) or build.obstacle(request.dtype)
+def decline(signature: OpSignature) -> str | None:
+    """Why this backend cannot serve `signature`, or None if it can."""
+    return out_of_scope(signature) or triton.decline(signature) or build.obstacle(signature.dtype)
 
 
 def __getattr__(name: str) -> Any:

@@ -1,8 +1,6 @@
 """The rule's two passes over operands that the rule and the mixer set up."""
 
-import functools
 import math
-from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import torch
@@ -15,6 +13,7 @@ from qwen_gdn.kernels.tilelang.formats import CHUNK, HEAD_SIZE
 from qwen_gdn.kernels.tilelang.runtime import launch, tiles
 from qwen_gdn.kernels.tilelang.schedule import count_ranges, schedule
 from qwen_gdn.kernels.tilelang.sums import group_reduce_into
+from qwen_gdn.kernels.triton.gated_norm import GatedNorm
 from qwen_gdn.kernels.triton.operands import Operands
 from qwen_gdn.kernels.triton.runtime import is_tracing
 
@@ -32,24 +31,9 @@ class Kept(NamedTuple):
     linked: Tensor
 
 
-class Norm(NamedTuple):
-    """The mixer's gated norm, and the tensor that takes its result."""
-
-    z: Tensor
-    weight: Tensor
-    eps: float
-    gate: str
-    y: Tensor
-
-
-def with_fade_limit(function: Callable[..., list[Tensor]]) -> Callable[..., list[Tensor]]:
-    """Supplies the last argument: the decay, in base 2, beyond which a state is not carried over a cut."""
-
-    @functools.wraps(function)
-    def call(*args: Any) -> list[Tensor]:
-        return function(*args, -math.inf if env.flag(env.EXACT, False) else _FADED)
-
-    return call
+def decay_cutoff() -> float:
+    """The log decay, in base 2, beyond which a state is not propagated across a cut."""
+    return -math.inf if env.flag(env.EXACT, False) else _FADED
 
 
 def _arguments(ops: Operands, kept: Kept, faded: float) -> dict[str, Any]:
@@ -72,9 +56,10 @@ def _cross_cuts(ops: Operands, arguments: dict[str, Any], reverse: bool) -> None
 
 
 def forward(
-    ops: Operands, initial: Tensor | None, final: bool, faded: float, o: Tensor | None, norm: Norm | None = None
-) -> tuple[Tensor, Kept]:
-    """Fills `o` and the norm's y, where they are given. Returns the final state or an absent tensor."""
+    ops: Operands, initial: Tensor | None, final: bool, faded: float, o: Tensor | None,
+    norm: GatedNorm | None = None, y: Tensor | None = None,
+) -> tuple[Tensor, Kept]:  # fmt: skip
+    """Fills `o` and the gated norm's result `y`, where they are given. Returns the final state or an absent tensor."""
     (ranges, inner), heads = count_ranges(ops), ops.layout["HV"]
     planned, weight = schedule(ops, norm and norm.weight)
     # Flat and never empty, or torch.compile would tell the lengths that have cuts from those that have none.
@@ -91,7 +76,7 @@ def forward(
     if o is not None:
         arguments |= {"result": tiles(o), "wants_result": 1}
     if norm is not None:
-        arguments |= {"gated": 1, "z": tiles(norm.z), "weight": weight, "y": norm.y}
+        arguments |= {"gated": 1, "z": tiles(norm.z), "weight": weight, "y": y}
         arguments |= {"eps": norm.eps, "silu": int(norm.gate == "silu")}
     launch("scan", ops.v, ranges * heads, last=state, wants_last=int(final), **arguments)
     return state, kept

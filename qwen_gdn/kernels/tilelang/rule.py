@@ -2,38 +2,35 @@
 
 from torch import Tensor
 
+from qwen_gdn.kernels.spec import RuleArgs
 from qwen_gdn.kernels.tilelang import passes
-from qwen_gdn.kernels.triton.gate_grads import gate_grads
-from qwen_gdn.kernels.triton.l2norm import l2norm_backward_
+from qwen_gdn.kernels.triton.padding import zero_padding_
 from qwen_gdn.kernels.triton.plans import planned
-from qwen_gdn.kernels.triton.rule import rule_operands
+from qwen_gdn.kernels.triton.rule import finish_backward, rule_operands
 
 
-@passes.with_fade_limit
 @planned
-def rule_forward(
-    q: Tensor, k: Tensor, v: Tensor, g: Tensor, beta: Tensor, initial_state: Tensor | None,
-    cu_seqlens: Tensor | None, scale: float, l2norm: bool, final: bool, faded: float,
-) -> list[Tensor]:  # fmt: skip
-    """See `spec`."""
-    ops = rule_operands(q, k, v, g, beta, cu_seqlens, scale, l2norm)
+def _forward(args: RuleArgs, faded: float) -> list[Tensor]:
+    ops = rule_operands(args)
     o = ops.new_values()
-    state, kept = passes.forward(ops, initial_state, final, faded, o)
-    return [o, state, *kept]
+    state, saved = passes.forward(ops, args.initial_state, args.output_final_state, faded, o)
+    zero_padding_(ops.sequences, o)
+    return [o, state, *saved]
 
 
-@passes.with_fade_limit
 @planned
-def rule_backward(
-    do: Tensor, dstate: Tensor | None, kept: list[Tensor],
-    q: Tensor, k: Tensor, v: Tensor, g: Tensor, beta: Tensor, initial_state: Tensor | None,
-    cu_seqlens: Tensor | None, scale: float, l2norm: bool, final: bool, faded: float,
-) -> list[Tensor]:  # fmt: skip
+def _backward(do: Tensor, dstate: Tensor | None, saved: list[Tensor], args: RuleArgs, faded: float) -> list[Tensor]:
+    ops = rule_operands(args)
+    dq, dk, dv = (x.new_empty(x.shape) for x in (args.q, args.k, args.v))
+    sums, dinitial = passes.backward(ops, passes.Kept(*saved), do, args.initial_state, dstate, faded, dq, dk, dv)
+    return [*finish_backward(args, ops, sums, dq, dk, dv), dinitial]
+
+
+def rule_forward(args: RuleArgs) -> list[Tensor]:
     """See `spec`."""
-    ops = rule_operands(q, k, v, g, beta, cu_seqlens, scale, l2norm)
-    dq, dk, dv = q.new_empty(q.shape), k.new_empty(k.shape), v.new_empty(v.shape)
-    sums, dinitial = passes.backward(ops, passes.Kept(*kept), do, initial_state, dstate, faded, dq, dk, dv)
-    if l2norm:
-        l2norm_backward_(q, dq, folded=ops.l2norm)
-        l2norm_backward_(k, dk, folded=ops.l2norm)
-    return [dq, dk, dv, *gate_grads(ops, sums), dinitial]
+    return _forward(args, passes.decay_cutoff())
+
+
+def rule_backward(do: Tensor, dstate: Tensor | None, saved: list[Tensor], args: RuleArgs) -> list[Tensor]:
+    """See `spec`."""
+    return _backward(do, dstate, saved, args, passes.decay_cutoff())

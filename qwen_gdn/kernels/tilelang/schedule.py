@@ -88,9 +88,12 @@ def _even_cuts(table, total, ranges, index):
 def _cut(table, cuts, total, ranges):
     """A cut inside a sequence costs a summary. If ranges up to 30% longer avoid all such cuts, those are taken."""
     index = tl.arange(0, CUTS)
-    chunk, slot, before, after, nearest = _even_cuts(table, total, ranges, index)
-    _, _, _, _, following = _even_cuts(table, total, ranges, index + 1)
-    whole = tl.max(following - nearest).to(tl.int64) * 10 <= tl.cdiv(total, ranges).to(tl.int64) * 13 + 20
+    # The kernels cannot pass a state through an empty range. If padding leaves fewer chunks than ranges, the spare
+    # ranges therefore go after the last sequence.
+    used = tl.minimum(ranges, tl.maximum(total, 1))
+    chunk, slot, before, after, nearest = _even_cuts(table, total, used, index)
+    _, _, _, _, following = _even_cuts(table, total, used, index + 1)
+    whole = tl.max(following - nearest).to(tl.int64) * 10 <= tl.cdiv(total, used).to(tl.int64) * 13 + 20
     row, exists = cuts + index * CUT_WIDTH, index <= ranges
     tl.store(row + CUT_CHUNK, tl.where(whole, nearest, chunk), mask=exists)
     tl.store(row + CUT_SLOT, slot, mask=exists)

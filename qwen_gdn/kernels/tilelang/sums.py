@@ -5,6 +5,7 @@ from torch import Tensor
 from qwen_gdn.kernels.launch import rows
 from qwen_gdn.kernels.tilelang.formats import SUM_THREADS
 from qwen_gdn.kernels.tilelang.runtime import launch
+from qwen_gdn.kernels.triton.padding import zero_padding_
 from qwen_gdn.kernels.triton.runtime import cdiv, is_tracing
 from qwen_gdn.kernels.triton.sequences import sequences_of
 
@@ -26,6 +27,7 @@ def chunk_cumsum(g: Tensor, cu_seqlens: Tensor | None, chunk_size: int, reverse:
         "cumsum", g, cdiv(slots * (heads // width), SUM_THREADS), source=g, target=out, stride=stride,
         aligned=int(width > 1), heads=heads, chunk=chunk, reverse=int(reverse), slots=slots, **sequences._asdict(),
     )  # fmt: skip
+    zero_padding_(sequences, out)
     return out
 
 

@@ -4,6 +4,7 @@ import importlib
 import importlib.util
 import os
 import shutil
+import sys
 import sysconfig
 from pathlib import Path
 from typing import Any
@@ -11,7 +12,7 @@ from typing import Any
 import torch
 
 from qwen_gdn.kernels.launch import card
-from qwen_gdn.kernels.spec import KERNEL_DTYPES, OpSignature
+from qwen_gdn.kernels.spec import OpSignature, unsupported
 
 HEAD_SIZES = range(64, 257)
 
@@ -44,24 +45,48 @@ _MODULES = {
 }
 
 
-def decline(request: OpSignature) -> str | None:
-    """Why this backend cannot serve `request`, or None if it can."""
-    interpreted = request.device.type == "cpu" and os.environ.get("TRITON_INTERPRET") == "1"
-    if not interpreted:
-        if request.device.type != "cuda" or torch.version.hip:
-            return "it needs an NVIDIA GPU"
-        if (capability := card(request.device).capability) < 80:
-            return f"it needs SM80 or later, and this card is SM{capability}"
-        if not (os.environ.get("CC") or shutil.which("gcc") or shutil.which("clang")):
-            return "Triton builds its launcher with a C compiler; install gcc, or name one in CC"
-        if not _has_python_headers():
-            return "Triton builds its launcher against Python.h; install Python's headers (python3-dev)"
-    if importlib.util.find_spec("triton") is None:
-        return "Triton is not installed"
-    if request.dtype not in KERNEL_DTYPES:
-        return f"it takes bfloat16, float16 and float32, not {request.dtype}"
-    if request.key_dim and not (request.key_dim in HEAD_SIZES and request.value_dim in HEAD_SIZES):
-        return f"it takes head sizes from 64 to 256, not {request.key_dim} and {request.value_dim}"
+def decline(signature: OpSignature) -> str | None:
+    """Why this backend cannot run such a call, or None if it can."""
+    interpreted = signature.device.type == "cpu" and os.environ.get("TRITON_INTERPRET") == "1"
+    reason = (
+        (None if interpreted else _wrong_device(signature.device))
+        or _missing_triton()
+        or (None if interpreted else _missing_build_tools())
+        or unsupported(signature)
+    )
+    if not reason and signature.key_dim and not (signature.key_dim in HEAD_SIZES and signature.value_dim in HEAD_SIZES):
+        return f"it takes head sizes from 64 to 256, not {signature.key_dim} and {signature.value_dim}"
+    return reason
+
+
+def _wrong_device(device: torch.device) -> str | None:
+    if device.type != "cuda" or torch.version.hip:
+        if sys.platform == "win32" and not torch.version.cuda:
+            return (
+                "it needs an NVIDIA GPU, a CUDA build of torch (PyPI's has no CUDA on Windows; see pytorch.org) "
+                "and triton-windows (untested)"
+            )
+        return "it needs an NVIDIA GPU"
+    if (capability := card(device).capability) < 80:
+        return f"it needs SM80 or later, and this GPU is SM{capability}"
+    return None
+
+
+def _missing_triton() -> str | None:
+    if importlib.util.find_spec("triton") is not None:
+        return None
+    if sys.platform == "win32":
+        return "Triton is not installed; run pip install triton-windows, with a CUDA build of torch (untested)"
+    return "Triton is not installed; torch's CUDA builds for Linux include it, or run pip install triton"
+
+
+def _missing_build_tools() -> str | None:
+    if sys.platform == "win32":  # triton-windows finds its own compiler and headers
+        return None
+    if not (os.environ.get("CC") or shutil.which("gcc") or shutil.which("clang")):
+        return "Triton builds its launcher with a C compiler; install gcc, or name one in CC"
+    if not _has_python_headers():
+        return "Triton builds its launcher against Python.h; install Python's headers (python3-dev)"
     return None
 
 

@@ -8,6 +8,7 @@ import triton.language as tl
 from torch import Tensor
 
 from qwen_gdn.kernels.launch import rows
+from qwen_gdn.kernels.triton.padding import zero_padding_
 from qwen_gdn.kernels.triton.runtime import cdiv, launch, padded
 from qwen_gdn.kernels.triton.sequences import SIZES, find_chunk, sequences_of
 
@@ -44,4 +45,5 @@ def chunk_cumsum(g: Tensor, cu_seqlens: Tensor | None, chunk_size: int, reverse:
         _cumsum, sequences.slots(chunk) * cdiv(heads, block), g, out, stride, *sequences,
         H=heads, C=chunk, BT=min(padded(chunk), _TILE_TOKENS), BH=block, REVERSE=reverse, num_warps=4,
     )  # fmt: skip
+    zero_padding_(sequences, out)
     return out

@@ -1,6 +1,6 @@
 """The steps around a mixture's grouped products; a program owns whole rows.
 
-out = share silu(gate) up        dshare = sum(dout silu(gate) up)        the other gradients are SwiGLU's
+out = weight silu(gate) up        dweight = sum(dout silu(gate) up)        the other gradients are SwiGLU's
 """
 
 import torch
@@ -27,23 +27,34 @@ def _sum_routes(rows, places, out, TOP: tl.constexpr, D: tl.constexpr, BD: tl.co
 
 
 @triton.jit(do_not_specialize=["count"])
-def _weighted_swiglu(gate_up, shares, out, count, D: tl.constexpr, ROWS: tl.constexpr, BD: tl.constexpr):
+def _weighted_swiglu(gate_up, routing_weights, out, count, D: tl.constexpr, ROWS: tl.constexpr, BD: tl.constexpr):
     row = (tl.program_id(0).to(tl.int64) * ROWS + tl.arange(0, ROWS))[:, None]
-    share = tl.load(shares + row, mask=row < count, other=0.0).to(tl.float32)
+    weight = tl.load(routing_weights + row, mask=row < count, other=0.0).to(tl.float32)
     for start in range(0, D, BD):
         column = (start + tl.arange(0, BD))[None, :]
         place, exists = row * 2 * D + column, (row < count) & (column < D)
         gate = tl.load(gate_up + place, mask=exists, other=0.0).to(tl.float32)
         up = tl.load(gate_up + place + D, mask=exists, other=0.0).to(tl.float32)
-        tl.store(out + row * D + column, (share * gate * sigmoid(gate) * up).to(out.dtype.element_ty), mask=exists)
+        tl.store(out + row * D + column, (weight * gate * sigmoid(gate) * up).to(out.dtype.element_ty), mask=exists)
 
 
 @triton.jit(do_not_specialize=["count"])
 def _weighted_swiglu_backward(
-    dout, gate_up, shares, dgate_up, dshares, count, D: tl.constexpr, ROWS: tl.constexpr, BD: tl.constexpr
+    dout,
+    gate_up,
+    routing_weights,
+    dgate_up,
+    drouting_weights,
+    count,
+    D: tl.constexpr,
+    ROWS: tl.constexpr,
+    BD: tl.constexpr,
 ):
     row = (tl.program_id(0).to(tl.int64) * ROWS + tl.arange(0, ROWS))[:, None]
-    share, dshare = tl.load(shares + row, mask=row < count, other=0.0).to(tl.float32), tl.zeros((ROWS, 1), tl.float32)
+    weight, dweight = (
+        tl.load(routing_weights + row, mask=row < count, other=0.0).to(tl.float32),
+        tl.zeros((ROWS, 1), tl.float32),
+    )
     for start in range(0, D, BD):
         column = (start + tl.arange(0, BD))[None, :]
         place, exists = row * 2 * D + column, (row < count) & (column < D)
@@ -52,10 +63,10 @@ def _weighted_swiglu_backward(
         grad = tl.load(dout + row * D + column, mask=exists, other=0.0).to(tl.float32)
         f = sigmoid(gate)
         dup, dgate = grad * gate * f, grad * up * f * (1.0 + gate * (1.0 - f))
-        dshare += tl.sum(dup * up, 1, keep_dims=True)
-        tl.store(dgate_up + place, (share * dgate).to(dgate_up.dtype.element_ty), mask=exists)
-        tl.store(dgate_up + place + D, (share * dup).to(dgate_up.dtype.element_ty), mask=exists)
-    tl.store(dshares + row, dshare.to(dshares.dtype.element_ty), mask=row < count)
+        dweight += tl.sum(dup * up, 1, keep_dims=True)
+        tl.store(dgate_up + place, (weight * dgate).to(dgate_up.dtype.element_ty), mask=exists)
+        tl.store(dgate_up + place + D, (weight * dup).to(dgate_up.dtype.element_ty), mask=exists)
+    tl.store(drouting_weights + row, dweight.to(drouting_weights.dtype.element_ty), mask=row < count)
 
 
 def sum_routes(rows: Tensor, places: Tensor) -> list[Tensor]:
@@ -72,17 +83,17 @@ def _plan(gate_up: Tensor) -> tuple[int, int, dict[str, int]]:
     return count, cdiv(count, settings["ROWS"]), settings
 
 
-def weighted_swiglu_forward(gate_up: Tensor, shares: Tensor) -> list[Tensor]:
+def weighted_swiglu_forward(gate_up: Tensor, routing_weights: Tensor) -> list[Tensor]:
     """See `spec`."""
     count, programs, settings = _plan(gate_up)
     out = gate_up.new_empty((count, settings["D"]))
-    launch(_weighted_swiglu, programs, gate_up.contiguous(), shares.contiguous(), out, count, **settings)
+    launch(_weighted_swiglu, programs, gate_up.contiguous(), routing_weights.contiguous(), out, count, **settings)
     return [out]
 
 
-def weighted_swiglu_backward(dout: Tensor, gate_up: Tensor, shares: Tensor) -> list[Tensor]:
+def weighted_swiglu_backward(dout: Tensor, gate_up: Tensor, routing_weights: Tensor) -> list[Tensor]:
     """See `spec`."""
-    inputs, (count, programs, settings) = (gate_up.contiguous(), shares.contiguous()), _plan(gate_up)
+    inputs, (count, programs, settings) = (gate_up.contiguous(), routing_weights.contiguous()), _plan(gate_up)
     grads = [torch.empty_like(tensor) for tensor in inputs]
     launch(_weighted_swiglu_backward, programs, dout.contiguous(), *inputs, *grads, count, **settings)
     return grads

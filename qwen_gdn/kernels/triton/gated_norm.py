@@ -4,6 +4,8 @@ n = r o,  r = rsqrt(mean(o^2) + eps)        y = w n gate(z)
 dn = w gate(z) dy       do = r (dn - n mean(n dn))       dz = w n gate'(z) dy       dw = sum n gate(z) dy
 """
 
+from typing import NamedTuple
+
 import torch
 import triton
 import triton.language as tl
@@ -13,6 +15,7 @@ from qwen_gdn.kernels.launch import rows
 from qwen_gdn.kernels.triton.maths import sigmoid, within
 from qwen_gdn.kernels.triton.operands import Operands
 from qwen_gdn.kernels.triton.runtime import cdiv, launch
+from qwen_gdn.kernels.triton.sequences import SIZES, token_range
 
 
 @triton.jit
@@ -52,17 +55,19 @@ def _gated_norm(
     tl.store(y + offsets, (w * n * gate).to(y.dtype.element_ty), mask=mask)
 
 
-@triton.jit(do_not_specialize=["tokens"])
+@triton.jit(do_not_specialize=SIZES)
 def _gated_norm_backward(
-    o, z, weight, dy, do, dz, dweight, eps, tokens,
+    o, z, weight, dy, do, dz, dweight, eps, cu, sequences, tokens, length,
     HV: tl.constexpr, V: tl.constexpr, Z_STRIDE: tl.constexpr, SILU: tl.constexpr, ROWS: tl.constexpr, BV: tl.constexpr,
     STEPS: tl.constexpr, STAGES: tl.constexpr,
 ):  # fmt: skip
     vs = tl.arange(0, BV)
     w = tl.load(weight + vs, mask=within(vs, V), other=0.0).to(tl.float32)[None, :]
     dw = tl.zeros((ROWS, BV), tl.float32)
+    start, end = token_range(cu, sequences, tokens, length)
     for step in tl.range(STEPS, num_stages=STAGES):
-        n, r, raw, offsets, mask = _read(o, z, eps, tl.program_id(0) * STEPS + step, tokens, HV, V, Z_STRIDE, ROWS, BV)
+        block = tl.program_id(0) * STEPS + step
+        n, r, raw, offsets, mask = _read(o, z, eps, block, tokens, HV, V, Z_STRIDE, ROWS, BV)
         grad = tl.load(dy + offsets, mask=mask, other=0.0).to(tl.float32)
         s = sigmoid(raw)
         gate = raw * s if SILU else s
@@ -71,33 +76,42 @@ def _gated_norm_backward(
         dout = r * (dn - n * (tl.sum(n * dn, 1, keep_dims=True) * (1.0 / V)))
         tl.store(do + offsets, dout.to(do.dtype.element_ty), mask=mask)
         tl.store(dz + offsets, (w * n * slope * grad).to(dz.dtype.element_ty), mask=mask)
-        dw += tl.where(mask, n * gate * grad, 0.0)
+        # The padding rows of o were never written, so they must stay out of the sum.
+        row = block.to(tl.int64) * ROWS + tl.arange(0, ROWS)[:, None]
+        dw += tl.where(mask & (row >= start.to(tl.int64) * HV) & (row < end.to(tl.int64) * HV), n * gate * grad, 0.0)
     tl.store(dweight + tl.program_id(0).to(tl.int64) * V + vs, tl.sum(dw, 0), mask=within(vs, V))
 
 
-def gated_norm(ops: Operands, o: Tensor, z: Tensor, weight: Tensor, eps: float, gate: str) -> Tensor:
+class GatedNorm(NamedTuple):
+    """The norm's arguments other than o."""
+
+    z: Tensor
+    weight: Tensor
+    eps: float
+    gate: str
+
+
+def gated_norm(ops: Operands, o: Tensor, norm: GatedNorm) -> Tensor:
     """y, from a contiguous `o`."""
-    z, stride = rows(z)
+    z, stride = rows(norm.z)
     options, heads, tokens = ops.settings.gated_norm, ops.layout["HV"], ops.sequences.tokens
     y = torch.empty_like(o)
     launch(
-        _gated_norm, cdiv(tokens * heads, options["ROWS"]), o, z, weight.contiguous(), y, eps, tokens,
-        HV=heads, V=ops.layout["V"], Z_STRIDE=stride, SILU=gate == "silu", **options,
+        _gated_norm, cdiv(tokens * heads, options["ROWS"]), o, z, norm.weight.contiguous(), y, norm.eps, tokens,
+        HV=heads, V=ops.layout["V"], Z_STRIDE=stride, SILU=norm.gate == "silu", **options,
     )  # fmt: skip
     return y
 
 
-def gated_norm_backward(
-    ops: Operands, o: Tensor, z: Tensor, weight: Tensor, eps: float, gate: str, dy: Tensor
-) -> tuple[Tensor, Tensor, Tensor]:
+def gated_norm_backward(ops: Operands, o: Tensor, norm: GatedNorm, dy: Tensor) -> tuple[Tensor, Tensor, Tensor]:
     """(do, dz, partial sums of dweight [_, V])."""
-    z, stride = rows(z)
+    z, stride = rows(norm.z)
     options, heads, tokens = ops.settings.gated_norm_backward, ops.layout["HV"], ops.sequences.tokens
     programs = cdiv(tokens * heads, options["ROWS"] * options["STEPS"])
     do, dz = torch.empty_like(o), torch.empty_like(o)
     partial = o.new_empty((programs, ops.layout["V"]), dtype=torch.float32)
     launch(
-        _gated_norm_backward, programs, o, z, weight.contiguous(), dy.contiguous(), do, dz, partial, eps, tokens,
-        HV=heads, V=ops.layout["V"], Z_STRIDE=stride, SILU=gate == "silu", **options,
+        _gated_norm_backward, programs, o, z, norm.weight.contiguous(), dy.contiguous(), do, dz, partial, norm.eps,
+        *ops.sequences, HV=heads, V=ops.layout["V"], Z_STRIDE=stride, SILU=norm.gate == "silu", **options,
     )  # fmt: skip
     return do, dz, partial

@@ -1,6 +1,6 @@
 """The cross-entropy of a block of logits, which become their own gradient in place; a program owns a row.
 
-loss = log(sum(exp(x))) - x[label]         x <- share (softmax(x) - onehot(label))
+loss = log(sum(exp(x))) - x[label]         x <- dloss (softmax(x) - onehot(label))
 """
 
 import torch
@@ -16,7 +16,7 @@ _SCALED_TILE = 2048
 
 
 @triton.jit
-def _softmax_loss(logits, labels, shares, losses, V: tl.constexpr, BV: tl.constexpr):
+def _softmax_loss(logits, labels, dlosses, losses, V: tl.constexpr, BV: tl.constexpr):
     TILES: tl.constexpr = (V + BV - 1) // BV
     row = tl.program_id(0).to(tl.int64)
     logits += row * V
@@ -32,24 +32,24 @@ def _softmax_loss(logits, labels, shares, losses, V: tl.constexpr, BV: tl.conste
         top = higher
     total = tl.sum(sums)
     tl.store(losses + row, top - picked + tl.log(total))
-    if shares is not None:
-        share = tl.load(shares + row).to(tl.float32)
-        scale, place = share / total, label.to(tl.int32)
+    if dlosses is not None:
+        dloss = tl.load(dlosses + row).to(tl.float32)
+        scale, place = dloss / total, label.to(tl.int32)
         tl.debug_barrier()  # every warp has read the label's logit
         for step in range(TILES):  # backwards: the row's end is likeliest to be still in the L2 cache
             column = (TILES - 1 - step) * BV + tl.arange(0, BV)
             exists = within(column, V)
             x = tl.load(logits + column, mask=exists, other=0.0).to(tl.float32)
-            grad = tl.exp2(tl.minimum(x - top, 0.0) * LOG2_E) * scale - tl.where(column == place, share, 0.0)
+            grad = tl.exp2(tl.minimum(x - top, 0.0) * LOG2_E) * scale - tl.where(column == place, dloss, 0.0)
             tl.store(logits + column, grad.to(logits.dtype.element_ty), mask=exists)
 
 
-def softmax_loss(logits: Tensor, labels: Tensor, shares: Tensor | None) -> Tensor:
+def softmax_loss(logits: Tensor, labels: Tensor, dlosses: Tensor | None) -> Tensor:
     """See `spec`."""
     count, size = logits.shape
     losses, tile = logits.new_empty(count, dtype=torch.float32), min(padded(size), _TILE)
     launch(
-        _softmax_loss, count, logits, labels, shares, losses, V=size, BV=tile, num_warps=max(tile * _WARPS // _TILE, 1)
+        _softmax_loss, count, logits, labels, dlosses, losses, V=size, BV=tile, num_warps=max(tile * _WARPS // _TILE, 1)
     )
     return losses
 

@@ -190,7 +190,7 @@ def norm_forward(
 
 
 def norm_backward(
-    dout: Tensor, kept: list[Tensor], x: Tensor, y: Tensor | None, weight: Tensor | None, bias: Tensor | None,
+    dout: Tensor, saved: list[Tensor], x: Tensor, y: Tensor | None, weight: Tensor | None, bias: Tensor | None,
     layer: bool, eps: float, zero_centered: bool,
 ) -> list[Tensor]:  # fmt: skip
     """See `spec`."""

@@ -6,7 +6,7 @@ allocate the results and one workspace, fill in the addresses, launch.
 """
 
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple, TypeVar, cast
 
 import torch
@@ -105,7 +105,10 @@ def _apart(arg: Any, arguments: list[Tensor]) -> Any:
     """
     if isinstance(arg, Tensor):
         arguments.append(arg := arg.detach())
-    return [_apart(part, arguments) for part in arg] if isinstance(arg, list) else arg
+    if isinstance(arg, (list, tuple)):
+        parts = [_apart(part, arguments) for part in arg]
+        return parts if isinstance(arg, list) else type(arg)(*parts)
+    return arg
 
 
 def _watch(function: Callable[..., list[Tensor]], args: tuple[Any, ...]) -> tuple[list[Tensor], _Plan | None]:
@@ -116,15 +119,19 @@ def _watch(function: Callable[..., list[Tensor]], args: tuple[Any, ...]) -> tupl
     return results, _make_plan(watch, arguments, launches, results)
 
 
-def _describe(args: Any, signature: list[Any], buffers: list[int]) -> None:
+def _describe(args: Sequence[object], signature: list[object], buffers: list[int]) -> None:
     for arg in args:
         if isinstance(arg, Tensor):
             buffers.append(address := arg.data_ptr())
             signature += arg.shape, arg.stride(), arg.dtype, address % 16
-        elif type(arg) is list:
+        elif isinstance(arg, (list, tuple)):
             _describe(arg, signature, buffers)
         else:
             signature.append(arg)
+
+
+def _is_short(signature: tuple[object, ...]) -> bool:
+    return all(part.numel() <= _LARGEST for part in signature if isinstance(part, torch.Size))
 
 
 def _may_plan(first: Tensor) -> bool:
@@ -132,20 +139,23 @@ def _may_plan(first: Tensor) -> bool:
 
 
 def planned(function: _Function) -> _Function:
-    """For a function whose first argument is a tensor, and which returns a list of new tensors."""
-    seen: set[tuple[Any, ...]] = set()
-    plans: dict[tuple[Any, ...], _Plan | None] = {}
+    """Decorates a function that returns a list of new tensors. Its arguments may include lists and named tuples.
+
+    Its first argument, or the first field of that argument, must be a tensor.
+    """
+    seen: set[tuple[object, ...]] = set()
+    plans: dict[tuple[object, ...], _Plan | None] = {}
 
     @functools.wraps(function)
     def call(*args: Any) -> list[Tensor]:
-        if not _may_plan(args[0]):
+        first = args[0][0] if isinstance(args[0], tuple) else args[0]
+        if not _may_plan(first):
             return function(*args)
-        device, buffers = args[0].device, list[int]()
+        device, buffers = first.device, list[int]()
         _describe(args, parts := [device], buffers)
         if (plan := plans.get(signature := tuple(parts))) is not None:
             return plan.follow(device, buffers)
-        short = all(arg.numel() <= _LARGEST for arg in args if isinstance(arg, Tensor))
-        if short and signature in seen and signature not in plans:
+        if signature in seen and signature not in plans and _is_short(signature):
             results, plans[signature] = _watch(function, args)
             return results
         if len(seen) >= _MOST_SIGNATURES:

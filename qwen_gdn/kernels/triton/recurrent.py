@@ -10,8 +10,10 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from qwen_gdn.kernels.spec import RuleArgs
 from qwen_gdn.kernels.triton.maths import L2_EPS, gates, within
 from qwen_gdn.kernels.triton.operands import Operands, gates_of, mixed_operands, operands_of
+from qwen_gdn.kernels.triton.padding import zero_padding_
 from qwen_gdn.kernels.triton.runtime import cdiv, launch
 from qwen_gdn.kernels.triton.sequences import SIZES, find_sequence, sequences_of
 
@@ -102,13 +104,13 @@ def recur(ops: Operands, initial: Tensor | None, final: bool, v_first: bool = Fa
     return o, state
 
 
-def recurrent_rule(
-    q: Tensor, k: Tensor, v: Tensor, g: Tensor, beta: Tensor, initial_state: Tensor | None,
-    cu_seqlens: Tensor | None, scale: float, l2norm: bool, final: bool,
-) -> list[Tensor]:  # fmt: skip
+def recurrent_rule(args: RuleArgs) -> list[Tensor]:
     """See `spec`. A state that is a transposed view keeps its layout, so neither end needs a copy."""
-    ops = operands_of(q, k, v, gates_of(g, beta), sequences_of(v, cu_seqlens), scale, l2norm)
-    return list(recur(ops, initial_state, final, initial_state is not None and initial_state.mT.is_contiguous()))
+    gates, sequences, initial = gates_of(args.g, args.beta), sequences_of(args.v, args.cu_seqlens), args.initial_state
+    ops = operands_of(args.q, args.k, args.v, gates, sequences, args.scale, args.l2norm)
+    o, state = recur(ops, initial, args.output_final_state, initial is not None and initial.mT.is_contiguous())
+    zero_padding_(sequences, o)
+    return [o, state]
 
 
 def decode_pool(

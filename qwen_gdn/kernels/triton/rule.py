@@ -1,52 +1,56 @@
-"""The chunked gated delta rule: two launches forward and five backward. Only the inputs are kept between them."""
+"""The chunked gated delta rule. Only the inputs are saved for the backward pass."""
 
 import torch
 from torch import Tensor
 
+from qwen_gdn.kernels.spec import RuleArgs
 from qwen_gdn.kernels.triton.chunk_grads import chunk_grads
 from qwen_gdn.kernels.triton.gate_grads import gate_grads
 from qwen_gdn.kernels.triton.l2norm import l2norm as normalize
 from qwen_gdn.kernels.triton.l2norm import l2norm_backward_
 from qwen_gdn.kernels.triton.operands import Operands, gates_of, operands_of
+from qwen_gdn.kernels.triton.padding import zero_padding_
 from qwen_gdn.kernels.triton.plans import planned
 from qwen_gdn.kernels.triton.prepare import prepare
 from qwen_gdn.kernels.triton.scan import scan, scan_backward
 from qwen_gdn.kernels.triton.sequences import sequences_of
 
 
-def rule_operands(
-    q: Tensor, k: Tensor, v: Tensor, g: Tensor, beta: Tensor, cu_seqlens: Tensor | None, scale: float, l2norm: bool
-) -> Operands:
-    """The operands of the rule's arguments."""
+def rule_operands(args: RuleArgs) -> Operands:
+    """The operands of the chunked kernels. In fp16, q and k are normalized first; see `l2norm.py`."""
+    q, k, l2norm = args.q, args.k, args.l2norm
     if l2norm and q.dtype == torch.float16:
         q, k, l2norm = normalize(q), normalize(k), False
-    return operands_of(q, k, v, gates_of(g, beta), sequences_of(v, cu_seqlens), scale, l2norm)
+    sequences = sequences_of(args.v, args.cu_seqlens)
+    return operands_of(q, k, args.v, gates_of(args.g, args.beta), sequences, args.scale, l2norm)
+
+
+def finish_backward(args: RuleArgs, ops: Operands, sums: Tensor, dq: Tensor, dk: Tensor, dv: Tensor) -> list[Tensor]:
+    """Returns [dq, dk, dv, dg, dbeta], given the gradients of the operands and the gates' partial sums."""
+    if args.l2norm:
+        l2norm_backward_(args.q, dq, folded=ops.l2norm)
+        l2norm_backward_(args.k, dk, folded=ops.l2norm)
+    grads = [dq, dk, dv, *gate_grads(ops, sums)]
+    zero_padding_(ops.sequences, *grads)
+    return grads
 
 
 @planned
-def rule_forward(
-    q: Tensor, k: Tensor, v: Tensor, g: Tensor, beta: Tensor, initial_state: Tensor | None,
-    cu_seqlens: Tensor | None, scale: float, l2norm: bool, final: bool,
-) -> list[Tensor]:  # fmt: skip
+def rule_forward(args: RuleArgs) -> list[Tensor]:
     """See `spec`."""
-    ops = rule_operands(q, k, v, g, beta, cu_seqlens, scale, l2norm)
-    return [*scan(ops, prepare(ops), initial_state, final)]
+    ops = rule_operands(args)
+    o, state = scan(ops, prepare(ops), args.initial_state, args.output_final_state)
+    zero_padding_(ops.sequences, o)
+    return [o, state]
 
 
 @planned
-def rule_backward(
-    do: Tensor, dstate: Tensor | None, kept: list[Tensor],
-    q: Tensor, k: Tensor, v: Tensor, g: Tensor, beta: Tensor, initial_state: Tensor | None,
-    cu_seqlens: Tensor | None, scale: float, l2norm: bool, final: bool,
-) -> list[Tensor]:  # fmt: skip
+def rule_backward(do: Tensor, dstate: Tensor | None, saved: list[Tensor], args: RuleArgs) -> list[Tensor]:
     """See `spec`."""
-    ops = rule_operands(q, k, v, g, beta, cu_seqlens, scale, l2norm)
+    ops, initial = rule_operands(args), args.initial_state
     chunks, do = prepare(ops, for_backward=True), do.contiguous()
-    dq, dk, dv = q.new_empty(q.shape), k.new_empty(k.shape), v.new_empty(v.shape)
-    walks = scan_backward(ops, chunks, do, initial_state, dstate, dv)
+    dq, dk, dv = (x.new_empty(x.shape) for x in (args.q, args.k, args.v))
+    walks = scan_backward(ops, chunks, do, initial, dstate, dv)
     sums = chunk_grads(ops, chunks, walks, do, dq, dk, dv)
-    if l2norm:
-        l2norm_backward_(q, dq, folded=ops.l2norm)
-        l2norm_backward_(k, dk, folded=ops.l2norm)
-    dinitial = walks.dinitial if initial_state is None else walks.dinitial.to(initial_state.dtype)
-    return [dq, dk, dv, *gate_grads(ops, sums), dinitial]
+    dinitial = walks.dinitial if initial is None else walks.dinitial.to(initial.dtype)
+    return [*finish_backward(args, ops, sums, dq, dk, dv), dinitial]

@@ -44,6 +44,14 @@ def sequences_of(batch: Tensor, cu_seqlens: Tensor | None) -> Sequences:
 
 
 @triton.jit
+def token_range(cu, sequences, tokens, length):
+    """The first token of the first sequence and the end of the last one. The tokens outside them are padding."""
+    start = tl.minimum(tl.maximum(tl.load(cu, mask=length < 0, other=0), 0), tokens)
+    end = tl.minimum(tl.maximum(tl.load(cu + sequences, mask=length < 0, other=tokens), start), tokens)
+    return start, end
+
+
+@triton.jit
 def find_sequence(n, cu, tokens, length, C: tl.constexpr):
     """(first token, token count, first slot) of sequence n. The first token and slot are 64-bit."""
     if length < 0:

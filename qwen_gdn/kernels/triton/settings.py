@@ -4,6 +4,7 @@ import functools
 from typing import NamedTuple
 
 import torch
+import triton
 
 from qwen_gdn.kernels.launch import Card
 from qwen_gdn.kernels.triton.runtime import padded
@@ -27,24 +28,33 @@ class Settings(NamedTuple):
     recurrent: Options
 
 
+def has_dot_race(gpu: Card) -> bool:
+    """Whether `tl.dot` in a loop may race when a program has four or eight warps.
+
+    Before Triton 3.8, such kernels give different results from run to run on Blackwell (triton-lang/triton#10590).
+    Programs of two warps do not use the tcgen05 instructions, and are not affected.
+    """
+    return gpu.capability >= 100 and tuple(map(int, triton.__version__.split(".")[:2])) < (3, 8)
+
+
 @functools.cache
-def settings_for(card: Card, dtype: torch.dtype, key_dim: int, value_dim: int) -> Settings:
-    """Tuned on an H100 for 16-bit heads of 128. The others are sized to fit their card's shared memory."""
+def settings_for(gpu: Card, dtype: torch.dtype, key_dim: int, value_dim: int) -> Settings:
+    """The settings are tuned on an H100 for 16-bit heads of 128. The others are sized to fit their GPU."""
     keys, values = padded(key_dim), padded(value_dim)
-    roomy = card.shared_bytes >= 227 * 1024
+    warps = 2 if has_dot_race(gpu) else 4  # of the kernels with matmuls
+    tuned = dtype.itemsize == 2 and keys <= 128 and warps == 4
+    hopper = tuned and gpu.capability == 90
+    deep = tuned and gpu.shared_bytes >= 227 * 1024  # whether longer pipelines fit in shared memory
     # A scan holds whole rows of q and k for a chunk, so wide rows shorten the chunk.
-    row_bytes = keys * dtype.itemsize
-    tuned = dtype.itemsize == 2 and keys <= 128
-    hopper = tuned and card.capability == 90
-    chunk = 64 if tuned else 32 if row_bytes <= 512 else 16
-    state_tile = 64 if tuned else 32 if dtype.itemsize == 2 else 16  # a wider one spills registers
+    chunk = 64 if tuned else 32 if keys * dtype.itemsize <= 512 else 16
+    state_tile = 64 if tuned else 32 if dtype.itemsize == 2 and keys <= 64 * warps else 16  # a wider one spills
     return Settings(
         chunk=chunk,
-        processors=card.processors,
-        prepare={"BK": min(keys, 128) if tuned else 64, "num_warps": 4, **({"maxnreg": 168} if hopper else {})},
-        scan={"BK": keys, "BV": state_tile, "num_warps": 4, "STAGES": 3 if roomy and tuned else 2},
-        within_chunk={"BK": keys, "BV": 64 if tuned else 32, "num_warps": 4, "num_stages": 2},
-        through_states={"BK": 64, "BV": 32, "num_warps": 4, "num_stages": 4 if roomy and tuned else 2},
+        processors=gpu.processors,
+        prepare={"BK": min(keys, 128) if tuned else 64, "num_warps": warps, **({"maxnreg": 168} if hopper else {})},
+        scan={"BK": keys, "BV": state_tile, "num_warps": warps, "STAGES": 3 if deep else 2},
+        within_chunk={"BK": keys, "BV": 64 if tuned else 32, "num_warps": warps, "num_stages": 2},
+        through_states={"BK": 16 * warps, "BV": 32, "num_warps": warps, "num_stages": 4 if deep else 2},
         conv={"SPAN": 32, "LANES": 256, "STAGES": 3, "num_warps": 2},
         conv_backward={"SPAN": 64, "LANES": 256, "STAGES": 3, "num_warps": 1},
         gated_norm={"ROWS": 2048 // values, "BV": values, "num_warps": 4},

@@ -4,7 +4,7 @@
 //     dn = w gate(z) dy       do = r (dn - n mean(n dn))       dz = w n gate'(z) dy       dw = sum n gate(z) dy
 //
 // A warp takes `span` rows in turn, and a lane four of their columns. All but the `Rows` are contiguous.
-#include "numbers.cuh"
+#include "operands.cuh"
 
 struct Share {
     i64 rows, heads, span;
@@ -55,11 +55,13 @@ KERNEL(128) gated_norm(GatedNorm in, T* y) {
     });
 }
 
-// `dweights` [warps, V] takes each warp's share of dw.
-KERNEL(128) gated_norm_backward(GatedNorm in, const T* dy, float* dout, T* dz, float* dweights) {
+// `dweights` [warps, V] takes each warp's partial sum of dw. Padding rows are skipped, as their o was never written.
+KERNEL(128) gated_norm_backward(GatedNorm in, Sequences sequences, const T* dy, float* dout, T* dz, float* dweights) {
+    const i64 start = sequences.start() * in.share.heads * HEAD, end = sequences.end() * in.share.heads * HEAD;
     float w[4], dw[4] = {};
     in.weight.get<4>(w, 4 * lane());
     in.share.each(in.z, [&](i64 offset, const T* gate_inputs) {
+        if (offset < start || offset >= end) return;
         const auto z = load<4>(gate_inputs), d = load<4>(dy + offset);
         float n[4], dn[4], dgate[4];
         const float r = in.read(n, offset);

@@ -27,6 +27,10 @@ struct Sequences {
 
     INLINE int slots_per_row() const { return length > C ? int(length + C - 1) / C : 1; }
 
+    // Where the first sequence starts and the last one ends. The tokens outside them are padding.
+    INLINE i64 start() const { return cu.data ? clamp(cu[0], 0, tokens) : 0; }
+    INLINE i64 end() const { return cu.data ? clamp(cu[count], start(), tokens) : tokens; }
+
     INLINE Sequence operator[](int n) const {
         if (!cu.data) return {n * length, i64(n) * slots_per_row(), int(length)};
         const i64 start = clamp(cu[n], 0, tokens);
