@@ -1,26 +1,26 @@
 """Turns an upstream checkpoint into a folder that `trust_remote_code=True` opens with our classes."""
 
+import codecs
 import errno
 import os
 import re
-import shutil
 import sys
 from pathlib import Path
 
 import torch
 from huggingface_hub.utils import tqdm
-from transformers import AutoConfig
+from transformers import PreTrainedModel
 
 from qwen_gdn.checkpoint import files
+from qwen_gdn.checkpoint.companions import copy_companions, warn_of_outside_links
 from qwen_gdn.checkpoint.extra import HEAD
 from qwen_gdn.checkpoint.hub import fetch, read_config, refuse_gguf
+from qwen_gdn.checkpoint.staging import check_empty, staged
+from qwen_gdn.checkpoint.validation import parse_config
 from qwen_gdn.modeling import QwenGDNForCausalLM
 from qwen_gdn.quantization import formats
 
-# Weights in other formats, and a trainer's state.
-_NOT_COPIED = (".safetensors", ".bin", ".pt", ".pth", ".gguf", ".onnx", ".index.json")
-_TEMPLATES = "additional_chat_templates"
-_UNQUANTISED = ("BF16", "F16", "F32", "F64")
+_UNQUANTIZED = ("BF16", "F16", "F32", "F64")
 _BLOCK_BYTES = 4 * 2**20
 
 
@@ -28,12 +28,12 @@ def convert(source: str | os.PathLike, destination: str | os.PathLike, *, standa
     """Copy the checkpoint `source`, a folder or a Hub name, to `destination`, and add `auto_map` and the stub.
 
     The weights are checked by their headers and copied byte for byte, with the tokenizer and processor files.
+    A warning names each file that is left out, and each link that leads outside `source`.
     `destination` must be new or empty, and gets its files only once all are there. Returns its path.
     With `standalone`, the stub holds the whole package, and the folder loads where that is not installed.
     """
     target = Path(destination).expanduser()
-    if target.exists() and not (target.is_dir() and _is_empty(target)):
-        raise FileExistsError(f"{target} exists and is not an empty folder. Choose a new destination, or empty it.")
+    check_empty(target)
     origin = fetch(source)
     if target.resolve().is_relative_to(origin.resolve()):
         raise ValueError(f"{target} is inside the source, {origin}, which must not change. Choose another destination.")
@@ -44,13 +44,15 @@ def convert(source: str | os.PathLike, destination: str | os.PathLike, *, standa
         raise FileNotFoundError(
             f"{source} has neither {files.WEIGHTS} nor {files.INDEX}. Give a checkpoint in safetensors format."
         )
-    _check_tensors(origin, files.read_headers(shards), source)
+    _check_tensors(_empty_model(config, source), files.read_headers(shards), source)
 
-    index = [] if shards == [origin / files.WEIGHTS] else [origin / files.INDEX]
     try:
-        with files.staged(target) as scratch:
-            _copy_weights([*shards, *index], scratch)
+        with staged(target, replace=False) as scratch:
             copy_companions(origin, scratch)
+            warn_of_outside_links(origin, shards)
+            _copy_weights(shards, scratch)
+            if shards != [origin / files.WEIGHTS]:
+                _copy_index(origin / files.INDEX, shards, scratch)
             files.write_entry_points(scratch, config, standalone)
     except OSError as error:
         if error.errno not in (errno.ENOSPC, errno.EDQUOT):
@@ -58,10 +60,6 @@ def convert(source: str | os.PathLike, destination: str | os.PathLike, *, standa
         remedy = "Make room there for a copy of the checkpoint, or choose another destination."
         raise OSError(error.errno, f"Cannot write {target}: {error.strerror}. {remedy}") from None
     return target
-
-
-def _is_empty(path: Path) -> bool:
-    return all(entry.name.startswith(files.STAGING_PREFIX) for entry in path.iterdir())
 
 
 def _copy_weights(paths: list[Path], target: Path) -> None:
@@ -75,21 +73,31 @@ def _copy_weights(paths: list[Path], target: Path) -> None:
                     bar.update(copy.write(block))
 
 
-def copy_companions(origin: Path, target: Path) -> None:
-    """Copy all but the weights and the stub: the config, the tokenizer and processor files, the licence."""
-    for path in origin.iterdir():
-        if path.is_file() and not path.name.endswith(_NOT_COPIED) and path.name != files.STUB_FILE:
-            shutil.copyfile(path, target / path.name)
-    if (origin / _TEMPLATES).is_dir():
-        shutil.copytree(origin / _TEMPLATES, target / _TEMPLATES, copy_function=shutil.copyfile)
+def _copy_index(path: Path, shards: list[Path], target: Path) -> None:
+    """Some tools leave out the metadata, and some editors add a byte order mark. Transformers reads neither."""
+    index = files.read_index(path)
+    if isinstance(index.get("metadata"), dict):
+        (target / path.name).write_bytes(path.read_bytes().removeprefix(codecs.BOM_UTF8))
+    else:
+        files.write_json(target / path.name, index | {"metadata": files.make_index(shards)["metadata"]})
 
 
-def _check_tensors(origin: Path, stored: dict[str, files.Stored], source: object) -> None:
-    """Refuse a checkpoint that lacks a tensor of its language model, or has one of the wrong shape."""
-    config = AutoConfig.from_pretrained(origin, trust_remote_code=False)
-    with torch.device("meta"):
-        model = QwenGDNForCausalLM.from_config(config)
-    body = next((p for p in ("model.language_model.", "language_model.", "model.") if _any_under(stored, p)), "")
+def _empty_model(config: files.Json, source: object) -> PreTrainedModel:
+    """The language model that `config` describes, without weights."""
+    parsed = parse_config(config, source)
+    try:
+        with torch.device("meta"):
+            return QwenGDNForCausalLM.from_config(parsed)
+    except (ArithmeticError, AssertionError, LookupError, RuntimeError, TypeError, ValueError) as error:
+        cause = " ".join(f"{type(error).__name__}: {error}".split())
+        raise ValueError(f"No model can be built from the {files.CONFIG} of {source}. {cause}") from None
+
+
+def _check_tensors(model: PreTrainedModel, stored: dict[str, files.Stored], source: object) -> None:
+    """Refuse a checkpoint that lacks a tensor of `model`, or has one of the wrong shape."""
+    body = next(
+        (p for p in ("model.language_model.", "language_model.", "model.") if _any_under(stored, f"{p}layers.")), ""
+    )
     wanted = {re.sub(r"^model\.", body, name): tuple(tensor.shape) for name, tensor in model.state_dict().items()}
     if model.config.tie_word_embeddings:  # either of the two will do
         del wanted[HEAD if HEAD not in stored else f"{body}embed_tokens.weight"]
@@ -105,7 +113,7 @@ def _check_tensors(origin: Path, stored: dict[str, files.Stored], source: object
         modules = {name.rpartition(".")[0] for name in stored}
         wanted = {name: shape for name, shape in wanted.items() if name.removesuffix(".weight") not in modules}
         stored = {name: entry._replace(shape=wanted.get(name, ())) for name, entry in stored.items()}
-    elif coded := [name for name in wanted if name in stored and stored[name].dtype not in _UNQUANTISED]:
+    elif coded := [name for name in wanted if name in stored and stored[name].dtype not in _UNQUANTIZED]:
         raise ValueError(
             f"{coded[0]} in {stored[coded[0]].file} is quantized to {stored[coded[0]].dtype}, but {files.CONFIG} has "
             f"no quantization_config that says how. {formats.REMEDY}"

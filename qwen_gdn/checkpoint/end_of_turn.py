@@ -22,6 +22,8 @@ def stop_at_end_of_turn(generation_config: GenerationConfig, tokenizer: PreTrain
     """Add `end_of_turn_ids` to the EOS ids of `generation_config`, in place. Returns all its EOS ids."""
     known = generation_config.eos_token_id
     ids = _distinct([*(known if isinstance(known, list | tuple) else [known]), *end_of_turn_ids(tokenizer)])
+    if not all(isinstance(token, int) and token >= 0 for token in ids):
+        raise ValueError(f"The model's eos_token_id is {known!r}. Give token ids there, in generation_config.json.")
     if ids:
         generation_config.eos_token_id = ids
     return ids

@@ -2,17 +2,19 @@
 
 import dataclasses
 import re
-from collections.abc import Collection, Iterator
-from pathlib import Path
-from typing import Any
+from collections.abc import Iterator
 
 from safetensors import safe_open
 from torch import Tensor, nn
+from transformers import PreTrainedModel
 
-from qwen_gdn.checkpoint.files import CONFIG, Stored, read_json
+from qwen_gdn.checkpoint.files import CONFIG, Json, Stored, read_json
+from qwen_gdn.compat.weight_names import loaded_name
 
 HEAD = "lm_head.weight"
 GATES = ("linear_attn.A_log", "linear_attn.dt_bias", "linear_attn.norm.weight")  # may be stored in fp32
+
+_LAYER = re.compile(r"(?:model\.)?(?:language_model\.)?layers\.(\d+)\.")
 
 
 @dataclasses.dataclass(frozen=True)
@@ -20,7 +22,7 @@ class ExtraTensors:
     """Held in host memory, since the source may be saved over or deleted while the model lives."""
 
     tensors: dict[str, Tensor] = dataclasses.field(default_factory=dict)
-    outer_config: dict[str, Any] | None = None  # the multimodal config around a text model's own
+    outer_config: Json | None = None  # the multimodal config around a text model's own
     stores_head: bool = False  # true of some tied checkpoints too
     gates: dict[str, Tensor] = dataclasses.field(default_factory=dict)  # those stored in fp32, by `_within_body`
 
@@ -36,23 +38,56 @@ class ExtraTensors:
         return stored.where(stored.to(tensor.dtype) == tensor, tensor.float())
 
 
-def is_spare(name: str, model: Any) -> bool:
-    """Whether `model` has no place for the checkpoint's tensor `name`."""
-    return name.startswith("mtp.") or (not _sees(model) and re.match(r"(model\.)?visual\.", name) is not None)
+def is_spare(name: str, model: PreTrainedModel) -> bool:
+    """Whether `name` belongs to the MTP head, or to a vision tower that `model` lacks, under whatever prefix."""
+    parts = name.split(".")
+    return "mtp" in parts or ("visual" in parts and not _has_tower(model))
 
 
-def collect(model: nn.Module, stored: dict[str, Stored], unexpected: Collection[str] = ()) -> ExtraTensors:
-    """Read what `model` left behind in `stored`. Of the `unexpected` names, those outside the model are kept too."""
+def collect(model: PreTrainedModel, stored: dict[str, Stored]) -> ExtraTensors:
+    """Read every tensor of `stored` that `model` has no place for.
+
+    The only ones that are not kept are the layers that the caller cut off by asking for fewer.
+    """
     if not stored:
         return ExtraTensors()
-    spare = [name for name in stored if is_spare(name, model) or (name in unexpected and "layers." not in name)]
+    config_file = next(iter(stored.values())).file.with_name(CONFIG)
+    config = read_json(config_file) if config_file.is_file() else {}
+    text = config.get("text_config") or config
+    quantized = any(part.get("quantization_config") for part in (config, text, vars(model.config)))
+    cut_off = range(model.config.get_text_config().num_hidden_layers, text.get("num_hidden_layers") or 0)
+
+    unused = {name for name in stored if not _is_used(model, name, quantized)}
+    kept = [name for name in unused if not ((layer := _LAYER.match(name)) and int(layer[1]) in cut_off)]
     # A checkpoint without a head has no "model." prefix; a saved one will.
-    tensors = {re.sub(r"^visual\.", "model.visual.", name): tensor for name, tensor in _read(stored, spare)}
-    precise = [name for name in stored if name.endswith(GATES) and stored[name].dtype == "F32" and name not in spare]
+    tensors = {re.sub(r"^visual\.", "model.visual.", name): tensor for name, tensor in _read(stored, kept)}
+    precise = [name for name in stored if name.endswith(GATES) and stored[name].dtype == "F32" and name not in unused]
     gates = {_within_body(name): tensor for name, tensor in _read(stored, precise)}
-    config_file: Path = next(iter(stored.values())).file.with_name(CONFIG)
-    config = read_json(config_file) if config_file.is_file() and not _sees(model) else {}
-    return ExtraTensors(tensors, config if "text_config" in config else None, HEAD in stored, gates)
+    outer = config if "text_config" in config and not _has_tower(model) else None
+    return ExtraTensors(tensors, outer, HEAD in stored, gates)
+
+
+def _is_used(model: PreTrainedModel, stored_name: str, quantized: bool) -> bool:
+    """Transformers renames a tensor, and then adds or drops the prefix of the base model if that makes it fit."""
+    name = loaded_name(model, stored_name)
+    if not _has_tower(model):
+        name = re.sub(r"^model\.language_model\.", "model.", name)
+    spellings = {stored_name, name, f"model.{name}", name.removeprefix("model.")}
+    return any(_has_place(model, spelling.split("."), quantized) for spelling in spellings)
+
+
+def _has_place(module: nn.Module, path: list[str], quantized: bool) -> bool:
+    """Whether the tensor at `path` below `module` is one of its own, or was converted into one."""
+    if hasattr(type(module), "get_base_layer"):  # PEFT's wrapper
+        module = module.get_base_layer()  # type: ignore[operator]
+    child = getattr(module, path[0], None)
+    if isinstance(child, Tensor) or isinstance(module, nn.Identity):  # the latter stands for another rank's layer
+        return True
+    if isinstance(child, nn.Module) and len(path) > 1:
+        stored_one_by_one = path[0] == "experts" and path[1].isdigit()
+        return stored_one_by_one or _has_place(child, path[1:], quantized)
+    # Each quantized format has its own names for the tensors of a layer.
+    return quantized and not isinstance(module, PreTrainedModel | nn.ModuleList)
 
 
 def _read(stored: dict[str, Stored], names: list[str]) -> Iterator[tuple[str, Tensor]]:
@@ -66,5 +101,5 @@ def _within_body(name: str) -> str:
     return name.partition("layers.")[2]
 
 
-def _sees(model: Any) -> bool:
+def _has_tower(model: PreTrainedModel) -> bool:
     return hasattr(model.config, "vision_config")

@@ -3,52 +3,87 @@
 import os
 import re
 from pathlib import Path
-from typing import Any
 
 import torch
 from huggingface_hub import hf_hub_download, snapshot_download
-from transformers import AutoTokenizer
+from huggingface_hub.errors import EntryNotFoundError
+from transformers import AutoTokenizer, PreTrainedTokenizerBase
+from transformers.models.auto.tokenization_auto import get_tokenizer_config
 
 from qwen_gdn.checkpoint import files
-from qwen_gdn.checkpoint.config import check_model_type
+from qwen_gdn.checkpoint.companions import Companions
+from qwen_gdn.checkpoint.config import adapter_base, missing_config
+from qwen_gdn.checkpoint.validation import check_values, parse_config
 from qwen_gdn.quantization import formats
+
+_TOKENIZER_FILES = ("tokenizer.json", "tokenizer_config.json", "chat_template.jinja")
 
 
 def check_source(source: str | os.PathLike) -> None:
     """Refuse a folder or Hub name that is not a checkpoint of a model that we run. Only its config is fetched."""
-    path = Path(source).expanduser()
-    if not (path / files.CONFIG).is_file():
-        refuse_gguf(path)
+    config_file = _find_config(source)
+    if config_file.name == files.ADAPTER_CONFIG:
+        raise ValueError(
+            f"{source} has no {files.CONFIG}: it is an adapter for {adapter_base(config_file)}. Give that model, or "
+            f"the folder into which the adapter was merged."
+        )
+    read_config(config_file, source)
+
+
+def find_base(source: str) -> str:
+    """The checkpoint that `source` runs on, checked: `source` itself, or its base if it is an adapter."""
+    config_file = _find_config(source)
+    if config_file.name == files.CONFIG:
+        read_config(config_file, source)
+        return source
+    base = adapter_base(config_file)
+    try:
+        check_source(base)
+    except FileNotFoundError as error:
+        raise FileNotFoundError(
+            f"The base of the adapter {source} is missing: {error} If it has moved, correct base_model_name_or_path "
+            f"in {config_file}."
+        ) from None
+    return base
+
+
+def _find_config(source: str | os.PathLike) -> Path:
+    """The config of a checkpoint, or else of an adapter."""
+    path, names = Path(source).expanduser(), (files.CONFIG, files.ADAPTER_CONFIG)
+    if found := [path / name for name in names if (path / name).is_file()]:
+        return found[0]
+    refuse_gguf(path)
     if path.is_dir():
-        read_config(path / files.CONFIG, source)
-        return
+        raise missing_config(path)
     if path.exists() or not isinstance(source, str) or not re.fullmatch(r"\w[\w.-]*(/\w[\w.-]*)?", source):
         raise FileNotFoundError(f"{source} is not a folder. Give the folder of a checkpoint, or its Hub name.")
     try:
-        config_file = hf_hub_download(source, files.CONFIG)
+        try:
+            return Path(hf_hub_download(source, files.CONFIG))
+        except EntryNotFoundError:
+            return Path(hf_hub_download(source, files.ADAPTER_CONFIG))
     except OSError as error:
         raise FileNotFoundError(
             f"{source} is not a folder, and the Hub gave no {files.CONFIG} for it. Check the name, your login and "
             f"the connection."
         ) from error
-    read_config(Path(config_file), source)
 
 
 def fetch(source: str | os.PathLike) -> Path:
     """The folder that holds `source`, downloaded if it is a Hub name."""
     check_source(source)  # before gigabytes of the wrong model arrive
-    if (path := Path(source).expanduser()).is_dir():
-        return path
-    return Path(snapshot_download(str(source), ignore_patterns=["*.bin", "*.pt", "*.pth", "*.gguf", "*.onnx"]))
+    if not (path := Path(source).expanduser()).is_dir():
+        path = Path(snapshot_download(str(source), ignore_patterns=["*.bin", "*.pt", "*.pth", "*.gguf", "*.onnx"]))
+    Companions.find(path)  # refuses a broken link now, and not after hours of training
+    return path
 
 
-def read_config(path: Path, source: object) -> dict[str, Any]:
-    if not path.is_file():
-        raise FileNotFoundError(f"{source} has no {files.CONFIG}. Give the folder of a checkpoint, or its Hub name.")
-    config = files.read_json(path)
-    check_model_type(config.get("model_type"), source)
-    formats.check_quantization(config, source)
-    return config
+def read_config(path: Path, source: object) -> files.Json:
+    """The fields of a config.json, checked."""
+    fields = files.read_json(path)
+    check_values(parse_config(fields, source), source)
+    formats.check_quantization(fields, source)
+    return fields
 
 
 def refuse_gguf(path: Path) -> None:
@@ -57,12 +92,16 @@ def refuse_gguf(path: Path) -> None:
             raise ValueError(f"{file} is in GGUF format, but qwen_gdn reads only safetensors. {formats.REMEDY}")
 
 
-def load_tokenizer(name: str) -> Any:
-    check_source(name)
+def load_tokenizer(name: str) -> PreTrainedTokenizerBase:
+    """The tokenizer of a checkpoint. An adapter that was saved without one has its base's."""
+    if (base := find_base(name)) != name and not get_tokenizer_config(name):
+        name = base
+    for file in _TOKENIZER_FILES:
+        files.check_link(Path(name, file))
     remedy = "Copy tokenizer.json and tokenizer_config.json from the model that it came from."
     try:
         tokenizer = AutoTokenizer.from_pretrained(name, trust_remote_code=False)
-    except (OSError, ValueError, KeyError) as error:
+    except Exception as error:  # the tokenizers library raises a bare Exception for a damaged file
         raise ValueError(f"The tokenizer of {name} does not load ({error}). {remedy}") from None
     if not tokenizer("a", add_special_tokens=False).input_ids:  # without its files, Transformers makes an empty one
         raise FileNotFoundError(f"{name} has no tokenizer. {remedy}")

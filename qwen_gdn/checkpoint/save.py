@@ -1,7 +1,6 @@
 """`save_pretrained` that writes a whole upstream checkpoint, with the stub, and leaves nothing half written."""
 
 import os
-import re
 from pathlib import Path
 from typing import Any
 
@@ -10,6 +9,7 @@ from torch import Tensor
 
 from qwen_gdn.checkpoint import files
 from qwen_gdn.checkpoint.extra import HEAD
+from qwen_gdn.checkpoint.staging import staged
 from qwen_gdn.checkpoint.standalone import is_standalone, runs_from_copy
 from qwen_gdn.compat.mixin import Mixin
 
@@ -17,7 +17,7 @@ _HUB_OPTIONS = ("commit_message", "private", "create_pr")
 
 
 class Saving(Mixin):
-    """Wraps upstream's save, which knows nothing of the carried tensors."""
+    """Wraps upstream's save, which knows nothing of the extra tensors."""
 
     def save_pretrained(
         self,
@@ -30,35 +30,44 @@ class Saving(Mixin):
         """Save as upstream does, plus every tensor of the source that the model does not use.
 
         The folder is standalone if it already was, or if the package is not installed and a plain one would not load.
+        An error leaves the folder as it was. A killed process leaves that, the new model, or a folder that refuses to
+        load.
         """
         destination = Path(save_directory)
         if destination.exists() and not destination.is_dir():
             raise NotADirectoryError(f"{destination} is a file. Give save_pretrained a folder.")
         if kwargs.get("distributed_checkpoint"):
             raise ValueError("distributed_checkpoint=True would leave out mtp.* and the stub. Save without it.")
-        if getattr(self, "_hf_peft_config_loaded", False) or not self.should_save_on_this_rank(is_main_process):
-            # Only an adapter is written, or this rank only helps to gather the weights.
-            super().save_pretrained(save_directory, is_main_process, state_dict, push_to_hub, **kwargs)
-            return
-
-        variant = f".{kwargs['variant']}" if kwargs.get("variant") else ""
-        standalone = runs_from_copy() or is_standalone(destination / files.STUB_FILE)
-        # Taken first: upstream's save uses up the state dict, and leaves out a tied head.
-        head = (state_dict or self.state_dict()).get(HEAD) if self._carried.stores_head else None
-        with files.staged(destination) as scratch:
-            super().save_pretrained(scratch, is_main_process, state_dict, **kwargs)
-            extra = dict(self._carried.tensors)
-            shards = sorted(scratch.glob("model*.safetensors"))
-            if head is not None and HEAD not in files.read_headers(shards):
-                extra[HEAD] = head.detach().contiguous()
-            if extra:
-                _add_shard(scratch, shards, extra, variant)
-            files.write_entry_points(scratch, _whole_config(scratch, self._carried.outer_config), standalone)
-            written = {path.name for path in scratch.iterdir()}
-        _remove_stale_weights(destination, written, variant)
-        if push_to_hub:
+        if self.should_save_on_this_rank(is_main_process):
+            self._write_checkpoint(destination, state_dict, kwargs)
+        else:  # this rank only helps to gather the weights
+            super().save_pretrained(save_directory, is_main_process, state_dict, **kwargs)
+        # Upstream's barrier came before the files were in place, and the other ranks may go on to read them.
+        self.barrier_after_gathered_checkpoint_save(getattr(self.config, "distributed_config", None))
+        if push_to_hub and self.should_save_on_this_rank(is_main_process):
             options = {name: kwargs[name] for name in (*_HUB_OPTIONS, "token", "max_shard_size") if name in kwargs}
             self.push_to_hub(kwargs.get("repo_id", destination.name), **options)
+
+    def _write_checkpoint(self, destination: Path, state_dict: dict[str, Tensor] | None, options: dict) -> None:
+        if getattr(self, "_hf_peft_config_loaded", False):  # only the adapter is written
+            with staged(destination) as scratch:
+                super().save_pretrained(scratch, True, state_dict, **options)
+            return
+
+        variant = f".{options['variant']}" if options.get("variant") else ""
+        # Taken first: upstream's save uses up the state dict, and leaves out a tied head.
+        head = (state_dict or self.state_dict()).get(HEAD) if self._carried.stores_head else None
+        extra = self._carried.tensors | ({} if head is None else {HEAD: head.detach().contiguous()})
+        # An earlier save's single file or index would be loaded in place of the new weights.
+        with staged(destination, obsolete=files.weight_files(variant)) as scratch:
+            super().save_pretrained(scratch, True, state_dict, **options)
+            shards = sorted(scratch.glob("model*.safetensors"))
+            written = files.read_headers(shards)
+            if unwritten := {name: tensor for name, tensor in extra.items() if name not in written}:
+                _add_shard(scratch, shards, unwritten, variant)
+            standalone = runs_from_copy() or is_standalone(destination / files.STUB_FILE)
+            config = _whole_config(scratch, self._carried.outer_config)
+            files.write_entry_points(scratch, config, standalone, code=destination)
 
     def gather_sharded_state_dict_for_save(self, *args: Any, **kwargs: Any) -> dict[str, Tensor]:
         """The step of upstream's save that every state dict passes through, sharded or not."""
@@ -82,37 +91,17 @@ def _add_shard(scratch: Path, shards: list[Path], tensors: dict[str, Tensor], va
     for shard, path in zip(shards, paths, strict=False):
         shard.rename(path)
     save_file(tensors, paths[-1], metadata={"format": "pt"})
-    index = {
-        "metadata": {"total_size": sum(map(_data_bytes, paths))},
-        "weight_map": {name: entry.file.name for name, entry in files.read_headers(paths).items()},
-    }
-    files.write_json(scratch / f"model.safetensors.index{variant}.json", index)
+    files.write_json(scratch / f"model.safetensors.index{variant}.json", files.make_index(paths))
 
 
-def _data_bytes(shard: Path) -> int:
-    """A safetensors file is the length of its header in 8 bytes, the header, and the tensors."""
-    with shard.open("rb") as file:
-        return shard.stat().st_size - 8 - int.from_bytes(file.read(8), "little")
-
-
-def _whole_config(scratch: Path, outer: dict[str, Any] | None) -> dict[str, Any]:
+def _whole_config(scratch: Path, outer: files.Json | None) -> files.Json:
     """The config that upstream just saved, inside the multimodal one if the source had that."""
     config = files.read_json(scratch / files.CONFIG)
     if outer is None:
         return config
-    whole = {key: value for key, value in outer.items() if key not in ("torch_dtype", "quantization_config")}
+    outdated = ("torch_dtype", "quantization_config", "transformers_weights")
+    whole = {key: value for key, value in outer.items() if key not in outdated}
     whole |= {key: config[key] for key in ("dtype", "tie_word_embeddings") if key in config}
     whole |= {key: config.pop(key) for key in ("transformers_version", "quantization_config") if key in config}
     whole["text_config"] = {key: value for key, value in config.items() if key not in ("architectures", "auto_map")}
     return whole
-
-
-def _remove_stale_weights(destination: Path, written: set[str], variant: str) -> None:
-    """An earlier save's single file or index would be loaded in place of the new weights."""
-    tag = re.escape(variant)
-    weights = re.compile(
-        rf"model{tag}((\.safetensors)?-\d{{5}}-of-\d{{5}})?\.safetensors|model\.safetensors\.index{tag}\.json"
-    )
-    for path in destination.iterdir():
-        if weights.fullmatch(path.name) and path.name not in written:
-            path.unlink()

@@ -1,4 +1,4 @@
-"""Loading through every door, and saving without loss."""
+"""Loading through every class, and saving without loss."""
 
 import copy
 import json
@@ -17,14 +17,14 @@ from tests.modeling import tiny
 from tests.modeling.hub import TOKEN, stand_in_hub
 from tests.modeling.tiny import DEVICE, assert_close, assert_same_tensors, greedy, stored_tensors, tokens
 
-FRONTS = {
+CLASSES = {
     AutoModel: QwenGDNModel,
     AutoModelForCausalLM: QwenGDNForCausalLM,
     AutoModelForImageTextToText: QwenGDNForConditionalGeneration,
 }
-DOORS = [
+CASES = [
     pytest.param(auto, kind, tied, id=f"{auto.__name__}-{kind}-{'tied' if tied else 'untied'}")
-    for auto in FRONTS
+    for auto in CLASSES
     for kind in tiny.KINDS
     for tied in ((False,) if kind.startswith(("moe", "next")) else (True, False))
     if "multimodal" in kind or auto is not AutoModelForImageTextToText
@@ -41,14 +41,14 @@ def without(source, destination, *names):
     return destination
 
 
-@pytest.mark.parametrize(("auto", "kind", "tied"), DOORS)
+@pytest.mark.parametrize(("auto", "kind", "tied"), CASES)
 def test_auto_classes_load_ours_with_the_flag_and_stock_without(auto, kind, tied, checkpoints, tmp_path):
     folder = qwen_gdn.convert(checkpoints(kind, tied), tmp_path / "converted")
     ours = auto.from_pretrained(folder, trust_remote_code=True).to(DEVICE)
     stock = auto.from_pretrained(folder).to(DEVICE)
     fresh = auto.from_config(AutoConfig.from_pretrained(folder), trust_remote_code=True)
     for model in (ours, fresh):
-        assert isinstance(model, FRONTS[auto]) and isinstance(model, PreTrainedModel) and is_ours(model)
+        assert isinstance(model, CLASSES[auto]) and isinstance(model, PreTrainedModel) and is_ours(model)
         assert type(model).__module__.startswith("qwen_gdn.modeling")
         assert model.state_dict().keys() == stock.state_dict().keys()
     assert type(stock).__module__.startswith("transformers.") and not is_ours(stock)
@@ -57,10 +57,10 @@ def test_auto_classes_load_ours_with_the_flag_and_stock_without(auto, kind, tied
     assert torch.equal(greedy(ours, ids, 3), greedy(tiny.make_stock(kind, tied), ids, 3))
 
 
-@pytest.mark.parametrize(("auto", "kind", "tied"), DOORS)
+@pytest.mark.parametrize(("auto", "kind", "tied"), CASES)
 def test_a_save_keeps_every_tensor_bit_for_bit(auto, kind, tied, checkpoints, tmp_path):
     source = checkpoints(kind, tied, torch.bfloat16)
-    model = FRONTS[auto].from_pretrained(source)
+    model = CLASSES[auto].from_pretrained(source)
     assert model.dtype == torch.bfloat16
     model.save_pretrained(tmp_path)
     assert_same_tensors(stored_tensors(tmp_path), stored_tensors(source))
@@ -113,6 +113,53 @@ def test_a_failed_save_leaves_the_folder_as_it_was(checkpoints, tmp_path, monkey
     assert list(tmp_path.iterdir()) == [source]
 
 
+@pytest.mark.parametrize("load", ["text class", "patch"])
+@pytest.mark.parametrize("prefix", ["model.language_model.visual.", "vision_tower.", "model.vision_model.layers."])
+def test_tensors_that_the_model_has_no_place_for_are_kept(prefix, load, checkpoints, tmp_path):
+    source = shutil.copytree(checkpoints("moe_multimodal", tied=False), tmp_path / "source")
+    want = {name.replace("model.visual.", prefix): tensor for name, tensor in stored_tensors(source).items()}
+    strays = ("layers.0.adapter.weight", "layers.1.self_attn.q_proj.bias", "layers.3.mlp.experts.down_proj")
+    want |= {f"model.language_model.{name}": torch.randn(3) for name in strays} | {"v_head.weight": torch.randn(3)}
+    tiny.write_tensors(source, want)
+    if load == "patch":
+        model = qwen_gdn.patch(AutoModelForCausalLM.from_pretrained(source))
+    else:
+        model = QwenGDNForCausalLM.from_pretrained(source)
+    assert "model.language_model.norm.weight" not in model._carried.tensors
+    model.save_pretrained(tmp_path / "saved")
+    assert_same_tensors(stored_tensors(tmp_path / "saved"), want)
+
+
+def test_layers_that_the_caller_cuts_off_are_not_saved(checkpoints, tmp_path):
+    source, kinds = checkpoints("text"), ["linear_attention", "full_attention"]
+    QwenGDNForCausalLM.from_pretrained(source, num_hidden_layers=2, layer_types=kinds).save_pretrained(tmp_path)
+    want = {name: tensor for name, tensor in stored_tensors(source).items() if "layers.2." not in name}
+    assert_same_tensors(stored_tensors(tmp_path), want)
+
+
+def test_tensors_that_a_key_mapping_renames_are_not_held_twice(checkpoints, tmp_path):
+    source = shutil.copytree(checkpoints("text"), tmp_path / "source")
+    tiny.write_tensors(source, {name.replace("model.", "body."): t for name, t in stored_tensors(source).items()})
+    model = QwenGDNForCausalLM.from_pretrained(source, key_mapping={r"^body\.": "model."})
+    assert model._carried.tensors.keys() == {"mtp.fc.weight", "mtp.norm.weight"}
+
+
+def test_a_scale_that_no_layer_applied_is_refused(checkpoints, tmp_path):
+    source, name = shutil.copytree(checkpoints("text"), tmp_path / "source"), "model.layers.0.mlp.gate_proj"
+    tiny.write_tensors(source, stored_tensors(source) | {f"{name}.weight_scale_inv": torch.ones(1, 1)})
+    with pytest.raises(ValueError, match=f"{name}.weight_scale_inv, which .* did not apply"):
+        QwenGDNForCausalLM.from_pretrained(source)
+
+
+@pytest.mark.parametrize("bits", ["load_in_4bit", "load_in_8bit"])
+def test_bitsandbytes_on_a_moe_model_warns_of_the_routed_experts(bits, checkpoints, recwarn):
+    pytest.importorskip("bitsandbytes")
+    for kind, warns in (("text", False), ("moe_text", True)):
+        settings = transformers.BitsAndBytesConfig(**{bits: True})
+        QwenGDNForCausalLM.from_pretrained(checkpoints(kind, False), quantization_config=settings, device_map=DEVICE)
+        assert any("does not quantize the routed experts" in str(each.message) for each in recwarn) == warns
+
+
 def test_a_tied_head_that_the_source_stores_is_saved_too(checkpoints, tmp_path):
     source = shutil.copytree(checkpoints(), tmp_path / "source")
     want = stored_tensors(source)
@@ -122,9 +169,9 @@ def test_a_tied_head_that_the_source_stores_is_saved_too(checkpoints, tmp_path):
     assert_same_tensors(stored_tensors(tmp_path / "saved"), want)
 
 
-@pytest.mark.parametrize("front", FRONTS.values())
-def test_a_resized_vocabulary_is_saved(front, checkpoints, tmp_path):
-    model = front.from_pretrained(checkpoints(tied=False))
+@pytest.mark.parametrize("ours_class", CLASSES.values())
+def test_a_resized_vocabulary_is_saved(ours_class, checkpoints, tmp_path):
+    model = ours_class.from_pretrained(checkpoints(tied=False))
     model.resize_token_embeddings(136, mean_resizing=False)
     model.save_pretrained(tmp_path)
     assert AutoModelForImageTextToText.from_pretrained(tmp_path).lm_head.weight.shape == (136, 64)
@@ -139,12 +186,12 @@ def test_a_variant_is_saved_beside_the_plain_weights(checkpoints, tmp_path):
     assert_close(QwenGDNForCausalLM.from_pretrained(tmp_path).model.norm.weight + 1, model.model.norm.weight)
 
 
-@pytest.mark.parametrize("front", FRONTS.values())
+@pytest.mark.parametrize("ours_class", CLASSES.values())
 @pytest.mark.parametrize("name", ["layers.2.linear_attn.A_log", "embed_tokens.weight"])
-def test_a_missing_tensor_is_refused_by_name(front, name, checkpoints, tmp_path):
+def test_a_missing_tensor_is_refused_by_name(ours_class, name, checkpoints, tmp_path):
     folder = without(checkpoints(), tmp_path / "broken", f"model.language_model.{name}")
     with pytest.raises(ValueError, match=f"lacks .*{name}"):
-        front.from_pretrained(folder)
+        ours_class.from_pretrained(folder)
 
 
 def test_a_missing_head_stops_only_what_needs_it(checkpoints, tmp_path):
@@ -166,13 +213,13 @@ def test_a_missing_vision_tower_stops_only_what_needs_it(checkpoints, tmp_path):
 
 
 @pytest.mark.parametrize(
-    ("front", "kind"), [(QwenGDNModel, "text"), (QwenGDNModel, "multimodal"), (QwenGDNForCausalLM, "text")]
+    ("ours_class", "kind"), [(QwenGDNModel, "text"), (QwenGDNModel, "multimodal"), (QwenGDNForCausalLM, "text")]
 )
-def test_what_stock_auto_model_saved_loads(front, kind, checkpoints, tmp_path):
+def test_what_stock_auto_model_saved_loads(ours_class, kind, checkpoints, tmp_path):
     AutoModel.from_pretrained(checkpoints(kind)).save_pretrained(tmp_path)
-    want = front.from_pretrained(checkpoints(kind)).state_dict()
-    front.from_pretrained(tmp_path).save_pretrained(tmp_path)
-    assert_same_tensors(front.from_pretrained(tmp_path).state_dict(), want)
+    want = ours_class.from_pretrained(checkpoints(kind)).state_dict()
+    ours_class.from_pretrained(tmp_path).save_pretrained(tmp_path)
+    assert_same_tensors(ours_class.from_pretrained(tmp_path).state_dict(), want)
 
 
 def test_wrong_models_are_named(checkpoints, tmp_path):
@@ -189,21 +236,21 @@ def test_wrong_models_are_named(checkpoints, tmp_path):
         QwenGDNForCausalLM(tiny.make_config())
 
 
-@pytest.mark.parametrize("front", FRONTS.values())
-def test_loading_options_arrive(front, checkpoints):
+@pytest.mark.parametrize("ours_class", CLASSES.values())
+def test_loading_options_arrive(ours_class, checkpoints):
     options = {"dtype": torch.bfloat16, "attn_implementation": "eager", "use_cache": False, "output_loading_info": True}
-    model, report = front.from_pretrained(checkpoints(), **options)
+    model, report = ours_class.from_pretrained(checkpoints(), **options)
     text = model.config.get_text_config()
     assert (model.dtype, text._attn_implementation, text.use_cache) == (torch.bfloat16, "eager", False)
     assert not report["missing_keys"]
-    changed = front.from_pretrained(checkpoints(), text_config={"rms_norm_eps": 0.5})
+    changed = ours_class.from_pretrained(checkpoints(), text_config={"rms_norm_eps": 0.5})
     assert changed.config.get_text_config().rms_norm_eps == 0.5
 
 
-@pytest.mark.parametrize("front", FRONTS.values())
+@pytest.mark.parametrize("ours_class", CLASSES.values())
 @pytest.mark.parametrize("saving", [False, True])
-def test_push_to_hub_uploads_the_whole_checkpoint(front, saving, checkpoints, tmp_path, monkeypatch):
-    model = front.from_pretrained(checkpoints())
+def test_push_to_hub_uploads_the_whole_checkpoint(ours_class, saving, checkpoints, tmp_path, monkeypatch):
+    model = ours_class.from_pretrained(checkpoints())
     with stand_in_hub(tmp_path / "hub", monkeypatch):
         if saving:
             model.save_pretrained(tmp_path / "saved", push_to_hub=True, repo_id="tests/tiny", token=TOKEN)
@@ -230,21 +277,21 @@ def test_a_pipeline_writes_what_stock_writes(kind, checkpoints, tmp_path):
     assert want[0]["generated_text"]
 
 
-@pytest.mark.parametrize("front", FRONTS.values())
-def test_models_survive_copying_and_pickling(front, checkpoints):
-    model, ids = front.from_pretrained(checkpoints(tied=False)).to(DEVICE), tokens(1, 5)
+@pytest.mark.parametrize("ours_class", CLASSES.values())
+def test_models_survive_copying_and_pickling(ours_class, checkpoints):
+    model, ids = ours_class.from_pretrained(checkpoints(tied=False)).to(DEVICE), tokens(1, 5)
     for twin in (copy.deepcopy(model), pickle.loads(pickle.dumps(model))):
         assert is_ours(twin)
         assert torch.equal(greedy(twin, ids, 3), greedy(model, ids, 3))
 
 
-@pytest.mark.parametrize("front", [QwenGDNModel, QwenGDNForCausalLM])
-def test_offloaded_layers_run(front, checkpoints, tmp_path):
+@pytest.mark.parametrize("ours_class", [QwenGDNModel, QwenGDNForCausalLM])
+def test_offloaded_layers_run(ours_class, checkpoints, tmp_path):
     source, ids = checkpoints("text", tied=False), tokens(1, 6)
     places = dict.fromkeys(
         ["lm_head", "model.embed_tokens", "model.norm", "model.rotary_emb"], 0 if DEVICE == "cuda" else "cpu"
     )
-    model = front.from_pretrained(source, device_map=places | {"model.layers": "disk"}, offload_folder=tmp_path)
+    model = ours_class.from_pretrained(source, device_map=places | {"model.layers": "disk"}, offload_folder=tmp_path)
     assert is_ours(model)
     assert torch.equal(greedy(model, ids, 3), greedy(tiny.make_stock(), ids, 3))
 

@@ -9,6 +9,7 @@ import tracemalloc
 
 import pytest
 import torch
+from safetensors.torch import save_file
 from transformers import AutoModelForCausalLM
 from transformers.dynamic_module_utils import get_imports
 
@@ -72,6 +73,7 @@ def test_later_writes_never_reach_the_source(source, tmp_path):
     assert contents(source) == before
 
 
+@pytest.mark.filterwarnings("error:Links in")
 def test_a_hub_name_is_found_in_the_hub_cache(sharded, tmp_path, monkeypatch):
     put_in_hub_cache(sharded, tmp_path / "hub", "tests/tiny")
     monkeypatch.setattr("huggingface_hub.constants.HF_HUB_CACHE", str(tmp_path / "hub"))
@@ -149,6 +151,74 @@ def test_a_full_disk_is_named_and_leaves_nothing(source, monkeypatch):
 
     monkeypatch.setattr("qwen_gdn.conversion.copy_companions", full_disk)
     assert_refused(source, OSError, "Cannot write .*converted: No space left on device. Make room")
+
+
+@pytest.mark.parametrize("name", ["tokenizer.json", "config.json", "model.safetensors", "docs/usage.md"])
+def test_a_broken_link_is_named(name, source, tmp_path):
+    (source / "docs").mkdir()
+    (source / name).unlink(missing_ok=True)
+    (source / name).symlink_to(tmp_path / "gone")
+    assert_refused(source, FileNotFoundError, f"{name} is a broken link, to .*gone")
+
+
+def test_links_that_lead_outside_the_source_are_named(source, tmp_path):
+    (private := tmp_path / "private").mkdir()
+    (private / "diary.txt").write_text("mine")
+    (source / "docs").mkdir()
+    (source / "docs" / "notes.txt").symlink_to(private / "diary.txt")
+    (source / "elsewhere").symlink_to(private)
+    (source / "template.txt").symlink_to("chat_template.jinja")
+    with pytest.warns(UserWarning) as caught:
+        converted = qwen_gdn.convert(source, tmp_path / "converted")
+    left_out, links = (str(warning.message) for warning in caught)
+    assert ": elsewhere/. " in left_out and not (converted / "elsewhere").exists()
+    assert f"copied: docs/notes.txt -> {private / 'diary.txt'}. " in links
+    assert (converted / "template.txt").read_text() == "{{ messages }}"
+
+
+def test_every_other_file_is_kept_or_named(source, tmp_path):
+    kept = ["assets/deep/logo.svg", ".gitattributes", "1_Pooling/config.json"]
+    named = ["checkpoint-5/model.safetensors", "optimizer.pt", "pytorch_model.bin", "torn.safetensors"]
+    for name in [*kept, *named, ".git/HEAD", ".cache/huggingface/download"]:
+        (source / name).parent.mkdir(parents=True, exist_ok=True)
+        (source / name).write_text(name)
+    save_file({"mtp.layers.0.weight": torch.ones(3)}, source / "mtp.safetensors")
+    shutil.copyfile(source / "model.safetensors", source / "model.backup.safetensors")
+    listed = "checkpoint-5/, model.backup.safetensors, optimizer.pt, pytorch_model.bin, torn.safetensors"
+    with pytest.warns(UserWarning, match=f"Not copied from .*source: {listed}. "):
+        got = contents(qwen_gdn.convert(source, tmp_path / "converted"))
+    want = contents(source)
+    assert all(got[name] == want[name] for name in [*kept, "mtp.safetensors"])
+    assert not [name for name in got if name in named or name.startswith((".git/", ".cache"))]
+
+
+def test_the_sources_own_auto_map_is_kept_or_named(source, tmp_path):
+    kept = {"AutoProcessor": "mine.Processor", "AutoTokenizer": [None, "owner/name--other.Tokenizer"]}
+    config = json.loads((source / "config.json").read_text())
+    config["auto_map"] = kept | {"AutoModelForCausalLM": "mine.Model", "AutoConfig": "mine.Config"}
+    (source / "config.json").write_text(json.dumps(config))
+    (source / "mine.py").write_text("")
+    with pytest.warns(UserWarning, match=r"for AutoModelForCausalLM \(mine.Model\), AutoConfig \(mine.Config\)\."):
+        converted = qwen_gdn.convert(source, tmp_path / "converted")
+    model = qwen_gdn.QwenGDNForCausalLM.from_pretrained(converted)
+    model.save_pretrained(converted)
+    assert kept.items() < json.loads((converted / "config.json").read_text())["auto_map"].items()
+    with pytest.warns(UserWarning, match=r"for AutoProcessor \(mine.Processor\)\."):  # a save copies no code
+        model.save_pretrained(tmp_path / "saved")
+
+
+@pytest.mark.parametrize("fields", [{}, {"metadata": None}])
+def test_an_index_without_metadata_is_completed(fields, sharded, tmp_path):
+    path = sharded / "model.safetensors.index.json"
+    index = json.loads(path.read_text())
+    path.write_text(json.dumps({"weight_map": index["weight_map"], **fields}), encoding="utf-8-sig")
+    with pytest.raises(ValueError, match=r"index\.json has no metadata"):
+        qwen_gdn.QwenGDNForCausalLM.from_pretrained(sharded)
+    converted = qwen_gdn.convert(sharded, tmp_path / "completed")
+    assert json.loads((converted / path.name).read_text()) == index
+    AutoModelForCausalLM.from_pretrained(converted)
+    path.write_text(json.dumps({"weight_map": ["model.safetensors"]}))
+    assert_refused(sharded, ValueError, r"index\.json has no weight_map")
 
 
 def test_a_bad_config_is_named(source):
