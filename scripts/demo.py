@@ -17,17 +17,25 @@ from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 from transformers import (
     AutoModelForCausalLM,
     AutoTokenizer,
+    PreTrainedModel,
+    PreTrainedTokenizerBase,
     PreTrainedTokenizerFast,
     PrinterCallback,
-    TextStreamer,
     Trainer,
     TrainerCallback,
+    TrainerControl,
+    TrainerState,
     TrainingArguments,
 )
 
 import qwen_gdn
 from harness import small
 from harness.measure import DEVICE, ON_GPU
+from qwen_gdn.checkpoint.end_of_turn import stop_at_end_of_turn
+from qwen_gdn.checkpoint.hub import load_tokenizer
+from qwen_gdn.cli.models import input_device, load_model
+from qwen_gdn.cli.streamer import Streamer
+from qwen_gdn.terminal import printable
 
 ROWS, LENGTH = 8, 128
 END = "<|endoftext|>"
@@ -41,15 +49,15 @@ class Progress(TrainerCallback):
     def __init__(self) -> None:
         self.start = time.perf_counter()
 
-    def on_log(self, args: Any, state: Any, control: Any, logs: Any = None, **kwargs: Any) -> None:
-        if "loss" in logs:
+    def on_log(self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **kwargs: Any) -> None:
+        if "loss" in (logs := kwargs["logs"]):
             elapsed = time.perf_counter() - self.start
             print(
                 f"  step {state.global_step:4}/{state.max_steps}  loss {logs['loss']:.3f}  {elapsed:4.0f} s", flush=True
             )
 
 
-def byte_tokenizer() -> Any:
+def byte_tokenizer() -> PreTrainedTokenizerFast:
     symbols = [*sorted(pre_tokenizers.ByteLevel.alphabet()), END]
     core = Tokenizer(models.BPE({symbol: index for index, symbol in enumerate(symbols)}, []))
     core.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
@@ -94,17 +102,17 @@ def train_and_save(steps: int, folder: Path) -> None:
     trainer.save_model(str(folder))
 
 
-def load(name: str) -> tuple[Any, Any]:
+def load(name: str) -> tuple[PreTrainedModel, PreTrainedTokenizerBase]:
     """A model and its tokenizer. It runs no code that came with them."""
     try:
-        model = qwen_gdn.QwenGDNForCausalLM.from_pretrained(name, device_map="auto" if ON_GPU else None)
-        return model, AutoTokenizer.from_pretrained(name, trust_remote_code=False)
+        tokenizer = load_tokenizer(name)
+        return load_model(name), tokenizer
     except (OSError, ValueError) as error:
         advice = "Name a Qwen3.5 model on the Hugging Face Hub, such as Qwen/Qwen3.5-0.8B, or a folder that holds one."
-        raise SystemExit(f"Cannot load {name!r}: {error}\n{advice}") from None
+        raise SystemExit(f"Cannot load {name!r}: {printable(str(error))}\n{advice}") from None
 
 
-def stream(model: Any, tokenizer: Any, prompt: str | None, count: int) -> None:
+def stream(model: PreTrainedModel, tokenizer: PreTrainedTokenizerBase, prompt: str | None, count: int) -> None:
     if tokenizer.chat_template:
         prompt = prompt or QUESTION
         chat = [{"role": "user", "content": prompt}]
@@ -116,14 +124,15 @@ def stream(model: Any, tokenizer: Any, prompt: str | None, count: int) -> None:
         print(f"\n{prompt}", end="", flush=True)
     if inputs["input_ids"].numel() == 0:
         raise SystemExit("The tokenizer gives no token for this prompt. Are its files beside the model?")
+    stop_at_end_of_turn(model.generation_config, tokenizer)
     model.generate(
-        input_ids=inputs["input_ids"].to(model.device),
-        attention_mask=inputs["attention_mask"].to(model.device),
+        input_ids=inputs["input_ids"].to(input_device(model)),
+        attention_mask=inputs["attention_mask"].to(input_device(model)),
         max_new_tokens=count,
         do_sample=True,
         temperature=0.6,
         top_k=20,
-        streamer=TextStreamer(tokenizer, skip_prompt=True, skip_special_tokens=True),
+        streamer=Streamer(tokenizer),
     )
 
 

@@ -7,6 +7,7 @@ import sys
 from collections.abc import Sequence
 
 from qwen_gdn.cli.arguments import make_parser
+from qwen_gdn.cli.messages import one_line, printable_messages
 
 INTERRUPTED, PIPE_CLOSED = 130, 141  # as a shell reports SIGINT and SIGPIPE
 
@@ -17,7 +18,8 @@ def main(argv: Sequence[str] | None = None) -> int:
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="replace")  # a model may write what the terminal's encoding lacks
     try:
-        importlib.import_module(f"qwen_gdn.cli.{args.command}").run(args)
+        with printable_messages(args.command):
+            importlib.import_module(f"qwen_gdn.cli.{args.command}").run(args)
         sys.stdout.flush()
     except KeyboardInterrupt as interrupt:
         print(f"\nInterrupted. {interrupt}".rstrip(), file=sys.stderr)
@@ -26,7 +28,6 @@ def main(argv: Sequence[str] | None = None) -> int:
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         return PIPE_CLOSED
     except (OSError, ValueError, ImportError, MemoryError) as error:
-        cause = " ".join(str(error).splitlines()) or type(error).__name__
-        print(f"qwen-gdn {args.command}: error: {cause}", file=sys.stderr)
+        print(one_line(args.command, "error", str(error) or type(error).__name__), file=sys.stderr)
         return 1
     return 0

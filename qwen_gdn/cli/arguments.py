@@ -4,6 +4,7 @@ import argparse
 from pathlib import Path
 from typing import Any, NoReturn
 
+from qwen_gdn import __version__
 from qwen_gdn.cli import argument_types as types
 from qwen_gdn.cli import finetune_arguments
 
@@ -18,20 +19,11 @@ class _Parser(argparse.ArgumentParser):
         self.exit(2, f"{self.prog}: error: {message}. See {self.prog} --help.\n")
 
 
-class _Version(argparse.Action):
-    def __call__(self, parser: argparse.ArgumentParser, *unused: Any) -> None:  # type: ignore[override]
-        from importlib import metadata
-
-        try:
-            print(parser.prog, metadata.version("qwen-gdn"))
-        except metadata.PackageNotFoundError:
-            print(parser.prog, "(not installed)")
-        parser.exit()
-
-
 def make_parser() -> argparse.ArgumentParser:
     parser = _Parser(prog="qwen-gdn", description="Run and fine-tune Qwen3.5 on fused Gated DeltaNet kernels.")
-    parser.add_argument("--version", action=_Version, nargs=0, help="show the version and exit")
+    parser.add_argument(
+        "--version", action="version", version=f"%(prog)s {__version__}", help="show the version and exit"
+    )
     commands = parser.add_subparsers(dest="command", metavar="COMMAND", required=True)
     for name, add_arguments, summary in (
         ("convert", _convert, "copy a checkpoint to a folder that trust_remote_code=True opens on these kernels"),
@@ -53,7 +45,7 @@ def _convert(parser: argparse.ArgumentParser) -> None:
 
 def _generate(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
-    add("model", metavar="MODEL", help=types.MODEL_HELP)
+    add("model", metavar="MODEL", help=f"{types.MODEL_HELP} or of a PEFT adapter")
     add("prompt", metavar="PROMPT", help="the user's message, or the text to continue; - reads standard input")
     add("--system", metavar="TEXT", help="a system message")
     add("--thinking", action=argparse.BooleanOptionalAction, help="reason before answering (default: the template's)")

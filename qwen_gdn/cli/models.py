@@ -2,20 +2,35 @@
 
 import contextlib
 from collections.abc import Iterator
-from typing import Any
 
 import torch
+from transformers import PreTrainedModel
 
 from qwen_gdn.checkpoint.hub import half_precision
 from qwen_gdn.modeling import QwenGDNForCausalLM
 
 
-def load_model(name: str) -> Any:
-    """In its stored dtype if the GPU has that, and spread over the GPUs and the host if one GPU is too small."""
-    if not torch.cuda.is_available():
-        return QwenGDNForCausalLM.from_pretrained(name)
+def load_model(name: str) -> PreTrainedModel:
+    """A checkpoint, or an adapter on its base, in the stored dtype if the GPU has that.
+
+    It goes on one GPU if it fits, and is otherwise spread over all of them and the host.
+    """
+    on_gpu = torch.cuda.is_available()
     dtype = torch.float16 if half_precision() == torch.float16 else "auto"
-    return QwenGDNForCausalLM.from_pretrained(name, dtype=dtype, device_map="auto")
+    model, report = QwenGDNForCausalLM.from_pretrained(
+        name, dtype=dtype, device_map="auto" if on_gpu else None, output_loading_info=True
+    )
+    if missing := sorted(report["missing_keys"]):  # only an adapter's: a checkpoint that lacks one is refused
+        raise ValueError(
+            f"The adapter {name} has no weights for {missing[0]}, so it would not act as it was trained to. Check "
+            f"that its adapter_config.json belongs to its weights and names the right base model."
+        )
+    return model
+
+
+def input_device(model: PreTrainedModel) -> torch.device:
+    """Where `model` takes its token ids. Accelerate moves them for an embedding that is offloaded."""
+    return torch.device("cpu") if model.device.type == "meta" else model.device
 
 
 @contextlib.contextmanager
