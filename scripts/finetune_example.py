@@ -8,7 +8,6 @@ Each line of the file is {"text": "..."}. For a ready-made command, see `qwen-gd
 import argparse
 import json
 from pathlib import Path
-from typing import Any
 
 import torch
 from peft import LoraConfig, get_peft_model
@@ -20,10 +19,10 @@ MAX_LENGTH = 2048
 
 
 def main(name: str, data: str, out: str) -> None:
-    tokenizer: Any = AutoTokenizer.from_pretrained(name)
+    tokenizer = AutoTokenizer.from_pretrained(name)
     with Path(data).open(encoding="utf-8-sig") as lines:
         texts = [json.loads(line)["text"] + tokenizer.eos_token for line in lines if line.strip()]
-    samples: Any = [{"input_ids": ids} for ids in tokenizer(texts, truncation=True, max_length=MAX_LENGTH).input_ids]
+    samples = [{"input_ids": ids} for ids in tokenizer(texts, truncation=True, max_length=MAX_LENGTH).input_ids]
 
     # The only lines that are particular to qwen_gdn.
     model = qwen_gdn.QwenGDNForCausalLM.from_pretrained(name)

@@ -2,17 +2,24 @@
 
 import argparse
 import dataclasses
-from pathlib import Path
 
-from qwen_gdn.data.records import read_records
 from qwen_gdn.finetuning.config import FinetuneConfig
+from qwen_gdn.finetuning.inputs import Inputs, is_main_process, say
 
 
 def run(args: argparse.Namespace) -> None:
-    recipe = FinetuneConfig(**{field.name: getattr(args, field.name) for field in dataclasses.fields(FinetuneConfig)})
-    records = read_records(recipe.data)
-    held_out = read_records(recipe.held_out) if isinstance(recipe.held_out, Path) else None
+    config = FinetuneConfig(**{field.name: getattr(args, field.name) for field in dataclasses.fields(FinetuneConfig)})
+    inputs = Inputs(config)
 
-    from qwen_gdn.finetuning.job import finetune  # takes seconds, which a mistake in the data should not wait for
+    # These imports take seconds, which a mistake in the data should not wait for.
+    if not config.dry_run:
+        from qwen_gdn.finetuning.job import finetune
 
-    finetune(recipe, records, held_out)
+        finetune(config, inputs)
+    elif is_main_process():
+        from qwen_gdn.finetuning.preparing import prepare
+        from qwen_gdn.finetuning.preview import preview
+
+        prepared = prepare(config, inputs)
+        say(*prepared.report)
+        print(preview(prepared))

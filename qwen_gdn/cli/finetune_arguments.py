@@ -5,11 +5,23 @@ from pathlib import Path
 from typing import Any
 
 from qwen_gdn.cli import argument_types as types
+from qwen_gdn.data.fields import NAMES, field_name
 from qwen_gdn.finetuning.config import FinetuneConfig
+
+_FIELDS = f"{', '.join(NAMES)} or ignore"
 
 
 def _share_or_file(text: str) -> float | Path:
-    return Path(text) if Path(text).is_file() else types.share(text)
+    path = Path(text)
+    is_number = text.replace(".", "", 1).isdigit()  # a folder named 0 is less likely than that share
+    return path if path.is_file() or (text and path.is_dir() and not is_number) else types.share(text)
+
+
+def _columns(text: str) -> list[tuple[str, str]]:
+    pairs = [(field_name(ours), field_name(theirs)) for ours, _, theirs in (p.partition("=") for p in text.split(","))]
+    if not all(theirs and ours in (*NAMES, "ignore") for ours, theirs in pairs):
+        raise argparse.ArgumentTypeError(f"{text!r} is not a list of FIELD=NAME, with FIELD one of {_FIELDS}")
+    return pairs
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -21,11 +33,21 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "data",
         metavar="DATA",
-        type=Path,
-        help="a .txt or .md file, or a .jsonl, .json, .csv, .tsv or .parquet file whose records have text, messages, "
-        "or prompt and completion",
+        help="texts or chats: a .txt, .md, .jsonl, .json, .csv, .tsv, .parquet or .arrow file, gzipped or not; a "
+        "folder of them or from save_to_disk; or the Hub name of a data set",
     )
     parser.add_argument("out", metavar="OUT", type=Path, help="a new or empty folder for the trained model")
+    add("--dry-run", "check DATA and show the first samples, without loading weights or writing", action="store_true")
+    add(
+        "--columns",
+        f"the names of the columns of DATA, such as prompt=q,completion=a; FIELD is {_FIELDS}",
+        metavar="FIELD=NAME,...",
+        type=_columns,
+        action="extend",
+    )
+    add("--split", "the split of a Hub or saved data set (default: train)", metavar="NAME")
+    add("--subset", "the subset of a Hub data set that has several", metavar="NAME")
+    add("--train-vision", "train the vision tower too, on chats with images (default: frozen)", action="store_true")
     add("--lora", "train a LoRA adapter of this rank (default: train every weight)", metavar="RANK", type=types.count)
     add("--epochs", "passes over DATA (default: 1)", metavar="N", type=types.count)
     add("--steps", "optimizer steps, in place of --epochs", metavar="N", type=types.count)
@@ -39,7 +61,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     )
     add(
         "--held-out",
-        "the samples to measure the loss on: a file, or a share of DATA; 0 for none (default: 0.05, at most 500)",
+        "the samples to measure the loss on: a file, a folder or a share of DATA (default: 0.05, at most 500; 0: none)",
         metavar="FILE|SHARE",
         type=_share_or_file,
     )

@@ -1,1 +1,1 @@
-"""File readers, and the records that they yield."""
+"""Reads data without a tokenizer: `sources` finds the files, `readers` their rows, and `records` what a row means."""

@@ -1,167 +1,232 @@
-"""From the rows of a file to checked texts and chats. It needs no tokenizer, so a mistake shows at once."""
+"""From rows to texts and chats. Every form of record ends as one of those two, and passes the same check."""
 
-import json
-from pathlib import Path
-from typing import Any, NamedTuple
+import re
+from collections.abc import Iterable, Iterator
+from typing import NamedTuple
 
-from qwen_gdn.data.readers import column_name, read_rows
+from qwen_gdn.data.fields import (
+    CONTENT_NAMES,
+    FORMS,
+    NAMES,
+    Fields,
+    as_list,
+    as_string,
+    as_switch,
+    field_name,
+    is_media,
+)
+from qwen_gdn.data.messages import (
+    ROLE_NAMES,
+    Image,
+    Message,
+    add_reasoning,
+    gather_images,
+    is_trained,
+    read_messages,
+    read_tools,
+    texts_of,
+)
+from qwen_gdn.data.reading import Document, Reading, Row, shown
+from qwen_gdn.data.sources import Source
+from qwen_gdn.terminal import printable
 
-_ROLES = ("system", "user", "assistant", "tool")
-_LAYOUTS = "text, or messages, or prompt and completion"
+_LIST_OF_MESSAGES = re.compile(r"""\s*\[\s*\{(?=.*["'](role|from)["']\s*:)(?=.*["'](content|value)["']\s*:)""", re.S)
+_UNDER_MESSAGES = 'Put each chat\'s list of messages under "messages", in an object of its own.'
+_COMPLETE_FORMS = ({"text"}, {"messages"}, {"prompt", "completion"})
 
 
 class Text(NamedTuple):
-    """Every token is trained on."""
+    """Every token is trained on. The blocks of a text file can be read only once, and before the next record."""
 
     place: str
-    text: str
+    blocks: Iterable[str]
 
 
 class Chat(NamedTuple):
     """The assistant's turns are trained on, from message `first_trained` on."""
 
     place: str
-    messages: list[dict[str, Any]]
-    tools: list | None = None
+    messages: list[Message]
+    tools: list[dict[str, object]] | None = None
     first_trained: int = 0
+    images: tuple[Image, ...] = ()
+    is_pair: bool = False  # just two strings, which a model without a chat template takes joined
 
 
-class Pair(NamedTuple):
-    """The completion is trained on."""
-
-    place: str
-    prompt: str
-    completion: str
+Record = Text | Chat
 
 
-Record = Text | Chat | Pair
-
-
-def read_records(path: Path) -> list[Record]:
-    """Every record in the file. Blank rows are passed over; any other that cannot be used is an error."""
-    records = []
-    for place, row in read_rows(path):
+def read_records(source: Source, reading: Reading) -> Iterator[Record]:
+    """Every record of the data. Blank rows are passed over; any other that cannot be used is an error."""
+    is_empty = True
+    for row in source.rows(reading):
         try:
-            json.dumps(record := _record(place, row), ensure_ascii=False, default=str).encode()
+            record = _read_record(row, reading)
         except UnicodeEncodeError:
-            raise ValueError(f"{place}: half of a surrogate pair, as in a cut emoji. Remove it.") from None
+            raise ValueError(f"{row.place}: half of a surrogate pair, as in a cut emoji. Remove it.") from None
         except ValueError as error:
-            raise ValueError(f"{place}: {error}") from None
+            raise ValueError(printable(f"{row.place}: {error}")) from None
         if record is not None:
-            records.append(record)
-    if not records:
-        raise ValueError(f"{path} has nothing to train on. It needs records with {_LAYOUTS}.")
-    return records
+            is_empty = False
+            yield record
+    if is_empty:
+        raise ValueError(f"{source.name} has nothing to train on. It needs records with {FORMS}.")
 
 
-def is_trained(message: dict[str, Any]) -> bool:
-    """OpenAI's format exempts a turn with a `weight` of 0."""
-    return message["role"] == "assistant" and message.get("weight", 1) == 1
-
-
-def _record(place: str, row: Any) -> Record | None:
-    given = _fields(row, f"Each record must be an object with {_LAYOUTS}.")
-    fields = {name: value for name, value in given.items() if not _is_blank(value)}
-    if "messages" in fields:  # exports often have the first question or the rendered chat beside it
-        return _chat(place, [], _messages(fields["messages"], "messages"), fields)
-    if "completion" in fields:
-        if "prompt" not in given:
-            raise ValueError(f"a completion without a prompt; found {', '.join(given)}. Name its column prompt.")
-        if "prompt" not in fields:
-            raise ValueError("prompt is empty. Fill it in, or give that completion as text.")
-        prompt, completion = fields["prompt"], fields["completion"]
-        if isinstance(prompt, list) or isinstance(completion, list):
-            return _chat(place, _turns(prompt, "prompt", "user"), _turns(completion, "completion", "assistant"), fields)
-        return Pair(place, _string(prompt, "prompt"), _string(completion, "completion"))
-    if "text" in fields:
-        return Text(place, _string(fields["text"], "text"))
-    if not fields:
+def _read_record(row: Row, reading: Reading) -> Record | None:
+    if isinstance(row.value, Document):
+        return Text(row.place, row.value.blocks)
+    if isinstance(row.value, list):
+        raise ValueError(f"the record is a list. {_UNDER_MESSAGES}")
+    if not isinstance(row.value, dict):
+        raise ValueError(f"found {shown(row.value)}. Each record must be an object with {FORMS}.")
+    fields = Fields(row.value, reading)
+    if reading.columns:
+        _rename(fields, reading)
+    if not fields.left:
         return None
-    if empty := [name for name in ("messages", "completion", "text") if name in given]:
+    if fields.find("chosen", "rejected"):
+        _check_preferences(fields)
+    has_pair = fields.find(*NAMES["prompt"]) and fields.find(*NAMES["completion"])
+    record = (
+        _read_chat(row, fields, reading) if has_pair or fields.find(*NAMES["messages"]) else _read_text(row, fields)
+    )
+    if fields.left:
+        _discard_repeats(fields, record)
+        if as_switch(fields.left.get("weight")):
+            fields.discard("weight")
+        fields.check("the record", "Name its use, as in --columns prompt=NAME,context=NAME,completion=NAME")
+    return record
+
+
+def _rename(fields: Fields, reading: Reading) -> None:
+    """Gives the columns that the user named our names. If they make a whole record, they alone are its content."""
+    named = {ours: theirs for ours, theirs in reading.columns.items() if theirs in fields.spelling}
+    reading.seen.update(named)
+    values = {NAMES[ours][0]: fields.left.get(theirs) for ours, theirs in named.items()}
+    for theirs in named.values():
+        fields.take(theirs)
+    fields.discard(*(name for ours in named for name in NAMES[ours] if name != "input" or ours == "context"))
+    if any(form <= named.keys() for form in _COMPLETE_FORMS):
+        kept = () if "text" in named else ("context", "system", "reasoning", "tools")
+        used = {"label", "weight", *(name for ours in kept for name in NAMES[ours])}
+        fields.discard(*(name for name, value in fields.left.items() if name not in used and not is_media(name, value)))
+    for name, value in values.items():
+        fields.spelling.setdefault(name, name)
+        if value is not None:
+            fields.left[name] = value
+
+
+def _check_preferences(fields: Fields) -> None:
+    """Some data sets have the chosen answer again as `messages` or `completion`, for this kind of training."""
+    answer = fields.find(*NAMES["messages"], *NAMES["completion"])
+    if answer is None or fields.left[answer] != fields.left.get("chosen"):
+        raise ValueError(
+            "chosen and rejected are preference data, which TRL's DPOTrainer trains on. Use that, or train on the "
+            "chosen answers alone with --columns prompt=prompt,completion=chosen."
+        )
+    fields.discard("chosen", "rejected")
+
+
+def _read_text(row: Row, fields: Fields) -> Text:
+    role = fields.left.get(fields.find("role", "from") or "")
+    if isinstance(role, str) and field_name(role) in ROLE_NAMES:
+        raise ValueError(f"found a single message, or a list of them, in place of a record. {_UNDER_MESSAGES}")
+    if (text := fields.take("text")) is not None:
+        return Text(row.place, (as_string(text, "text"),))
+    wanted = (
+        NAMES["prompt"] if fields.find(*NAMES["completion"]) else (*NAMES["messages"], *NAMES["completion"], "text")
+    )
+    if empty := [name for name in wanted if name in fields.spelling and name != "input"]:
         raise ValueError(f"{empty[0]} is empty. Fill it in, or remove that record.")
-    raise ValueError(f"found {', '.join(given)}, but a record needs {_LAYOUTS}. Rename the columns.")
+    raise ValueError(
+        f"found {fields.listed()}, but a record needs {FORMS}. Name them with --columns prompt=NAME,completion=NAME, "
+        f"or --columns text=NAME."
+    )
 
 
-def _fields(value: Any, remedy: str) -> dict[str, Any]:
-    if not isinstance(value, dict):
-        raise ValueError(f"found {_shown(value)}. {remedy}")
-    fields: dict[str, Any] = {}
-    for key, inner in value.items():
-        name = column_name(key)
-        if not _is_blank(fields.get(name)) and not _is_blank(inner):
-            raise ValueError(f"{name} is there twice, in different spellings. Keep one.")
-        if _is_blank(fields.get(name)):
-            fields[name] = inner
-    return fields
+def _read_chat(row: Row, fields: Fields, reading: Reading) -> Chat:
+    is_pair = False
+    if name := fields.find(*NAMES["messages"]):
+        prompt, rest = [], read_messages(fields.take(name), name, reading)
+        if rest and rest[-1]["role"] != "assistant" and (name := fields.find(*NAMES["completion"])):
+            value = fields.take(name)
+            prompt, rest = rest, _read_turns(value, name, "assistant", _holds_messages(value), reading)
+    else:
+        asking, answering = fields.find(*NAMES["prompt"]) or "", fields.find(*NAMES["completion"]) or ""
+        question, answer = fields.take(asking), fields.take(answering)
+        # Outside a table, a string can be a chat that the model is asked about. It is text unless both are chats.
+        lists = [_holds_messages(question), _holds_messages(answer)]
+        asks_in_list, answers_in_list = lists if row.from_table or all(lists) else (False, False)
+        if isinstance(question, (str, int)) and not asks_in_list:
+            while name := fields.find(*NAMES["context"]):
+                question, context = as_string(question, asking), as_string(fields.take(name), name)
+                if context != question:
+                    question = f"{question}\n\n{context}"
+        prompt = _read_turns(question, asking, "user", asks_in_list, reading)
+        rest = _read_turns(answer, answering, "assistant", answers_in_list, reading)
+        is_pair = not (asks_in_list or answers_in_list or isinstance(question, list) or isinstance(answer, list))
+    _check_answers(rest, len(prompt), fields)
+
+    if rest[-1]["role"] == "assistant" and (name := fields.find(*NAMES["reasoning"])):
+        add_reasoning(rest[-1], as_string(fields.take(name), name), "the answer")
+    if name := fields.find(*NAMES["system"]):
+        system: Message = {"role": "system", "content": as_string(fields.take(name), name)}
+        first = (prompt or rest)[0]
+        if first["role"] != "system":
+            prompt.insert(0, system)
+        elif "".join(texts_of(first)).strip() not in ("", "".join(texts_of(system)).strip()):
+            raise ValueError(f"{name} differs from the chat's own system message. Keep one of the two.")
+        elif not "".join(texts_of(first)).strip():
+            first["content"] = system["content"]
+    tools = read_tools(fields.take(name), name) if (name := fields.find(*NAMES["tools"])) else None
+    messages = prompt + rest
+    images = gather_images(messages, fields.take(*NAMES["images"]), row.folder)
+    is_pair = is_pair and len(messages) == 2 and not (tools or images or "reasoning_content" in rest[0])
+    return Chat(row.place, messages, tools or None, len(prompt), images, is_pair)
 
 
-def _is_blank(value: Any) -> bool:
-    return not value.strip() if isinstance(value, str) else value is None or value == []
+def _holds_messages(value: object) -> bool:
+    return isinstance(value, list) or (isinstance(value, str) and bool(_LIST_OF_MESSAGES.match(value)))
 
 
-def _shown(value: Any) -> str:
-    text = json.dumps(value, default=str)
-    return text if len(text) <= 60 else f"{text[:57]}..."
+def _read_turns(value: object, name: str, role: str, is_list: bool, reading: Reading) -> list[Message]:
+    if is_list or isinstance(value, list):
+        return read_messages(as_list(value, name), name, reading)
+    return [{"role": role, "content": as_string(value, name)}]
 
 
-def _string(value: Any, name: str) -> str:
-    if type(value) is int:  # an answer or a label that an export took for a number
-        return str(value)
-    if not isinstance(value, str):
-        several = "Give each its own record; pandas needs orient='records'."
-        remedy = several if isinstance(value, (dict, list)) else "Put it in quotes."
-        raise ValueError(f"{name} is {_shown(value)}, but must be a string. {remedy}")
-    return value
-
-
-def _parsed(value: Any, name: str, kind: type) -> Any:
-    """A list or an object, which a cell of a table holds as JSON."""
-    if isinstance(value, str):
-        try:
-            value = json.loads(value, strict=False)
-        except ValueError as error:
-            raise ValueError(f"{name} is not valid JSON ({error}). Write it with json.dumps.") from None
-    if not isinstance(value, kind):
-        raise ValueError(f"{name} is {_shown(value)}, but must be {'a list' if kind is list else 'an object'}.")
-    return value
-
-
-def _chat(place: str, prompt: list[dict], rest: list[dict], fields: dict[str, Any]) -> Chat:
-    if not any(map(is_trained, rest)):
+def _check_answers(messages: list[Message], before: int, fields: Fields) -> None:
+    if not any(map(is_trained, messages)):
         raise ValueError("the chat has no assistant's turn to train on. Add one, or remove that record.")
-    tools = _parsed(fields["tools"], "tools", list) if "tools" in fields else None
-    return Chat(place, prompt + rest, tools or None, len(prompt))
+    for number, message in enumerate(messages, before + 1):
+        if is_trained(message) and "tool_calls" not in message and not "".join(texts_of(message)).strip():
+            raise ValueError(f"the answer in message {number} is empty. Fill it in, or remove that turn.")
+    if (name := fields.find("label", "kto_tag")) and as_switch(fields.left[name]) is False:
+        raise ValueError(
+            f"{name} is false, which marks an answer to avoid. Train on such data with TRL's KTOTrainer, or remove "
+            f"those records. If it means something else, add --columns ignore={name}."
+        )
 
 
-def _turns(value: Any, name: str, role: str) -> list[dict[str, Any]]:
-    return _messages(value, name) if isinstance(value, list) else [{"role": role, "content": _string(value, name)}]
-
-
-def _messages(value: Any, name: str) -> list[dict[str, Any]]:
-    return [_message(message, f"message {number}") for number, message in enumerate(_parsed(value, name, list), 1)]
-
-
-def _message(value: Any, name: str) -> dict[str, Any]:
-    fields = _fields(value, f"Make {name} an object with role and content.")
-    message = {key: inner for key, inner in fields.items() if inner is not None}
-    if "role" not in message or not ("content" in message or message.get("tool_calls")):
-        raise ValueError(f"{name} has {', '.join(message) or 'nothing'}, but needs role and content.")
-    message["role"] = column_name(message["role"])
-    if message["role"] not in _ROLES:
-        raise ValueError(f"{name} has the role {message['role']!r}. Use one of {', '.join(_ROLES)}.")
-    if message.get("weight", 1) not in (0, 1):
-        raise ValueError(f"{name} has the weight {_shown(message['weight'])}. Give it 1 to train on it, or 0 not to.")
-    content = message.get("content", "")
-    if isinstance(content, list):
-        if not all(isinstance(part, dict) and isinstance(part.get("text"), str) for part in content):
-            raise ValueError(f"{name} has a part that is not text. Remove it: this command trains on text alone.")
-        content = "".join(part["text"] for part in content)
-    message["content"] = _string(content, f"the content of {name}")
-    if message.get("tool_calls"):
-        message["tool_calls"] = _parsed(message["tool_calls"], f"tool_calls in {name}", list)
-        for call in message["tool_calls"]:
-            function = call.get("function", call) if isinstance(call, dict) else None
-            if not isinstance(function, dict) or "name" not in function:
-                raise ValueError(f"{name} has the tool call {_shown(call)}, but each needs name and arguments.")
-            function["arguments"] = _parsed(function.get("arguments") or {}, f"arguments in {name}", dict)
-    return message
+def _discard_repeats(fields: Fields, record: Record) -> None:
+    """Exports often have the first question, the final answer or the rendered chat beside the record itself."""
+    if isinstance(record, Text):
+        said = list(record.blocks)
+    else:
+        said = [text for message in record.messages for text in texts_of(message)]
+        said += [message["reasoning_content"] for message in record.messages if "reasoning_content" in message]
+    for name, value in list(fields.left.items()):
+        if not isinstance(value, (str, int)) or is_media(name, value):
+            continue
+        text = str(value).strip()
+        if name in NAMES["completion"] and isinstance(record, Text):
+            repeats = said[0].rstrip().endswith(text)
+        elif name in NAMES["completion"] and isinstance(record, Chat):
+            repeats = text in "".join(texts_of(record.messages[-1]))
+        elif name == "text" and all(part.strip() in text for whole in said for part in whole.split("\n\n")[:100]):
+            repeats = True
+        else:
+            repeats = (name in CONTENT_NAMES or " " in text) and any(text in whole for whole in said)
+        if repeats:
+            fields.discard(name)

@@ -1,1 +1,1 @@
-"""What `qwen-gdn finetune` does: `records` to `samples` to `batches`, which `job` trains on."""
+"""What `qwen-gdn finetune` does: `inputs` are tokenized into `samples`, and `job` trains on `batches` of them."""

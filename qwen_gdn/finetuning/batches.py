@@ -1,7 +1,7 @@
 """Which samples make up each step, and how a step is laid out in packed rows.
 
 A step's samples depend only on the seed and the tokens in a step. Packing and the number of processes decide how they
-are shared out, and so change the speed but not the gradient.
+are divided, and so change the speed but not the gradient.
 """
 
 import heapq
@@ -12,47 +12,41 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from qwen_gdn.finetuning.samples import Sample
+from qwen_gdn.finetuning.images import ImageProcessor
+from qwen_gdn.finetuning.samples import Sample, Samples
 
 IGNORED = -100
-_HELD_OUT_SHARE, _MOST_HELD_OUT = 0.05, 500
+_HELD_OUT_FRACTION, _MOST_HELD_OUT = 0.05, 500
 
 
-def hold_out(samples: list[Sample], share: float | None, seed: int) -> tuple[list[Sample], list[Sample]]:
+def hold_out(samples: Samples, fraction: float | None, seed: int) -> tuple[Samples, Samples]:
     """The samples to train on, and those held out. At least one is left to train on."""
-    count = min(round(len(samples) * (_HELD_OUT_SHARE if share is None else share)), len(samples) - 1)
-    if share is None:
+    count = min(round(len(samples) * (_HELD_OUT_FRACTION if fraction is None else fraction)), len(samples) - 1)
+    if fraction is None:
         count = min(count, _MOST_HELD_OUT)
-    elif share > 0 and len(samples) > 1:
+    elif fraction > 0 and len(samples) > 1:
         count = max(count, 1)
-    held = set(np.random.RandomState(seed).permutation(len(samples))[:count].tolist())
-    return [sample for number, sample in enumerate(samples) if number not in held], [samples[n] for n in sorted(held)]
+    held = np.zeros(len(samples), bool)
+    held[np.random.RandomState(seed).permutation(len(samples))[:count]] = True
+    return samples[~held], samples[held]
 
 
-def plan_steps(
-    samples: list[Sample], tokens: int, seed: int, epochs: int | None, steps: int | None
-) -> list[list[Sample]]:
+def plan_steps(samples: Samples, tokens: int, seed: int, epochs: int | None, steps: int | None) -> list[Samples]:
     """The samples of each step: `steps` of them if that is given, else whole epochs."""
     numbers = itertools.count() if steps else range(epochs or 1)
     # RandomState's sequence is frozen, so a run resumes in the same order under a later NumPy.
     orders = (np.random.RandomState([seed, epoch]).permutation(len(samples)) for epoch in numbers)
-    return list(
-        itertools.islice((step for order in orders for step in fill([samples[n] for n in order], tokens)), steps)
-    )
+    return list(itertools.islice((step for order in orders for step in fill(samples[order], tokens)), steps))
 
 
-def fill(samples: Sequence[Sample], tokens: int) -> Iterator[list[Sample]]:
+def fill(samples: Samples, tokens: int) -> Iterator[Samples]:
     """Runs of samples, in order, of at most `tokens` tokens or else of one sample."""
-    group: list[Sample] = []
-    used = 0
-    for sample in samples:
-        if group and used + len(sample.ids) > tokens:
-            yield group
-            group, used = [], 0
-        group.append(sample)
-        used += len(sample.ids)
-    if group:
-        yield group
+    offsets, start = np.concatenate([[0], samples.lengths.cumsum()]), 0
+    while start < len(samples):
+        most = min(int(offsets[start]) + tokens, int(offsets[-1]))
+        end = max(int(offsets.searchsorted(most, side="right")) - 1, start + 1)
+        yield samples[start:end]
+        start = end
 
 
 def pack(samples: Sequence[Sample], limit: int, processes: int, packing: bool = True) -> list[list[Sample]]:
@@ -71,21 +65,18 @@ def pack(samples: Sequence[Sample], limit: int, processes: int, packing: bool = 
     return rows
 
 
-def collate(row: Sequence[Sample], device: torch.device) -> dict[str, Tensor]:
+def collate(row: Sequence[Sample], device: torch.device, images: ImageProcessor | None = None) -> dict[str, Tensor]:
     """The model's arguments for one row. The boundaries stay on the host, where the model reads them."""
     ids = torch.from_numpy(np.concatenate([sample.ids for sample in row])).long()[None]
     trained = torch.from_numpy(np.concatenate([sample.trained for sample in row]))
     ends = itertools.accumulate(len(sample.ids) for sample in row)
-    return {
-        "input_ids": ids.to(device, non_blocking=True),
-        "labels": ids.masked_fill(~trained, IGNORED).to(device, non_blocking=True),
-        "cu_seq_lens_q": torch.tensor([0, *ends], dtype=torch.int32),
-    }
+    inputs = {"input_ids": ids, "labels": ids.masked_fill(~trained, IGNORED)}
+    if images is not None and (shown := [image for sample in row for image in sample.images]):
+        # The model numbers the positions on through the row. Rotary embeddings depend only on their differences.
+        inputs |= images.model_inputs(shown, ids)
+    inputs = {name: tensor.to(device, non_blocking=True) for name, tensor in inputs.items()}
+    return inputs | {"cu_seq_lens_q": torch.tensor([0, *ends], dtype=torch.int32)}
 
 
 def count_tokens(samples: Sequence[Sample]) -> int:
     return sum(len(sample.ids) for sample in samples)
-
-
-def count_trained(samples: Sequence[Sample]) -> int:
-    return sum(int(sample.trained.sum()) for sample in samples)

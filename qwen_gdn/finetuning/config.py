@@ -9,7 +9,7 @@ class FinetuneConfig:
     """A field for each argument of `qwen-gdn finetune`. None stands for a default that depends on the rest."""
 
     model: str
-    data: Path
+    data: str | Path
     out: Path
     lora: int | None = None
     epochs: int | None = None
@@ -23,10 +23,22 @@ class FinetuneConfig:
     packing: bool = True
     seed: int = 0
     resume: bool = False
+    columns: list[tuple[str, str]] | None = None  # our name for a column, or "ignore", and the data's
+    split: str | None = None
+    subset: str | None = None
+    train_vision: bool = False
+    dry_run: bool = False
 
     def __post_init__(self) -> None:
         if self.epochs is not None and self.steps is not None:
             raise ValueError("--epochs and --steps both set the length of the run. Give one of them.")
+        named = [ours for ours, _ in self.columns or () if ours != "ignore"]
+        if repeated := [ours for ours in named if named.count(ours) > 1]:
+            raise ValueError(f"--columns names {repeated[0]} twice. Give it one column.")
+
+    @property
+    def held_out_fraction(self) -> float | None:
+        return None if isinstance(self.held_out, Path) else self.held_out
 
     @property
     def peak_rate(self) -> float:

@@ -1,7 +1,6 @@
-"""One run of `qwen-gdn finetune`, from its records to its output folder."""
+"""One run of `qwen-gdn finetune`, from its inputs to its output folder."""
 
 import contextlib
-import hashlib
 import os
 import signal
 import sys
@@ -9,86 +8,86 @@ import threading
 import time
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Any
 
 import torch
 from accelerate import Accelerator, DistributedType
 from tqdm import tqdm
 from transformers.utils import logging
 
-from qwen_gdn.checkpoint.config import load_config
-from qwen_gdn.checkpoint.hub import fetch, half_precision, load_tokenizer
-from qwen_gdn.data.records import Record
-from qwen_gdn.finetuning import output, weights
-from qwen_gdn.finetuning.batches import count_tokens, count_trained, hold_out, plan_steps
+from qwen_gdn.checkpoint.hub import fetch, half_precision
+from qwen_gdn.finetuning import legacy_tokenizing, output, weights
+from qwen_gdn.finetuning.batches import plan_steps
 from qwen_gdn.finetuning.config import FinetuneConfig
-from qwen_gdn.finetuning.samples import Overlong, Sample, make_samples
+from qwen_gdn.finetuning.inputs import SECONDS_BETWEEN_LINES, Inputs, is_main_process, say
+from qwen_gdn.finetuning.log import CHECKSUM, Log, check_same_settings, settings_of
+from qwen_gdn.finetuning.preparing import Prepared, prepare
+from qwen_gdn.finetuning.samples import Samples
 from qwen_gdn.finetuning.trainer import Trainer, learning_rate
 
 _TOKENS_PER_PROCESS = 8192
-_SECONDS_BETWEEN_LINES = 30  # of progress, where there is no terminal for a bar
 
 
-def finetune(recipe: FinetuneConfig, records: list[Record], held_out: list[Record] | None = None) -> None:
+def finetune(config: FinetuneConfig, inputs: Inputs) -> None:
     """Train, or go on training, and write the model. Under a launcher, every process calls this."""
-    log = output.read_log(recipe.out, recipe.resume)
-    accelerator = _make_accelerator()
-    training, held = _make_samples(recipe, records, held_out, accelerator)
-    # A resumed run keeps its steps, also on another number of processes.
-    earlier = log["settings"]["--batch-tokens"] if log else None
-    tokens = recipe.batch_tokens or earlier or _TOKENS_PER_PROCESS * accelerator.num_processes
-    steps = plan_steps(training, tokens, recipe.seed, recipe.epochs, recipe.steps)
-    settings = {
-        "MODEL": str(Path(recipe.model).resolve()) if Path(recipe.model).is_dir() else recipe.model,
-        "--lora": recipe.lora,
-        "--learning-rate": recipe.peak_rate,
-        "--batch-tokens": tokens,
-        "--max-length": recipe.max_length,
-        "--seed": recipe.seed,
-        "the checksum of DATA and --held-out": _checksum(training, held),
-        "the number of steps": len(steps),
-    }
-    log = log or {"settings": settings, "step": 0, "loss": [], "held_out_loss": []}
-    for name, value in settings.items():
-        if (was := log["settings"][name]) != value:
-            raise ValueError(
-                f"Cannot resume {recipe.out}: {name} was {was} and is now {value}. Repeat the first command with "
-                f"--resume, or give another folder."
-            )
-    if log["step"] == len(steps) and output.find_checkpoint(recipe.out) is None:
-        if accelerator.is_main_process:
-            output.clear(recipe.out, keep=None)
-        _say(accelerator, f"The run in {recipe.out} is already finished.")
-        return
+    with output.locked(config.out) if is_main_process() else contextlib.nullcontext():
+        log, precision = output.read_log(config.out, config.resume), _mixed_precision()
+        prepared, checksum = _prepare(config, inputs, log)
+        say(*prepared.report)
+        # The process group starts last: a process that waits in it for a download would time out.
+        source = fetch(config.model)
+        accelerator = _make_accelerator(precision)
 
-    accelerator.wait_for_everyone()  # each has seen the folder as it was
-    recipe.out.mkdir(parents=True, exist_ok=True)
-    if not os.access(recipe.out, os.W_OK):
-        raise PermissionError(f"{recipe.out} cannot be written to. Give another folder.")
-    with accelerator.local_main_process_first():
-        source = fetch(recipe.model)
-    with _without_library_bars():
-        if log["step"] < len(steps):
-            _train(source, recipe, steps, held, log, accelerator)
-        is_main = accelerator.is_main_process
-        accelerator.free_memory()
-        accelerator.end_training()
-        if is_main:
-            weights.export(source, recipe, log)
-            adapter = f", and the adapter alone to {recipe.out / weights.ADAPTER}" if recipe.lora else ""
-            print(f"Saved the model to {recipe.out}{adapter}.")
+        # A resumed run keeps its steps, also on another number of processes.
+        earlier = int(log["settings"]["--batch-tokens"] or 0) if log else None
+        tokens = config.batch_tokens or earlier or _TOKENS_PER_PROCESS * accelerator.num_processes
+        steps = plan_steps(prepared.training, tokens, config.seed, config.epochs, config.steps)
+        settings = settings_of(config, tokens, checksum, len(steps))
+        if log is None:
+            log = Log(settings=settings, step=0, loss=[], held_out_loss=[])
+        check_same_settings(config.out, log["settings"], settings)
+        if log["step"] == len(steps) and output.find_checkpoint(config.out) is None:
+            if accelerator.is_main_process:
+                output.clear(config.out, keep=None)
+            say(f"The run in {config.out} is already finished.")
+            return
+
+        accelerator.wait_for_everyone()  # each has seen the folder as it was
+        with _without_library_bars():
+            if log["step"] < len(steps):
+                _train(source, config, steps, prepared, log, accelerator)
+            is_main = accelerator.is_main_process
+            accelerator.free_memory()
+            accelerator.end_training()
+            if is_main:
+                weights.export(source, config, prepared, log)
+                adapter = f", and the adapter alone to {config.out / weights.ADAPTER}" if config.lora else ""
+                print(f"Saved the model to {config.out}{adapter}.")
 
 
-def _make_accelerator() -> Accelerator:
+def _prepare(config: FinetuneConfig, inputs: Inputs, log: Log | None) -> tuple[Prepared, str]:
+    """The samples and their checksum. A run that an earlier version began goes on with that version's tokens."""
+    prepared = prepare(config, inputs)
+    checksum = prepared.checksum()
+    if log is not None and log["settings"][CHECKSUM] != checksum and prepared.images is None:
+        legacy = prepare(config, inputs, legacy_tokenizing.tokenize)
+        if (legacy_checksum := legacy.checksum()) == log["settings"][CHECKSUM]:
+            legacy.report.append("An earlier version began this run, so it goes on with that version's tokens.")
+            return legacy, legacy_checksum
+    return prepared, checksum
+
+
+def _mixed_precision() -> str:
     asked = os.environ.get("ACCELERATE_MIXED_PRECISION", "no").lower()  # the launcher also says "no" when not asked
     if asked not in weights.DTYPES:
         raise ValueError(f"Mixed precision {asked} is not supported. Launch with bf16 or fp16.")
     best = {torch.bfloat16: "bf16", torch.float16: "fp16", None: "no"}[half_precision()]
     if asked == "fp16" and best == "no":  # Accelerate would go on in fp32 without a word
         raise ValueError("Mixed precision fp16 needs a GPU. Launch with bf16, or with none.")
-    accelerator = Accelerator(
-        mixed_precision=best if asked == "no" else asked, gradient_accumulation_steps=1, cpu=best == "no"
-    )
+    return best if asked == "no" else asked
+
+
+def _make_accelerator(precision: str) -> Accelerator:
+    accelerator = Accelerator(mixed_precision=precision, gradient_accumulation_steps=1, cpu=half_precision() is None)
     plain = (DistributedType.NO, DistributedType.MULTI_GPU, DistributedType.MULTI_CPU)
     if (
         not (accelerator.distributed_type in plain or accelerator.is_fsdp2)
@@ -101,68 +100,31 @@ def _make_accelerator() -> Accelerator:
     return accelerator
 
 
-def _make_samples(
-    recipe: FinetuneConfig, records: list[Record], held_out: list[Record] | None, accelerator: Accelerator
-) -> tuple[list[Sample], list[Sample]]:
-    tokenizer, overlong = load_tokenizer(recipe.model), Overlong()
-    config = load_config(recipe.model, {})
-    if getattr(config, "quantization_config", None) is not None:
-        raise ValueError(
-            f"{recipe.model} is quantized, so it cannot be trained or merged into. Use its 16-bit original."
-        )
-    training = make_samples(records, tokenizer, recipe.max_length, overlong)
-    if held_out is None:
-        training, held = hold_out(training, recipe.held_out, recipe.seed)  # type: ignore[arg-type]
-    else:
-        held = make_samples(held_out, tokenizer, recipe.max_length, overlong)
-    largest, vocabulary = max(sample.ids.max() for sample in training + held), config.get_text_config().vocab_size
-    if largest >= vocabulary:
-        raise ValueError(
-            f"The tokenizer gives token {largest}, but {recipe.model} has only {vocabulary}. Check that they belong "
-            f"together."
-        )
-    _say(
-        accelerator,
-        f"{len(training):,} samples of {count_tokens(training):,} tokens, with the loss on "
-        f"{count_trained(training):,}; {len(held):,} more are held out.",
-        *overlong.lines(recipe.max_length),
-    )
-    return training, held
-
-
-def _checksum(*groups: list[Sample]) -> str:
-    digest = hashlib.sha256(repr([len(group) for group in groups]).encode())
-    for sample in (sample for group in groups for sample in group):
-        digest.update(sample.ids.tobytes() + sample.trained.tobytes())
-    return digest.hexdigest()[:16]
-
-
 def _train(
     source: Path,
-    recipe: FinetuneConfig,
-    steps: list[list[Sample]],
-    held: list[Sample],
-    log: dict[str, Any],
+    config: FinetuneConfig,
+    steps: list[Samples],
+    prepared: Prepared,
+    log: Log,
     accelerator: Accelerator,
 ) -> None:
     """Take the steps that `log` has not seen, and leave a checkpoint of the last."""
     try:
-        model = weights.load_for_training(source, recipe, accelerator)
+        model = weights.load_for_training(source, config, prepared, accelerator)
         count = sum(parameter.numel() for parameter in weights.trained_parameters(model).values())
-        learner = Trainer(model, recipe, accelerator)
-        _say(
-            accelerator,
+        trainer = Trainer(model, config, accelerator, prepared.images)
+        say(
             f"Training {count:,} parameters for {len(steps):,} steps on {accelerator.num_processes} x "
             f"{accelerator.device.type}, computing in {accelerator.mixed_precision.replace('no', 'fp32')}.",
         )
         if log["step"]:
-            output.load_checkpoint(recipe.out, learner.state())
+            output.load_checkpoint(config.out, trainer.state())
             if accelerator.scaler is not None and log["scaler"]:
                 accelerator.scaler.load_state_dict(log["scaler"])
-            _say(accelerator, f"Resuming after step {log['step']:,}.")
+            say(f"Resuming after step {log['step']:,}.")
         else:
-            _evaluate(learner, held, log, accelerator)
-        _take_steps(learner, recipe, steps, held, log, accelerator)
+            _evaluate(trainer, prepared.held_out, log)
+        _take_steps(trainer, config, steps, prepared.held_out, log, accelerator)
     except torch.OutOfMemoryError:
         raise MemoryError(
             "The GPU is out of memory. Add --gradient-checkpointing, lower --max-length, use --lora, or shard the "
@@ -176,11 +138,11 @@ def _train(
 
 
 def _take_steps(
-    learner: Trainer,
-    recipe: FinetuneConfig,
-    steps: list[list[Sample]],
-    held: list[Sample],
-    log: dict[str, Any],
+    trainer: Trainer,
+    config: FinetuneConfig,
+    steps: list[Samples],
+    held: Samples,
+    log: Log,
     accelerator: Accelerator,
 ) -> None:
     on_terminal = sys.stderr.isatty()
@@ -189,35 +151,35 @@ def _take_steps(
     with tqdm(total=len(steps), initial=log["step"], unit="step", disable=hidden) as bar, _stop_requests() as stop:
         for number in range(log["step"], len(steps)):
             start = time.perf_counter()
-            torch.manual_seed(recipe.seed + number * accelerator.num_processes + accelerator.process_index)  # dropout
-            loss = learner.step(steps[number], learning_rate(recipe.peak_rate, number, len(steps)))
-            status = f"loss {loss:.4f}, {count_tokens(steps[number]) / (time.perf_counter() - start):,.0f} tokens/s"
+            torch.manual_seed(config.seed + number * accelerator.num_processes + accelerator.process_index)  # dropout
+            loss = trainer.step(steps[number], learning_rate(config.peak_rate, number, len(steps)))
+            status = f"loss {loss:.4f}, {steps[number].tokens / (time.perf_counter() - start):,.0f} tokens/s"
             log["step"] = done = number + 1
             log["loss"].append(loss)
             bar.set_postfix_str(status, refresh=False)
             bar.update()
-            due = done % recipe.save_every == 0 or done == len(steps)
-            if not on_terminal and (due or start - last_line > _SECONDS_BETWEEN_LINES):
-                _say(accelerator, f"Step {done:,} of {len(steps):,}: {status}")
+            due = done % config.save_every == 0 or done == len(steps)
+            if not on_terminal and (due or start - last_line > SECONDS_BETWEEN_LINES):
+                say(f"Step {done:,} of {len(steps):,}: {status}")
                 last_line = start
 
             stopping = stop.is_set()
             if accelerator.num_processes > 1:
                 stopping = bool(accelerator.reduce(torch.tensor(float(stopping), device=accelerator.device), "sum"))
             if due:
-                _evaluate(learner, held, log, accelerator)
+                _evaluate(trainer, held, log)
             if due or stopping:
                 log["scaler"] = None if accelerator.scaler is None else accelerator.scaler.state_dict()
-                output.save_checkpoint(recipe.out, learner.state(), log, accelerator)
+                output.save_checkpoint(config.out, trainer.state(), log, accelerator)
             if stopping:
                 raise KeyboardInterrupt(f"Step {done:,} is saved. Repeat the command with --resume to go on.")
 
 
-def _evaluate(learner: Trainer, held: list[Sample], log: dict[str, Any], accelerator: Accelerator) -> None:
+def _evaluate(trainer: Trainer, held: Samples, log: Log) -> None:
     if held:
-        loss = learner.evaluate(held)
+        loss = trainer.evaluate(held)
         log["held_out_loss"].append({"step": log["step"], "loss": loss})
-        _say(accelerator, f"Held-out loss at step {log['step']:,}: {loss:.4f}")
+        say(f"Held-out loss at step {log['step']:,}: {loss:.4f}")
 
 
 @contextlib.contextmanager
@@ -232,7 +194,7 @@ def _stop_requests() -> Iterator[threading.Event]:
         for number, handler in before.items():
             signal.signal(number, handler)
 
-    def note(*unused: Any) -> None:
+    def note(*unused: object) -> None:
         asked.set()
         restore()
         os.write(2, b"\nStopping once this step is saved. Press Ctrl-C again to stop now.\n")
@@ -253,8 +215,3 @@ def _without_library_bars() -> Iterator[None]:
     finally:
         if enabled:
             logging.enable_progress_bar()
-
-
-def _say(accelerator: Accelerator, *lines: str) -> None:
-    if accelerator.is_main_process:
-        tqdm.write("\n".join(lines), file=sys.stderr)

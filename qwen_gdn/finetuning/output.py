@@ -11,16 +11,46 @@ import shutil
 import warnings
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Any
+from typing import cast
 
 import torch.distributed.checkpoint as dcp
 from accelerate import Accelerator
+from filelock import FileLock, Timeout
 from safetensors import SafetensorError
 
 from qwen_gdn.checkpoint import files
+from qwen_gdn.finetuning.log import Log
 
 LOG = "training.json"
 _UNFINISHED = f"{files.STAGING_PREFIX}checkpoint"
+_LOCK = ".qwen_gdn-finetune.lock"
+
+
+@contextlib.contextmanager
+def locked(out: Path) -> Iterator[None]:
+    """Keeps other runs out of `out`. The system releases the lock of a killed process.
+
+    Folders that were made for the lock are removed again if nothing was written.
+    """
+    if out.exists() and not out.is_dir():
+        raise NotADirectoryError(f"{out} is a file. Give a new or empty folder.")
+    made, lock = [folder for folder in (out, *out.parents) if not folder.exists()], FileLock(out / _LOCK)
+    try:
+        out.mkdir(parents=True, exist_ok=True)
+        lock.acquire(blocking=False)
+    except Timeout:
+        raise FileExistsError(f"{out} is in use by another run. Stop that run, or give another folder.") from None
+    except (OSError, NotImplementedError) as error:
+        raise OSError(f"{out} cannot be written to or locked ({error}). Give another folder.") from None
+    try:
+        yield
+    finally:
+        with contextlib.suppress(OSError):  # Windows deletes no open file, and filelock does it there
+            (out / _LOCK).unlink()
+        lock.release()
+        with contextlib.suppress(OSError):
+            for folder in made:
+                folder.rmdir()
 
 
 def find_checkpoint(out: Path) -> Path | None:
@@ -32,22 +62,20 @@ def _checkpoints(out: Path) -> list[Path]:
     return [path for path in named if (path / LOG).is_file()]
 
 
-def read_log(out: Path, resume: bool) -> dict[str, Any] | None:
+def read_log(out: Path, resume: bool) -> Log | None:
     """The log of the run in `out`, finished or not; None if there is none. Refuses a folder that must not be used."""
-    if out.exists() and not out.is_dir():
-        raise NotADirectoryError(f"{out} is a file. Give a new or empty folder.")
     checkpoint = find_checkpoint(out)
     log = (checkpoint or out) / LOG
     if resume and log.is_file():
-        return files.read_json(log)
+        return cast(Log, files.read_json(log))
     if checkpoint is not None:
         raise FileExistsError(f"{out} holds an unfinished run. Add --resume to go on with it, or give another folder.")
-    if out.exists() and any(not path.name.startswith(files.STAGING_PREFIX) for path in out.iterdir()):
+    if out.exists() and any(not path.name.startswith((files.STAGING_PREFIX, _LOCK)) for path in out.iterdir()):
         raise FileExistsError(f"{out} is not empty. Give a new or empty folder.")
     return None
 
 
-def save_checkpoint(out: Path, tensors: dict[str, Any], log: dict[str, Any], accelerator: Accelerator) -> None:
+def save_checkpoint(out: Path, tensors: dict[str, object], log: Log, accelerator: Accelerator) -> None:
     """Every process must call this."""
     scratch = out / _UNFINISHED
     if accelerator.is_main_process:
@@ -56,13 +84,13 @@ def save_checkpoint(out: Path, tensors: dict[str, Any], log: dict[str, Any], acc
     with _plain_errors(f"Cannot write a checkpoint in {out}", "Make room there, and add --resume."):
         dcp.save(tensors, checkpoint_id=scratch)
     if accelerator.is_main_process:
-        files.write_json(scratch / LOG, log)
+        files.write_json(scratch / LOG, dict(log))
         _flush(scratch / LOG)
         clear(out, keep=scratch.rename(out / f"checkpoint-{log['step']}"))
     accelerator.wait_for_everyone()
 
 
-def load_checkpoint(out: Path, tensors: dict[str, Any], alone: bool = False) -> None:
+def load_checkpoint(out: Path, tensors: dict[str, object], alone: bool = False) -> None:
     """Fill `tensors` from the checkpoint, in their own dtypes. Every process calls this, or one `alone`."""
     checkpoint = find_checkpoint(out)
     with _plain_errors(f"Cannot read {checkpoint}", "Restore it from a copy, or start again in another folder."):
@@ -70,12 +98,12 @@ def load_checkpoint(out: Path, tensors: dict[str, Any], alone: bool = False) -> 
 
 
 @contextlib.contextmanager
-def finishing(out: Path, log: dict[str, Any]) -> Iterator[Path]:
+def finishing(out: Path, log: Log) -> Iterator[Path]:
     """A scratch folder for the model. The checkpoint is deleted once that is safely in `out`."""
     remedy = "Make room there, and add --resume: the training is not lost."
     with _plain_errors(f"Cannot write the model to {out}", remedy), files.staged(out) as scratch:
         yield scratch
-        files.write_json(scratch / LOG, log)
+        files.write_json(scratch / LOG, dict(log))
         for path in scratch.rglob("*"):
             if path.is_file():
                 _flush(path)

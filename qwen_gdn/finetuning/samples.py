@@ -1,117 +1,88 @@
-"""From records to tokens, each marked as trained on or not, in samples no longer than a limit."""
+"""Tokenized samples, which are kept in a temporary file. Memory holds a few numbers for each."""
 
-import dataclasses
-import re
-from collections.abc import Iterator, Sequence
-from typing import Any, NamedTuple
+import array
+import pickle
+import tempfile
+import weakref
+from collections.abc import Iterable, Iterator
+from typing import NamedTuple
 
 import numpy as np
 
-from qwen_gdn.data.records import Chat, Pair, Record, Text
-from qwen_gdn.finetuning.chat_template import ChatTemplate
-
-_RECORDS_AT_ONCE = 256
-# A tokenizer needs about a hundred bytes for each character, so a long text goes in blocks. They end where a line
-# does and a word follows, which no token spans.
-_BLOCK = re.compile(r".{65536,}?\n(?=\w)|.+", re.DOTALL)
+from qwen_gdn.data.messages import Image
 
 
 class Sample(NamedTuple):
     """The first token is never `trained`: nothing predicts it."""
 
-    ids: np.ndarray
-    trained: np.ndarray
+    ids: np.ndarray  # int32
+    trained: np.ndarray  # bool
+    images: tuple[Image, ...] = ()
 
 
-@dataclasses.dataclass
-class Overlong:
-    """The places of the records that passed the limit, by what became of them."""
+class _SampleFile:
+    """Each sample is its ids, its mask and its pickled images. The file has no name, so even a kill removes it."""
 
-    split: list[str] = dataclasses.field(default_factory=list)
-    cut: list[str] = dataclasses.field(default_factory=list)
-    dropped: list[str] = dataclasses.field(default_factory=list)
+    def __init__(self) -> None:
+        self._file = tempfile.TemporaryFile()  # noqa: SIM115
+        weakref.finalize(self, self._file.close)
+        self._offsets, self.lengths, self.trained_counts = array.array("q", [0]), array.array("q"), array.array("q")
 
-    def lines(self, limit: int) -> list[str]:
-        fates = {
-            "split into pieces, with nothing lost": self.split,
-            "cut at the end": self.cut,
-            "left out, as the answer starts too late": self.dropped,
-        }
-        return [
-            f"Longer than --max-length {limit} and {fate}: {len(places):,} (the first is {places[0]})."
-            for fate, places in fates.items()
-            if places
-        ]
+    def append(self, sample: Sample) -> None:
+        stored = sample.ids.astype(np.int32, copy=False).tobytes() + sample.trained.tobytes()
+        if sample.images:
+            stored += pickle.dumps(sample.images)
+        try:
+            self._file.write(stored)
+        except OSError as error:
+            raise OSError(
+                f"Cannot keep the tokens in {tempfile.gettempdir()} ({error}). Set TMPDIR to a folder with room for 5 "
+                f"bytes a token."
+            ) from None
+        self._offsets.append(self._offsets[-1] + len(stored))
+        self.lengths.append(len(sample.ids))
+        self.trained_counts.append(np.count_nonzero(sample.trained))
 
-
-def make_samples(records: Sequence[Record], tokenizer: Any, limit: int, overlong: Overlong) -> list[Sample]:
-    """The samples of `records`, in order. Those past `limit` tokens are noted in `overlong`."""
-    if tokenizer.eos_token is None:
-        raise ValueError(
-            f"The tokenizer of {tokenizer.name_or_path} has no eos_token. Set it in tokenizer_config.json."
-        )
-    samples = []
-    for record, ids, trained in _encode(records, tokenizer):
-        # Pieces of a text share one token, so that every token but the first is predicted once.
-        starts = range(0, len(ids) - 1, limit - 1) if isinstance(record, Text) else [0]
-        pieces = [Sample(ids[start : start + limit], trained[start : start + limit].copy()) for start in starts]
-        for piece in pieces:
-            piece.trained[0] = False
-        pieces = [piece for piece in pieces if piece.trained.any()]
-        if len(ids) > limit:
-            fate = overlong.split if isinstance(record, Text) else overlong.cut if pieces else overlong.dropped
-            fate.append(record.place)
-        samples += pieces
-    if not samples:
-        raise ValueError(
-            f"{records[0].place}: neither this record nor any other has an answer that starts within {limit} tokens. "
-            f"Raise --max-length."
-        )
-    return samples
+    def read(self, number: int) -> Sample:
+        start, length = self._offsets[number], self.lengths[number]
+        self._file.seek(start)
+        stored = self._file.read(self._offsets[number + 1] - start)
+        images = pickle.loads(stored[5 * length :]) if len(stored) > 5 * length else ()
+        return Sample(np.frombuffer(stored, np.int32, length), np.frombuffer(stored, bool, length, 4 * length), images)
 
 
-def _encode(records: Sequence[Record], tokenizer: Any) -> Iterator[tuple[Record, np.ndarray, np.ndarray]]:
-    chatty = tokenizer.chat_template and not all(isinstance(record, Text) for record in records)
-    turns = ChatTemplate(tokenizer) if chatty else None
-    for first in range(0, len(records), _RECORDS_AT_ONCE):
-        group = records[first : first + _RECORDS_AT_ONCE]
-        rendered = [_render(record, turns, tokenizer.eos_token) for record in group]
-        blocks = [_BLOCK.findall(text) for text, _ in rendered]
-        encoded = _tokenize(tokenizer, [block for parts in blocks for block in parts])
-        for record, (_, ranges), parts in zip(group, rendered, blocks, strict=True):
-            ids, trained, offset = [], [], 0
-            for part in parts:
-                part_ids, starts, ends = next(encoded)
-                ids.append(part_ids)
-                trained.append(np.any([(ends > low - offset) & (starts < high - offset) for low, high in ranges], 0))
-                offset += len(part)
-            yield record, np.concatenate(ids), np.concatenate(trained)
+class Samples:
+    """Some samples of a file, in some order."""
 
+    __slots__ = ("_file", "_numbers")
 
-def _tokenize(tokenizer: Any, texts: list[str]) -> Iterator[tuple[np.ndarray, np.ndarray, np.ndarray]]:
-    """The tokens of each text, and the characters at which they start and end."""
-    for first in range(0, len(texts), _RECORDS_AT_ONCE):
-        options = {"add_special_tokens": False, "return_offsets_mapping": True, "verbose": False}
-        batch = tokenizer(texts[first : first + _RECORDS_AT_ONCE], **options)
-        for ids, offsets in zip(batch["input_ids"], batch["offset_mapping"], strict=True):
-            starts, ends = np.array(offsets).reshape(-1, 2).T
-            yield np.array(ids, np.int32), starts, ends
+    def __init__(self, file: _SampleFile, numbers: np.ndarray) -> None:
+        self._file, self._numbers = file, numbers
 
+    @classmethod
+    def store(cls, samples: Iterable[Sample]) -> "Samples":
+        file = _SampleFile()
+        for sample in samples:
+            file.append(sample)
+        return cls(file, np.arange(len(file.lengths)))
 
-def _render(record: Record, turns: ChatTemplate | None, end: str) -> tuple[str, list[tuple[int, int]]]:
-    """The record as one string, and the ranges of its characters to train on."""
-    if isinstance(record, Text):
-        text = record.text if record.text.rstrip().endswith(end) else record.text + end
-        return text, [(0, len(text) + 1)]
-    if turns is not None:
-        if isinstance(record, Pair):
-            said = [{"role": "user", "content": record.prompt}, {"role": "assistant", "content": record.completion}]
-            record = Chat(record.place, said)
-        return turns(record)
-    if isinstance(record, Chat):
-        raise ValueError(
-            f"{record.place} is a chat, but the model has no chat template. Put a chat_template.jinja in its folder, "
-            f"or give text, or prompt and completion."
-        )
-    text = record.prompt + record.completion.removesuffix(end) + end
-    return text, [(len(record.prompt), len(text))]
+    def __len__(self) -> int:
+        return len(self._numbers)
+
+    def __iter__(self) -> Iterator[Sample]:
+        return map(self._file.read, self._numbers)
+
+    def __getitem__(self, chosen: slice | np.ndarray) -> "Samples":
+        return Samples(self._file, self._numbers[chosen])
+
+    @property
+    def lengths(self) -> np.ndarray:
+        return np.frombuffer(self._file.lengths, np.int64)[self._numbers]
+
+    @property
+    def tokens(self) -> int:
+        return int(self.lengths.sum())
+
+    @property
+    def trained_tokens(self) -> int:
+        return int(np.frombuffer(self._file.trained_counts, np.int64)[self._numbers].sum())

@@ -3,18 +3,18 @@
 import contextlib
 import math
 from collections.abc import Sequence
-from typing import Any
 
 import torch
 from accelerate import Accelerator
-from torch import Tensor
+from torch import Tensor, nn
 
-from qwen_gdn.finetuning.batches import collate, count_trained, fill, pack
+from qwen_gdn.finetuning.batches import collate, fill, pack
 from qwen_gdn.finetuning.config import FinetuneConfig
-from qwen_gdn.finetuning.samples import Sample
+from qwen_gdn.finetuning.images import ImageProcessor
+from qwen_gdn.finetuning.samples import Sample, Samples
 from qwen_gdn.finetuning.weights import trained_parameters
 
-_WARMUP, _FINAL_RATE = 0.05, 0.1  # shares of the steps and of the peak
+_WARMUP, _FINAL_RATE = 0.05, 0.1  # fractions of the steps and of the peak
 _MAX_GRADIENT_NORM = 1.0
 
 
@@ -28,13 +28,19 @@ def learning_rate(peak: float, step: int, steps: int) -> float:
 
 
 class Trainer:
-    """Every process makes the same calls with the same samples, and takes its share of the rows."""
+    """Every process makes the same calls with the same samples, and takes its part of the rows."""
 
-    def __init__(self, model: Any, recipe: FinetuneConfig, accelerator: Accelerator) -> None:
-        self._recipe, self._accelerator = recipe, accelerator
+    def __init__(
+        self, model: nn.Module, config: FinetuneConfig, accelerator: Accelerator, images: ImageProcessor | None
+    ) -> None:
+        self._config, self._accelerator = config, accelerator
+        self._images = images
+        # FSDP2 needs every process to run the same modules, and DDP a gradient for every trained parameter.
+        always_runs_tower = accelerator.num_processes > 1 or config.train_vision
+        self._blank_image = images.blank_sample() if images is not None and always_runs_tower else None
         trained = trained_parameters(model)
         fused = accelerator.device.type == "cuda"
-        optimizer = torch.optim.AdamW(trained.values(), recipe.peak_rate, weight_decay=0.0, fused=fused)
+        optimizer = torch.optim.AdamW(trained.values(), config.peak_rate, weight_decay=0.0, fused=fused)
         self._model, self._optimizer = accelerator.prepare(model, optimizer)
         # Sharding and wrapping change the parameters and their names, but not their order.
         self._parameters = dict(zip(trained, optimizer.param_groups[0]["params"], strict=True))
@@ -45,16 +51,16 @@ class Trainer:
                 "exp_avg_sq": torch.zeros_like(parameter),
             }
 
-    def state(self) -> dict[str, Any]:
+    def state(self) -> dict[str, object]:
         """The live tensors, to save or to load into."""
         return {
             "weights": {name: parameter.detach() for name, parameter in self._parameters.items()},
             "optimizer": {name: self._optimizer.state[parameter] for name, parameter in self._parameters.items()},
         }
 
-    def step(self, samples: Sequence[Sample], rate: float) -> float:
+    def step(self, batch: Samples, rate: float) -> float:
         """Take one optimizer step on the mean loss of the trained tokens, and return that loss."""
-        accelerator, targets = self._accelerator, count_trained(samples)
+        accelerator, samples, targets = self._accelerator, list(batch), batch.trained_tokens
         total = torch.zeros((), device=accelerator.device)
         self._model.train()
         rows = self._own_rows(samples)
@@ -76,21 +82,25 @@ class Trainer:
         return mean
 
     @torch.no_grad()
-    def evaluate(self, samples: Sequence[Sample]) -> float:
+    def evaluate(self, samples: Samples) -> float:
         """The mean loss of the trained tokens."""
-        accelerator, targets = self._accelerator, count_trained(samples)
+        accelerator, targets = self._accelerator, samples.trained_tokens
         total = torch.zeros((), device=accelerator.device)
         self._model.eval()
-        for group in fill(samples, 8 * self._recipe.max_length * accelerator.num_processes):
+        for batch in fill(samples, 8 * self._config.max_length * accelerator.num_processes):
+            group = list(batch)
             for row in self._own_rows(group):
                 total += self._loss(row, group, targets)
         return accelerator.reduce(total, "sum").item()
 
     def _own_rows(self, samples: Sequence[Sample]) -> list[list[Sample]]:
         rank, processes = self._accelerator.process_index, self._accelerator.num_processes
-        return pack(samples, self._recipe.max_length, processes, self._recipe.packing)[rank::processes]
+        return pack(samples, self._config.max_length, processes, self._config.packing)[rank::processes]
 
     def _loss(self, row: list[Sample], samples: Sequence[Sample], targets: int) -> Tensor:
         """The row's part of the mean. A process with an empty row still has to join in each forward and backward."""
-        inputs = collate(row or [min(samples, key=lambda sample: len(sample.ids))], self._accelerator.device)
+        shown = row or [min(samples, key=lambda sample: len(sample.ids))]
+        if self._blank_image is not None and not any(sample.images for sample in shown):
+            shown = [*shown, self._blank_image]
+        inputs = collate(shown, self._accelerator.device, self._images)
         return self._model(**inputs, num_items_in_batch=targets, use_cache=False, return_logits=False).loss * bool(row)

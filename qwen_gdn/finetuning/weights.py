@@ -1,60 +1,80 @@
 """The model to train, and the model to hand back."""
 
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING
 
 import torch
 from accelerate import Accelerator
 from torch import nn
+from transformers import PreTrainedModel
 
+from qwen_gdn.checkpoint.end_of_turn import stop_at_end_of_turn
 from qwen_gdn.conversion import copy_companions
 from qwen_gdn.finetuning import output
 from qwen_gdn.finetuning.config import FinetuneConfig
-from qwen_gdn.modeling import QwenGDNForCausalLM, lora_targets
+from qwen_gdn.finetuning.log import Log
+from qwen_gdn.finetuning.preparing import Prepared
+from qwen_gdn.modeling import QwenGDNForCausalLM, QwenGDNForConditionalGeneration, lora_targets
+
+if TYPE_CHECKING:
+    from peft import PeftModel
 
 ADAPTER = "adapter"
+_TOWER = "model.visual"
 DTYPES = {"no": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}  # by Accelerate's mixed_precision
 
 
-def load_for_training(source: Path, recipe: FinetuneConfig, accelerator: Accelerator) -> Any:
+def load_for_training(source: Path, config: FinetuneConfig, prepared: Prepared, accelerator: Accelerator) -> nn.Module:
     """What is trained is in fp32, as small steps vanish in 16 bits. What is frozen stays in the computation's type."""
     compute = DTYPES[accelerator.mixed_precision]
-    model = QwenGDNForCausalLM.from_pretrained(source, dtype=compute if recipe.lora else "auto")
+    model = _load(source, config, prepared, compute if config.lora else "auto")
     # Widened on the device, or by Accelerate as it shards: on the host, each process would hold a copy of its own.
-    if not recipe.lora and not (accelerator.is_fsdp2 and compute != torch.float32):
+    if not config.lora and not (accelerator.is_fsdp2 and compute != torch.float32):
         model.to(accelerator.device, torch.float32)
-    if recipe.gradient_checkpointing:  # Transformers renamed the call
+    if config.gradient_checkpointing:  # Transformers renamed the call
         getattr(model, "activation_checkpointing_enable", model.gradient_checkpointing_enable)()
-    torch.manual_seed(recipe.seed)
-    return _with_adapter(model, recipe.lora) if recipe.lora else model
+    torch.manual_seed(config.seed)
+    return _with_adapter(model, config) if config.lora else model
 
 
 def trained_parameters(model: nn.Module) -> dict[str, nn.Parameter]:
     return {name: parameter for name, parameter in model.named_parameters() if parameter.requires_grad}
 
 
-def export(source: Path, recipe: FinetuneConfig, log: dict[str, Any]) -> None:
+def export(source: Path, config: FinetuneConfig, prepared: Prepared, log: Log) -> None:
     """Write the source's tensors, in their stored dtypes, with those of the last checkpoint put in or merged in.
 
     One process does it, on the host, so it is the same however the run was sharded.
     """
-    model = QwenGDNForCausalLM.from_pretrained(source)
-    if recipe.lora:
-        model = _with_adapter(model, recipe.lora)
-    weights = {name: parameter.detach() for name, parameter in trained_parameters(model).items()}
-    output.load_checkpoint(recipe.out, {"weights": weights}, alone=True)
-    with output.finishing(recipe.out, log) as scratch:
+    model = _load(source, config, prepared, "auto")
+    stop_at_end_of_turn(model.generation_config, prepared.tokenizer)
+    adapted = _with_adapter(model, config) if config.lora else None
+    weights = {name: parameter.detach() for name, parameter in trained_parameters(adapted or model).items()}
+    output.load_checkpoint(config.out, {"weights": weights}, alone=True)
+    with output.finishing(config.out, log) as scratch:
         copy_companions(source, scratch)
-        if recipe.lora:
-            base = str(source.resolve()) if Path(recipe.model).is_dir() else recipe.model
-            model.peft_config["default"].base_model_name_or_path = base
-            model.save_pretrained(scratch / ADAPTER, save_embedding_layers=False)
-            model = model.merge_and_unload()
+        if adapted is not None:
+            base = str(source.resolve()) if Path(config.model).is_dir() else config.model
+            adapted.peft_config["default"].base_model_name_or_path = base
+            adapted.save_pretrained(scratch / ADAPTER, save_embedding_layers=False)
+            model = adapted.merge_and_unload()
         model.save_pretrained(scratch)
 
 
-def _with_adapter(model: Any, rank: int) -> Any:
+def _load(source: Path, config: FinetuneConfig, prepared: Prepared, dtype: torch.dtype | str) -> PreTrainedModel:
+    """The vision tower is loaded only for data with images."""
+    if prepared.images is None:
+        return QwenGDNForCausalLM.from_pretrained(source, dtype=dtype)
+    model = QwenGDNForConditionalGeneration.from_pretrained(source, dtype=dtype)
+    model.get_submodule(_TOWER).requires_grad_(config.train_vision)
+    return model
+
+
+def _with_adapter(model: PreTrainedModel, config: FinetuneConfig) -> "PeftModel":
     from peft import LoraConfig, get_peft_model
 
-    config = LoraConfig(task_type="CAUSAL_LM", r=rank, lora_alpha=2 * rank, target_modules=lora_targets(model))
-    return get_peft_model(model, config)
+    rank, targets = config.lora or 0, lora_targets(model)
+    if config.train_vision:
+        tower = model.get_submodule(_TOWER).named_modules(prefix=_TOWER)
+        targets += [name for name, module in tower if isinstance(module, nn.Linear)]
+    return get_peft_model(model, LoraConfig(task_type="CAUSAL_LM", r=rank, lora_alpha=2 * rank, target_modules=targets))

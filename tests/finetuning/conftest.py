@@ -1,5 +1,6 @@
 """The model tests' fixtures, and checkpoints that come with a tokenizer."""
 
+import json
 import os
 import shutil
 
@@ -44,6 +45,31 @@ def models(checkpoints, tmp_path_factory):  # noqa: F811
         return made[key]
 
     return model
+
+
+@pytest.fixture(scope="session")
+def thinking_model(models, tmp_path_factory):
+    """A multimodal checkpoint with `make_thinking_tokenizer` and an image processor, shared and not to be changed."""
+    from tests.finetuning.helpers import make_thinking_tokenizer
+
+    folder = shutil.copytree(models(), tmp_path_factory.mktemp("model") / "thinking")
+    make_thinking_tokenizer().save_pretrained(folder)
+    processor = {
+        "image_processor_type": "Qwen2VLImageProcessorFast",
+        "processor_class": "Qwen3VLProcessor",
+        "size": {"shortest_edge": 64, "longest_edge": 1024},
+        "patch_size": 4,
+        "temporal_patch_size": 2,
+        "merge_size": 2,
+    }
+    (folder / "preprocessor_config.json").write_text(json.dumps(processor))
+    return folder
+
+
+@pytest.fixture
+def in_fp32(monkeypatch):
+    """On the CPU, as on a GPU the command always computes in 16 bits."""
+    monkeypatch.setattr("qwen_gdn.finetuning.job.half_precision", lambda: None)
 
 
 @pytest.fixture

@@ -6,6 +6,7 @@ import random
 import string
 from pathlib import Path
 
+import pytest
 import torch
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 from transformers import PreTrainedTokenizerFast
@@ -16,6 +17,18 @@ ROOT = Path(__file__).resolve().parents[2]
 CHATML = (
     "{% for message in messages %}<|im_start|>{{ message.role }}\n{{ message.content }}<|im_end|>\n{% endfor %}"
     "{% if add_generation_prompt %}<|im_start|>assistant\n{% endif %}"
+)
+# It thinks by default, and shows reasoning only after the last question, as Qwen3.5's does.
+THINKING = (
+    "{% if tools %}<|im_start|>system\n{{ tools | tojson }}<|im_end|>\n{% endif %}"
+    "{% for m in messages %}<|im_start|>{{ m.role }}\n"
+    "{% if m.role == 'assistant' and 'user' not in messages[loop.index:] | map(attribute='role') %}"
+    "<think>\n{{ m.reasoning_content }}\n</think>\n\n{% endif %}"
+    "{% if m.content is string %}{{ m.content }}{% else %}{% for part in m.content %}"
+    "{{ '<|vision_start|><|image_pad|><|vision_end|>' if part.type == 'image' else part.text }}{% endfor %}{% endif %}"
+    "{% if m.tool_calls %}{{ m.tool_calls | tojson }}{% endif %}<|im_end|>\n{% endfor %}"
+    "{% if add_generation_prompt %}<|im_start|>assistant\n<think>\n"
+    "{{ '\\n</think>\\n\\n' if enable_thinking is false else '' }}{% endif %}"
 )
 
 # One plain step of a trainer, over all of `token_samples`.
@@ -42,6 +55,25 @@ def make_tokenizer(chat=True):
     return PreTrainedTokenizerFast(
         tokenizer_object=core, eos_token="<|im_end|>", pad_token="<|endoftext|>", chat_template=CHATML if chat else None
     )
+
+
+def make_thinking_tokenizer():
+    """Like a base model's, it ends with the end of a document. It merges two newlines, and has the image tokens."""
+    plain = make_tokenizer().get_vocab()
+    symbols = [*sorted(plain, key=plain.get), "ĊĊ"]
+    symbols += [f"unused{number}" for number in range(len(symbols), tiny.IMAGE)]
+    symbols += ["<|image_pad|>", "<|video_pad|>", "<|vision_start|>", "<|vision_end|>"]
+    core = Tokenizer(models.BPE({symbol: number for number, symbol in enumerate(symbols)}, [("Ċ", "Ċ")]))
+    core.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False)
+    core.decoder = decoders.ByteLevel()
+    core.add_special_tokens(symbols[:3] + symbols[-4:])
+    return PreTrainedTokenizerFast(tokenizer_object=core, eos_token="<|endoftext|>", chat_template=THINKING)
+
+
+def write_image(path, width, height):
+    image = pytest.importorskip("PIL.Image")
+    image.frombytes("RGB", (width, height), random.Random(width).randbytes(3 * width * height)).save(path)
+    return path
 
 
 def pairs(count):

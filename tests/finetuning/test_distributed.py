@@ -8,7 +8,15 @@ import pytest
 import torch
 
 from qwen_gdn.checkpoint.extra import GATES
-from tests.finetuning.helpers import ROOT, assert_same_change, pairs, read_log, user_environment, write_jsonl
+from tests.finetuning.helpers import (
+    ROOT,
+    assert_same_change,
+    pairs,
+    read_log,
+    user_environment,
+    write_image,
+    write_jsonl,
+)
 from tests.modeling import tiny
 from tests.modeling.tiny import assert_same_tensors, stored_tensors
 
@@ -27,7 +35,7 @@ def launch(*arguments):
 
 
 @pytest.fixture
-def saved(jobs, models, tmp_path):
+def saved(jobs, models, thinking_model, tmp_path):
     """Runs the jobs with our FSDP2 config. `saved(name)` is then what one of them wrote."""
     (tmp_path / "fp32").symlink_to(models())
     (tmp_path / "bf16").symlink_to(models(dtype=torch.bfloat16))  # with some gates in fp32
@@ -35,6 +43,9 @@ def saved(jobs, models, tmp_path):
     config = ROOT / "qwen_gdn" / "finetuning" / "fsdp2.yaml"
     if jobs == "others":
         pytest.importorskip("trl")
+        (tmp_path / "vision").symlink_to(thinking_model)
+        write_image(tmp_path / "a.png", 16, 16)
+        write_jsonl(tmp_path / "images.jsonl", [*pairs(2), {"prompt": "a", "completion": "b", "image": "a.png"}])
     launch("--config_file", config, ROOT / "tests" / "finetuning" / "two_processes.py", tmp_path, jobs)
     return lambda name: stored_tensors(tmp_path / name)
 
@@ -65,6 +76,9 @@ def test_two_processes_train_and_save_as_one_does(saved, tmp_path):
 def test_two_processes_with_trl_lora_and_resuming(saved, tmp_path):
     assert_same_change(saved("trainer-ddp"), saved("trainer-alone"), saved("fp32"))
     assert_same_change(saved("sft-fsdp"), saved("sft-alone"), saved("fp32"))
+
+    assert_same_change(saved("tower-ddp"), saved("tower-alone"), saved("vision"))
+    assert_same_change(saved("images-fsdp"), saved("images-alone"), saved("vision"))
 
     source = saved("bf16")
     got, want = (read_log(tmp_path / name)["held_out_loss"] for name in ("lora-fsdp", "lora-alone"))

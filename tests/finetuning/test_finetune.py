@@ -1,16 +1,19 @@
 """`qwen-gdn finetune`, from the command to the folder."""
 
+import json
 import os
 import shutil
 import signal
+import subprocess
+import sys
 
 import pytest
 import torch
 from transformers import AutoModelForCausalLM, AutoModelForImageTextToText
 
 from qwen_gdn import QwenGDNForCausalLM
-from qwen_gdn.finetuning import output, trainer
-from tests.finetuning.helpers import make_tokenizer, pairs, read_log, write_jsonl
+from qwen_gdn.finetuning import job, output, trainer
+from tests.finetuning.helpers import make_thinking_tokenizer, make_tokenizer, pairs, read_log, write_jsonl
 from tests.modeling import tiny
 from tests.modeling.tiny import assert_same_tensors, stored_tensors
 
@@ -20,12 +23,6 @@ SMALL = ["--batch-tokens", 96, "--max-length", 64, "--learning-rate", 3e-3]
 @pytest.fixture
 def data(tmp_path):
     return write_jsonl(tmp_path / "data.jsonl", pairs(12))
-
-
-@pytest.fixture
-def in_fp32(monkeypatch):
-    """On the CPU, as on a GPU the command always computes in 16 bits."""
-    monkeypatch.setattr("qwen_gdn.finetuning.job.half_precision", lambda: None)
 
 
 def before_step(monkeypatch, number, action):
@@ -209,9 +206,94 @@ def test_mistakes_show_before_the_weights_load(cli, models, data, tmp_path, monk
     out = tmp_path / "out"
     chats = write_jsonl(tmp_path / "chats.jsonl", [{"prompt": [{"role": "user", "content": "a"}], "completion": "b"}])
     assert f"{chats}, line 1 is a chat" in cli("finetune", models(chat=False), chats, out, status=1).err
+    assert "Raise --max-length" in cli("finetune", models(), data, out, "--max-length", 4, status=1).err
     assert "is a file" in cli("finetune", models(), data, data, status=1).err
     assert "is not empty" in cli("finetune", models(), data, models(), "--resume", status=1).err
     assert not out.exists()
+
+
+def test_a_dry_run_shows_the_trained_tokens_without_weights_and_writes_nothing(cli, thinking_model, tmp_path):
+    source = shutil.copytree(thinking_model, tmp_path / "source", ignore=shutil.ignore_patterns("*.safetensors"))
+    data = write_jsonl(tmp_path / "data.jsonl", [{"q": "Hi\x0b", "a": "Hello", "id": 7}] * 5)
+    command = ["finetune", source, data, tmp_path / "out", "--dry-run", "--columns", "prompt=q,completion=a"]
+    printed = cli(*command)
+    sample = "<|im_start|>user\nHi\\x0b<|im_end|>\n<|im_start|>assistant\n<think>\n\n</think>\n\n[[Hello<|im_end|>]]\n"
+    assert printed.out.count(sample) == 3
+    assert "5 samples" in printed.err and f"Ignored fields of {data}: id." in printed.err
+    assert "has no column rules" in cli(*command, "--columns", "system=rules", status=1).err
+    assert "FIELD=NAME" in cli(*command, "--columns", "answer=a", status=2).err
+
+    write_jsonl(data, [{"q": "Hi", "a": "Hello"}] * 5 + [{"q": "Hi", "a": "Hel<|im_end|>lo"}])
+    assert "line 6: the assistant's turns cannot be told apart" in cli(*command, status=1).err
+    assert sorted(os.listdir(tmp_path)) == ["data.jsonl", "source"]
+
+
+@pytest.mark.parametrize("has_generation_config", [False, True])
+def test_a_tuned_model_stops_at_the_end_of_its_turn(has_generation_config, cli, thinking_model, data, tmp_path):
+    source, out = shutil.copytree(thinking_model, tmp_path / "source"), tmp_path / "out"
+    (source / "generation_config.json").unlink()
+    if has_generation_config:
+        (source / "generation_config.json").write_text('{"eos_token_id": [9], "do_sample": true, "top_k": 7}')
+    else:
+        config = json.loads((source / "config.json").read_text())
+        config["text_config"]["eos_token_id"] = 9
+        (source / "config.json").write_text(json.dumps(config))
+    cli("finetune", source, data, out, "--steps", 1, "--held-out", 0, "--batch-tokens", 64)
+    saved = AutoModelForCausalLM.from_pretrained(out).generation_config
+    assert {9, make_thinking_tokenizer().convert_tokens_to_ids("<|im_end|>")} <= set(saved.eos_token_id)
+    assert (saved.top_k == 7) == has_generation_config
+
+
+def test_a_second_run_on_the_same_folder_is_refused(cli, models, data, tmp_path, monkeypatch):
+    out, refusals = tmp_path / "out", []
+    command = ["finetune", models("text"), data, out, *SMALL, "--steps", 2, "--save-every", 1]
+    second = ([], ["--resume"])
+    before_step(monkeypatch, 2, lambda _: refusals.extend(cli(*command, *flags, status=1).err for flags in second))
+    cli(*command)
+    assert [f"{out} is in use" in refusal for refusal in refusals] == [True, True]
+    assert not list(out.glob(".*"))
+
+
+def test_a_killed_run_holds_no_lock(cli, models, data, tmp_path):
+    out, code = (
+        tmp_path / "out",
+        "import filelock, sys\nwith filelock.FileLock(sys.argv[1]): print(flush=True); input()",
+    )
+    command = ["finetune", models("text"), data, out, *SMALL, "--steps", 1, "--resume"]
+    out.mkdir()
+    pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
+    with subprocess.Popen([sys.executable, "-c", code, out / output._LOCK], **pipes) as holder:
+        holder.stdout.readline()
+        assert "is in use" in cli(*command, status=1).err
+        holder.kill()
+    assert "Saved the model" in cli(*command).out
+
+
+def test_the_download_is_over_before_the_process_group_starts(cli, models, data, tmp_path, monkeypatch):
+    calls = []
+    for name in ("fetch", "Accelerator"):
+
+        def noted(*args, name=name, call=getattr(job, name), **options):  # noqa: B008
+            calls.append(name)
+            return call(*args, **options)
+
+        monkeypatch.setattr(job, name, noted)
+    cli("finetune", models("text"), data, tmp_path / "out", *SMALL, "--steps", 1)
+    assert calls == ["fetch", "Accelerator"]
+
+
+def test_a_run_of_the_first_release_goes_on_with_its_own_tokens(cli, thinking_model, data, tmp_path, monkeypatch):
+    out = tmp_path / "out"
+    command = ["finetune", thinking_model, data, out, "--steps", 2, "--batch-tokens", 64, "--held-out", 0, "--resume"]
+    before_step(monkeypatch, 1, lambda _: signal.raise_signal(signal.SIGINT))
+    cli(*command, status=130)
+    path = out / "checkpoint-1" / "training.json"
+    log, name, released = json.loads(path.read_text()), "the checksum of DATA and --held-out", "be82d7181fe2f906"
+    assert log["settings"][name] != released  # that is dadcc54's, which marked the empty <think> block in another way
+    log["settings"][name] = released
+    path.write_text(json.dumps(log))
+    assert "goes on with that version's tokens" in cli(*command).err
+    assert read_log(out)["step"] == 2
 
 
 def test_the_example_script_trains_an_adapter(models, tmp_path):

@@ -23,6 +23,7 @@ from transformers.distributed import DistributedConfig
 
 from qwen_gdn import QwenGDNForCausalLM
 from qwen_gdn.cli import main
+from qwen_gdn.finetuning import trainer as finetuning
 from tests.finetuning.helpers import STEP, make_tokenizer, pairs, token_samples
 
 FOLDER, RANK, LAUNCHED = Path(sys.argv[1]), int(os.environ["RANK"]), dict(os.environ)
@@ -56,25 +57,25 @@ def become(mode, precision="no"):
     GradientState._reset_state()
 
 
-def command(mode, name, *flags, source="fp32", precision="no", status=0):
+def command(mode, name, *flags, source="fp32", data="data.jsonl", precision="no", status=0):
     become(mode, precision)
-    arguments = ["finetune", str(FOLDER / source), str(FOLDER / "data.jsonl"), str(FOLDER / name), *FLAGS, *flags]
+    arguments = ["finetune", str(FOLDER / source), str(FOLDER / data), str(FOLDER / name), *FLAGS, *flags]
     assert main(arguments) == status
     assert AcceleratorState().is_fsdp2 == (mode == "fsdp")
 
 
 def interrupted_and_resumed():
     """One process gets the signal. The first step is under FSDP2, the second under DDP, the rest under FSDP2."""
-    step = Trainer.step
+    step = finetuning.Trainer.step
 
     def signalled(self, *args):
         if RANK == 1:
             signal.raise_signal(signal.SIGTERM)
         return step(self, *args)
 
-    with mock.patch.object(Trainer, "step", signalled):
+    with mock.patch.object(finetuning.Trainer, "step", signalled):
         command("fsdp", "command-two", status=130)
-    with mock.patch.object(Trainer, "step", signalled):
+    with mock.patch.object(finetuning.Trainer, "step", signalled):
         command("ddp", "command-two", "--resume", "--gradient-checkpointing", status=130)
     command("fsdp", "command-two", "--resume")
 
@@ -138,6 +139,18 @@ def resumed_in_halves(precision):
     trainer("fsdp", f"{name}-resumed", "bf16", precision, resume=str(FOLDER / name / "checkpoint-1"), **adam)
 
 
+def with_images():
+    """Only one chat has an image, so in each step a process has none."""
+    options = {"source": "vision", "data": "images.jsonl"}
+    flags = ["--max-length", "64", "--held-out", "0", "--steps", "2", "--batch-tokens", "999"]
+    if RANK == 0:
+        command("alone", "tower-alone", *flags, "--train-vision", **options)
+    else:
+        command("alone", "images-alone", *flags, **options)
+    command("ddp", "tower-ddp", *flags, "--train-vision", **options)
+    command("fsdp", "images-fsdp", *flags, **options)
+
+
 def essentials():
     if RANK == 0:
         by_hand("hand-alone", sharded=False)
@@ -159,6 +172,7 @@ def others():
     trainer("ddp", "trainer-ddp")
     sft("fsdp", "sft-fsdp")
     command("fsdp", "lora-fsdp", "--lora", "4", "--gradient-checkpointing", **lora)
+    with_images()
     sharded_while_loading()
     resumed_in_halves("no")
     resumed_in_halves("bf16")
