@@ -10,14 +10,13 @@ import argparse
 import tempfile
 import time
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
 import torch
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 from transformers import (
     AutoModelForCausalLM,
     AutoTokenizer,
-    PreTrainedModel,
     PreTrainedTokenizerBase,
     PreTrainedTokenizerFast,
     PrinterCallback,
@@ -33,7 +32,7 @@ from harness import small
 from harness.measure import DEVICE, ON_GPU
 from qwen_gdn.checkpoint.end_of_turn import stop_at_end_of_turn
 from qwen_gdn.checkpoint.hub import load_tokenizer
-from qwen_gdn.cli.models import input_device, load_model
+from qwen_gdn.cli.models import CausalLM, input_device, load_model
 from qwen_gdn.cli.streamer import Streamer
 from qwen_gdn.terminal import printable
 
@@ -102,7 +101,7 @@ def train_and_save(steps: int, folder: Path) -> None:
     trainer.save_model(str(folder))
 
 
-def load(name: str) -> tuple[PreTrainedModel, PreTrainedTokenizerBase]:
+def load(name: str) -> tuple[CausalLM, PreTrainedTokenizerBase]:
     """A model and its tokenizer. It runs no code that came with them."""
     try:
         tokenizer = load_tokenizer(name)
@@ -112,11 +111,12 @@ def load(name: str) -> tuple[PreTrainedModel, PreTrainedTokenizerBase]:
         raise SystemExit(f"Cannot load {name!r}: {printable(str(error))}\n{advice}") from None
 
 
-def stream(model: PreTrainedModel, tokenizer: PreTrainedTokenizerBase, prompt: str | None, count: int) -> None:
+def stream(model: CausalLM, tokenizer: PreTrainedTokenizerBase, prompt: str | None, count: int) -> None:
     if tokenizer.chat_template:
         prompt = prompt or QUESTION
         chat = [{"role": "user", "content": prompt}]
-        inputs = tokenizer.apply_chat_template(chat, add_generation_prompt=True, return_dict=True, return_tensors="pt")
+        text = tokenizer.apply_chat_template(chat, add_generation_prompt=True, tokenize=False)
+        inputs = tokenizer(str(text), add_special_tokens=False, return_tensors="pt")
         print(f"\n> {prompt}\n", flush=True)
     else:
         prompt = prompt or OPENING
@@ -156,7 +156,9 @@ def main() -> None:
         print(qwen_gdn.describe(model))
     else:
         train_and_save(args.steps, args.save)
-        model = AutoModelForCausalLM.from_pretrained(args.save, trust_remote_code=True, device_map=DEVICE)
+        model = cast(
+            CausalLM, AutoModelForCausalLM.from_pretrained(args.save, trust_remote_code=True, device_map=DEVICE)
+        )
         tokenizer = AutoTokenizer.from_pretrained(args.save, trust_remote_code=True)
         print(f"\nSaved to {args.save}, and reloaded as {type(model).__module__}.{type(model).__name__}. It writes:")
     stream(model, tokenizer, args.prompt, args.tokens)

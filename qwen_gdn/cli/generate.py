@@ -13,7 +13,7 @@ from transformers import PreTrainedModel, PreTrainedTokenizerBase
 from qwen_gdn.checkpoint.config import load_config
 from qwen_gdn.checkpoint.end_of_turn import stop_at_end_of_turn
 from qwen_gdn.checkpoint.hub import load_tokenizer
-from qwen_gdn.cli.models import input_device, load_model, short_of_memory
+from qwen_gdn.cli.models import CausalLM, input_device, load_model, short_of_memory
 from qwen_gdn.cli.streamer import Streamer
 
 
@@ -42,7 +42,7 @@ def run(args: argparse.Namespace) -> None:
     print(streamer.summary() + ("" if last in eos_ids else "; stopped by --max-new-tokens"), file=sys.stderr)
 
 
-def _generate(model: PreTrainedModel, ids: Tensor, streamer: Streamer, args: argparse.Namespace) -> int:
+def _generate(model: CausalLM, ids: Tensor, streamer: Streamer, args: argparse.Namespace) -> int:
     """Stream the answer, and return its last token."""
     options: dict[str, object] = {
         "max_new_tokens": args.max_new_tokens,

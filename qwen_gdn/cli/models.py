@@ -1,7 +1,8 @@
 """Loads the model that a command names. No code that came with it is run."""
 
 import contextlib
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from typing import TYPE_CHECKING
 
 import torch
 from transformers import PreTrainedModel
@@ -9,8 +10,18 @@ from transformers import PreTrainedModel
 from qwen_gdn.checkpoint.hub import half_precision
 from qwen_gdn.modeling import QwenGDNForCausalLM
 
+if TYPE_CHECKING:
 
-def load_model(name: str) -> PreTrainedModel:
+    class CausalLM(PreTrainedModel):
+        """`PreTrainedModel` itself does not declare `generate`."""
+
+        generate: Callable
+
+else:
+    CausalLM = PreTrainedModel
+
+
+def load_model(name: str) -> CausalLM:
     """A checkpoint, or an adapter on its base, in the stored dtype if the GPU has that.
 
     It goes on one GPU if it fits, and is otherwise spread over all of them and the host.

@@ -302,7 +302,8 @@ def test_quantized_weights_that_the_config_does_not_declare_are_named(source):
 
 def test_gguf_is_named(source, tmp_path):
     (source / "model-Q4_K_M.gguf").write_bytes(b"GGUF")
-    qwen_gdn.convert(source, tmp_path / "both")
+    with pytest.warns(UserWarning, match="Not copied .*Q4_K_M.gguf"):
+        qwen_gdn.convert(source, tmp_path / "both")
     for name in ("model.safetensors", "config.json"):
         (source / name).unlink()
         assert_refused(source, ValueError, "Q4_K_M.gguf is in GGUF format")
