@@ -9,7 +9,6 @@ from typing import Any, NamedTuple
 
 from safetensors import SafetensorError, safe_open
 
-from qwen_gdn.checkpoint.staging import STAGING_PREFIX, staged  # noqa: F401
 from qwen_gdn.checkpoint.standalone import package_stub
 
 Json = dict[str, Any]  # a JSON object

@@ -19,10 +19,11 @@ from filelock import FileLock, Timeout
 from safetensors import SafetensorError
 
 from qwen_gdn.checkpoint import files
+from qwen_gdn.checkpoint.staging import STAGING_PREFIX, staged
 from qwen_gdn.finetuning.log import Log
 
 LOG = "training.json"
-_UNFINISHED = f"{files.STAGING_PREFIX}checkpoint"
+_UNFINISHED = f"{STAGING_PREFIX}checkpoint"
 _LOCK = ".qwen_gdn-finetune.lock"
 
 
@@ -70,7 +71,7 @@ def read_log(out: Path, resume: bool) -> Log | None:
         return cast(Log, files.read_json(log))
     if checkpoint is not None:
         raise FileExistsError(f"{out} holds an unfinished run. Add --resume to go on with it, or give another folder.")
-    if out.exists() and any(not path.name.startswith((files.STAGING_PREFIX, _LOCK)) for path in out.iterdir()):
+    if out.exists() and any(not path.name.startswith((STAGING_PREFIX, _LOCK)) for path in out.iterdir()):
         raise FileExistsError(f"{out} is not empty. Give a new or empty folder.")
     return None
 
@@ -101,7 +102,7 @@ def load_checkpoint(out: Path, tensors: dict[str, object], alone: bool = False) 
 def finishing(out: Path, log: Log) -> Iterator[Path]:
     """A scratch folder for the model. The checkpoint is deleted once that is safely in `out`."""
     remedy = "Make room there, and add --resume: the training is not lost."
-    with _plain_errors(f"Cannot write the model to {out}", remedy), files.staged(out) as scratch:
+    with _plain_errors(f"Cannot write the model to {out}", remedy), staged(out) as scratch:
         yield scratch
         files.write_json(scratch / LOG, dict(log))
         for path in scratch.rglob("*"):
@@ -117,9 +118,10 @@ def clear(out: Path, keep: Path | None) -> None:
     """Delete the other checkpoints, and whatever a killed run left half written or half deleted."""
     for path in _checkpoints(out):
         if path != keep:
-            path.rename(out / f"{files.STAGING_PREFIX}{path.name}")
-    for path in list(out.glob(f"{files.STAGING_PREFIX}*")):
-        shutil.rmtree(path)
+            path.rename(out / f"{STAGING_PREFIX}{path.name}")
+    for path in list(out.glob(f"{STAGING_PREFIX}*")):
+        if path.is_dir():  # the lock file of a killed save goes with the next save
+            shutil.rmtree(path)
 
 
 def _flush(path: Path) -> None:

@@ -8,8 +8,8 @@ from accelerate import Accelerator
 from torch import nn
 from transformers import PreTrainedModel
 
+from qwen_gdn.checkpoint.companions import copy_companions
 from qwen_gdn.checkpoint.end_of_turn import stop_at_end_of_turn
-from qwen_gdn.conversion import copy_companions
 from qwen_gdn.finetuning import output
 from qwen_gdn.finetuning.config import FinetuneConfig
 from qwen_gdn.finetuning.log import Log
