@@ -29,9 +29,11 @@ def ask(code: str, python: Path = PYTHON) -> str:
 
 
 def pip_install(*arguments: str) -> None:
-    """pip would compile every module to bytecode, which is slow. Python compiles the few that are imported."""
+    # Compiling every module to bytecode makes an install slow. Python compiles the few that are imported,
+    # but with PYTHONDONTWRITEBYTECODE it would do so again at every start.
+    options = [] if sys.dont_write_bytecode else ["--no-compile"]
     print(f"pip install {' '.join(arguments)}", flush=True)
-    if subprocess.run([str(PYTHON), "-m", "pip", "install", "--no-compile", *arguments], cwd=ROOT).returncode:
+    if subprocess.run([str(PYTHON), "-m", "pip", "install", *options, *arguments], cwd=ROOT).returncode:
         raise SystemExit("pip failed; its reason is above. Run this command again to resume.")
 
 
