@@ -33,9 +33,9 @@ def _words(text: str) -> frozenset[str]:
 _METADATA = _words(
     "id uuid uid idx index key hash source src origin dataset subset split url uri link file filename path name title "
     "author creator owner annotator reviewer publisher license licence copyright date time timestamp at created "
-    "updated year version model generator language lang locale category categorie topic subject domain genre task "
+    "updated year version model generator language lang locale category categorie topic subject domain genre "
     "type kind tag keyword difficulty level quality score rating count length size meta metadata info statistic "
-    "usage note comment remark status reason signature detail"
+    "usage note comment remark status signature"
 )
 _MEDIA = _words("image img photo picture video audio speech attachment")
 _MEANINGFUL = _MEDIA | _words(
@@ -45,6 +45,8 @@ _MEANINGFUL = _MEDIA | _words(
     "weight loss mask train trainable prefix suffix kwarg pixel"
 )
 _HARMLESS = _words("tool_choice parallel_tool_calls cache_control")
+# The fields that a message can do without. Ignoring a column called `content` or `weight` leaves the messages' own.
+_OPTIONAL = frozenset((*NAMES["reasoning"], "tool_calls", "function_call", "loss", "train", "trainable"))
 _MEDIA_FILE = re.compile(r"\.(png|jpe?g|gif|webp|bmp|tiff?|mp[34]|wav|flac|ogg|m4a|mov|avi|mkv|webm)$", re.IGNORECASE)
 _UNSPACED_WORDS = re.compile(r"[\u0e00-\u0eff\u3040-\u9fff]{5}")  # Thai, Lao, Japanese and Chinese
 
@@ -69,7 +71,7 @@ def is_blank(value: object) -> bool:
 class Fields:
     """The fields of a record, a message or a part. Those that are used are taken, and `check` judges the rest."""
 
-    def __init__(self, value: dict[str, object], reading: Reading) -> None:
+    def __init__(self, value: dict[str, object], reading: Reading, is_record: bool = False) -> None:
         self._reading = reading
         self.spelling: dict[str, str] = {}  # of every field, blank or not
         self.left: dict[str, object] = {}
@@ -78,7 +80,7 @@ class Fields:
             self.spelling[name] = key
             if is_blank(inner):
                 continue
-            if name in reading.ignore:
+            if name in reading.ignore and (is_record or name in _OPTIONAL):
                 reading.ignored.add(name)
             elif name in self.left:
                 raise ValueError(f"{name} is there twice, in different spellings. Keep one.")
@@ -107,7 +109,7 @@ class Fields:
     def check(self, owner: str, remedy: str = "Move it into the content") -> None:
         """Refuses a field that was not taken, unless it is known to be harmless."""
         for name, value in self.left.items():
-            if not _is_harmless(name, value):
+            if name not in self._reading.ignore and not _is_harmless(name, value):
                 raise ValueError(
                     f"{owner} has the field {str(self.spelling[name])[:60]} ({shown(value)}), which would not be "
                     f"trained on. {remedy}, or leave it out with --columns ignore={name[:60]}."
@@ -123,7 +125,8 @@ def is_media(name: str, value: object) -> bool:
     words = _name_words(name)
     if words[-1:] == ["id"] or isinstance(value, (int, float)):
         return False
-    return bool(_MEDIA.intersection(words))
+    names_file = {"file", "filename", "path"}.intersection(words) and _MEDIA_FILE.search(str(value))
+    return bool(names_file or _MEDIA.intersection(words))
 
 
 def _is_harmless(name: str, value: object) -> bool:

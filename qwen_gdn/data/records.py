@@ -80,7 +80,7 @@ def _read_record(row: Row, reading: Reading) -> Record | None:
         raise ValueError(f"the record is a list. {_UNDER_MESSAGES}")
     if not isinstance(row.value, dict):
         raise ValueError(f"found {shown(row.value)}. Each record must be an object with {FORMS}.")
-    fields = Fields(row.value, reading)
+    fields = Fields(row.value, reading, is_record=True)
     if reading.columns:
         _rename(fields, reading)
     if not fields.left:

@@ -89,7 +89,8 @@ def _filled(cells: Iterable[str]) -> int:
 
 def _split(path: Path, lines: Iterator[str], delimiter: str, spaced: bool, is_tsv: bool) -> Iterator[_Split]:
     """The rows that are not blank. Many TSV writers never quote, so there a quote that encloses no cell is text."""
-    line, used, unread = 1, [], collections.deque[str]()
+    line, unread = 1, collections.deque[str]()
+    used: list[str] = []  # the lines of the row that is being read
 
     def feed() -> Iterator[str]:
         size = 0

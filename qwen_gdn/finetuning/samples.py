@@ -41,7 +41,7 @@ class _SampleFile:
             ) from None
         self._offsets.append(self._offsets[-1] + len(stored))
         self.lengths.append(len(sample.ids))
-        self.trained_counts.append(np.count_nonzero(sample.trained))
+        self.trained_counts.append(int(np.count_nonzero(sample.trained)))
 
     def read(self, number: int) -> Sample:
         start, length = self._offsets[number], self.lengths[number]

@@ -216,6 +216,8 @@ def test_columns_are_named_or_ignored_and_the_rest_is_reported(tmp_path):
         assert read(tmp_path, name, content, reading) == [[SYSTEM, *CHAT]]
         assert reading.ignored == {"text"}
     assert read(tmp_path, "a.jsonl", lines([PAIR | {"context": "a"}]), Reading(ignore={"context"})) == [CHAT]
+    weighted = lines([{"messages": SECOND_ONLY, "weight": 2, "content": "Some other text"}])
+    assert read(tmp_path, "a.jsonl", weighted, Reading(ignore={"weight", "content"})) == [SECOND_ONLY]
     preferred = lines([{"prompt": "Hi", "chosen": "Hello", "rejected": "No"}])
     assert read(tmp_path, "a.jsonl", preferred, Reading({"prompt": "prompt", "completion": "chosen"})) == [CHAT]
 
@@ -346,6 +348,7 @@ GOOD = '{"text": "a"}\n\n'
         ("a.jsonl", lines([PAIR | {"videos": ["a"]}]), "line 1: the record has the field videos"),
         ("a.jsonl", lines([PAIR | {"audio_path": "a"}]), "line 1: the record has the field audio_path"),
         ("a.jsonl", lines([{"text": "a", "image": "b.png"}]), "line 1: the record has the field image"),
+        ("a.jsonl", lines([{"text": "a", "file_name": "b.png"}]), "line 1: the record has the field file_name"),
         ("a.jsonl", lines([PAIR | {"image": "b.png"}]), 'line 1: the image "b.png" is not a file'),
         ("a.jsonl", lines([PAIR | {"image": "https://example.invalid/b.png"}]), "line 1: the image .* is a URL"),
         ("a.jsonl", saying(said("user", [{"type": "image"}]), CHAT[1]), "line 1: the record lists 0 images"),

@@ -139,16 +139,10 @@ def resumed_in_halves(precision):
     trainer("fsdp", f"{name}-resumed", "bf16", precision, resume=str(FOLDER / name / "checkpoint-1"), **adam)
 
 
-def with_images():
+def with_images(mode, name, *flags):
     """Only one chat has an image, so in each step a process has none."""
-    options = {"source": "vision", "data": "images.jsonl"}
-    flags = ["--max-length", "64", "--held-out", "0", "--steps", "2", "--batch-tokens", "999"]
-    if RANK == 0:
-        command("alone", "tower-alone", *flags, "--train-vision", **options)
-    else:
-        command("alone", "images-alone", *flags, **options)
-    command("ddp", "tower-ddp", *flags, "--train-vision", **options)
-    command("fsdp", "images-fsdp", *flags, **options)
+    sizes = ["--max-length", "64", "--held-out", "0", "--steps", "2", "--batch-tokens", "999"]
+    command(mode, name, *sizes, *flags, source="vision", data="images.jsonl")
 
 
 def essentials():
@@ -166,13 +160,16 @@ def others():
     lora = {"source": "bf16", "precision": "bf16"}
     if RANK == 0:
         command("alone", "lora-alone", "--lora", "4", **lora)
+        with_images("alone", "tower-alone", "--train-vision")
+        with_images("alone", "images-alone")
     else:
         trainer("alone", "trainer-alone")
         sft("alone", "sft-alone")
     trainer("ddp", "trainer-ddp")
     sft("fsdp", "sft-fsdp")
     command("fsdp", "lora-fsdp", "--lora", "4", "--gradient-checkpointing", **lora)
-    with_images()
+    with_images("ddp", "tower-ddp", "--train-vision")
+    with_images("fsdp", "images-fsdp")
     sharded_while_loading()
     resumed_in_halves("no")
     resumed_in_halves("bf16")
