@@ -7,7 +7,7 @@ from qwen_gdn.finetuning.samples import Sample
 from qwen_gdn.terminal import printable
 
 _SAMPLES = 3
-_LONGEST = 2000  # characters of a stretch of tokens that are shown whole
+_LONGEST = 2000  # characters of a run of tokens that are shown whole
 
 
 def preview(prepared: Prepared) -> str:
