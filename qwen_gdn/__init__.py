@@ -1,13 +1,15 @@
 """Fused Gated DeltaNet kernels for Qwen3.5 in Hugging Face Transformers."""
 
 import importlib
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
     from qwen_gdn.conversion import convert
     from qwen_gdn.modeling import (
         QwenGDNForCausalLM,
         QwenGDNForConditionalGeneration,
+        QwenGDNForSequenceClassification,
+        QwenGDNForTokenClassification,
         QwenGDNModel,
         lora_targets,
         release_memory,
@@ -20,6 +22,8 @@ __version__ = "0.1.0"  # pyproject.toml reads it here: a clone and a standalone 
 __all__ = [
     "QwenGDNForCausalLM",
     "QwenGDNForConditionalGeneration",
+    "QwenGDNForSequenceClassification",
+    "QwenGDNForTokenClassification",
     "QwenGDNModel",
     "convert",
     "describe",
@@ -32,6 +36,8 @@ __all__ = [
 _HOMES = {
     "QwenGDNForCausalLM": "modeling",
     "QwenGDNForConditionalGeneration": "modeling",
+    "QwenGDNForSequenceClassification": "modeling",
+    "QwenGDNForTokenClassification": "modeling",
     "QwenGDNModel": "modeling",
     "convert": "conversion",
     "describe": "report",
@@ -41,7 +47,7 @@ _HOMES = {
 }
 
 
-def __getattr__(name: str) -> Any:
+def __getattr__(name: str) -> object:
     if name == "kernels":
         return importlib.import_module(f"{__name__}.kernels")
     if name not in _HOMES:

@@ -2,17 +2,19 @@
 
 import warnings
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import TypeVar
 
 from torch import nn
-from transformers import GenerationMixin
+from transformers import GenerationMixin, PreTrainedModel
 from transformers.utils import cached_file
 
 from qwen_gdn.checkpoint import files
 from qwen_gdn.checkpoint.config import MODEL_TYPES
 from qwen_gdn.checkpoint.extra import ExtraTensors, collect
-from qwen_gdn.modeling.auto import WithHead
+from qwen_gdn.compat.auto_classes import loaded_revision, was_loaded_from_checkpoint
+from qwen_gdn.modeling.auto import TaskModel
 from qwen_gdn.modeling.backbone import TextModel
+from qwen_gdn.modeling.foreign import TOKEN_MIXERS, check_replaceable
 from qwen_gdn.modeling.generate import Generation
 from qwen_gdn.modeling.hybrids.backbone import HybridBackbone
 from qwen_gdn.modeling.hybrids.families import FAMILIES, check_layers, register_classes
@@ -27,13 +29,14 @@ def patch(model: _Model) -> _Model:
     Qwen3.5, Qwen3.6 and Qwen3-Next get all that our classes have. The other models with a Gated DeltaNet layer get
     the mixer, and refuse a packed batch where their stock layers would let it leak.
 
-    Parameters, hooks and adapters stay as they are. A second call changes nothing, and a refusal changes nothing.
+    Parameters, hooks and adapters stay as they are, and so does an MLP, norm, decoder layer or head that another
+    library has changed. A second call changes nothing. If it raises, the model is unchanged.
     """
     if not isinstance(model, nn.Module):
         raise TypeError(f"patch takes a loaded model, not a {type(model).__name__}. To load one, use from_pretrained.")
     register_classes(model)
     backbones = tuple(stock for stock, ours in OURS.items() if issubclass(ours, TextModel))
-    found: list[Any] = [module for module in model.modules() if isinstance(module, backbones)]
+    found = [module for module in model.modules() if isinstance(module, backbones)]
     if not found:
         known = (*MODEL_TYPES, *(family.model_type for family in FAMILIES))
         raise ValueError(
@@ -42,34 +45,24 @@ def patch(model: _Model) -> _Model:
         )
     for backbone in found:
         check_config(backbone.config)
-        if issubclass(OURS.get(type(backbone), object), HybridBackbone):
+        is_hybrid = any(issubclass(OURS.get(base, object), HybridBackbone) for base in type(backbone).__mro__)
+        if is_hybrid:
             check_layers(backbone.config)
-        for module in backbone.modules():
-            _check_replaceable(module)
-    headed = [module for module in model.modules() if issubclass(OURS.get(type(module), object), WithHead)]
-    carried = [_left_in_source(module) for module in headed]
+        check_replaceable(backbone, ["linear_attn"] if is_hybrid else TOKEN_MIXERS)
+    headed = [module for module in model.modules() if issubclass(OURS.get(type(module), object), TaskModel)]
+    extras = [_left_in_source(module) for module in headed]
     swap_modules(model)
-    for module, rest in zip(headed, carried, strict=True):
-        vars(module)["_carried"] = rest
+    for module, extra in zip(headed, extras, strict=True):
+        vars(module)["_carried"] = extra
     for module in model.modules():  # the other models keep their stock head
         if isinstance(module, GenerationMixin) and any(isinstance(part, HybridBackbone) for part in module.modules()):
             vars(module)["create_masks_for_generate"] = Generation.create_masks_for_generate
     return model
 
 
-def _check_replaceable(module: nn.Module) -> None:
-    if isinstance(module, tuple(OURS.values())) or not isinstance(module, tuple(OURS)):
-        return
-    if type(module) not in OURS or "_original_forward" in vars(module):
-        raise ValueError(
-            f"Cannot patch a {type(module).__name__} that another library has subclassed or wrapped. "
-            f"Call patch straight after loading, before sharding or preparing the model."
-        )
-
-
-def _left_in_source(model: Any) -> ExtraTensors:
+def _left_in_source(model: PreTrainedModel) -> ExtraTensors:
     """What stock loading dropped, if the checkpoint is still on this machine."""
-    if getattr(model, "_weight_conversions", None) is None or not model.name_or_path:  # it came from no folder
+    if not was_loaded_from_checkpoint(model):
         return ExtraTensors()
     shards = _find_shards(model)
     if not shards:
@@ -82,10 +75,10 @@ def _left_in_source(model: Any) -> ExtraTensors:
     return collect(model, files.read_headers(shards))
 
 
-def _find_shards(model: Any) -> list[Path]:
+def _find_shards(model: PreTrainedModel) -> list[Path]:
     if Path(model.name_or_path).is_dir():
         return files.find_shards(Path(model.name_or_path))
-    revision = getattr(model.config, "_commit_hash", None)
+    revision = loaded_revision(model.config)
     try:
         config = cached_file(model.name_or_path, files.CONFIG, revision=revision, local_files_only=True)
     except (OSError, ValueError):

@@ -1,11 +1,16 @@
-"""The three public classes. Each picks the concrete class of a config's family, which is a subclass of it."""
+"""The public classes. Each picks the concrete class of a config's family, which is a subclass of it."""
 
 import copy
+import functools
+import os
 from collections.abc import Callable
-from typing import Any, ClassVar
+from contextvars import ContextVar
+from typing import Any, ClassVar, SupportsIndex
 
 from torch import Tensor, nn
 from transformers import Cache, PreTrainedConfig, PreTrainedModel
+from transformers.generation.utils import GenerateOutput
+from transformers.utils.loading_report import LoadStateDictInfo
 
 from qwen_gdn.cache.recompute import detach_cache
 from qwen_gdn.checkpoint.config import check_model_type, load_config, text_config
@@ -13,78 +18,148 @@ from qwen_gdn.checkpoint.extra import HEAD
 from qwen_gdn.checkpoint.files import missing_tensors
 from qwen_gdn.checkpoint.load import Loading, fit_state_dict
 from qwen_gdn.checkpoint.save import Saving
+from qwen_gdn.compat.auto_classes import children, drop_device_hook
+from qwen_gdn.distributed.fsdp import Shardable
+from qwen_gdn.modeling.adapter_names import AdapterNames
+from qwen_gdn.modeling.classification import SequencePooling
+from qwen_gdn.modeling.foreign import check_model_class, check_replaceable
 from qwen_gdn.modeling.generate import Generation
 from qwen_gdn.modeling.loss import FusedLoss
-from qwen_gdn.modeling.registry import OURS, Upstream, check_config, swap_modules
+from qwen_gdn.modeling.registry import Upstream, check_config, follow_stock, swap_modules
 from qwen_gdn.quantization.formats import check_quantization
+
+Source = str | os.PathLike | None
+
+_CONCRETE: list[type[PreTrainedModel]] = []  # the classes of `families` that derive from a public class
+_head_is_optional = ContextVar("head_is_optional", default=False)
 
 
 class AutoClass(Upstream):
     """Not a `PreTrainedModel`: one with a `config_class` of its own could serve only one family."""
 
-    def __new__(cls, *args: Any, **kwargs: Any) -> Any:
+    takes_text_config: ClassVar[bool] = False  # as well as the multimodal config that is its `config_class`
+
+    def __init_subclass__(cls, **kwargs: object) -> None:
+        super().__init_subclass__(**kwargs)
+        if cls.__module__ == "qwen_gdn.modeling.families" and "_combined_from" not in vars(cls):
+            _CONCRETE.append(cls)
+
+    def __new__(cls, *args: object, **kwargs: object) -> "AutoClass":
         if not issubclass(cls, PreTrainedModel):
             raise TypeError(f"Build it with {cls.__name__}.from_config(config) or .from_pretrained(name).")
         return super().__new__(cls)
 
-    def __init__(self, config: PreTrainedConfig, *args: Any, **kwargs: Any) -> None:
+    def __init__(self, config: PreTrainedConfig, *args: object, **kwargs: object) -> None:
         check_config(config.get_text_config())
+        check_model_class(type(self))
         super().__init__(config, *args, **kwargs)
+        check_replaceable(getattr(self.base_model, "language_model", self.base_model))
         swap_modules(self)
 
+    def __reduce_ex__(self, protocol: SupportsIndex) -> str | tuple:
+        """Pickle cannot find a class that `_combine` made by its name, so it makes that class again."""
+        reduced = super().__reduce_ex__(protocol)
+        bases = vars(type(self)).get("_combined_from")
+        return reduced if bases is None else (_empty_instance, bases, *reduced[2:])
+
     @classmethod
-    def from_config(cls, config: PreTrainedConfig, **kwargs: Any) -> Any:
+    def from_config(cls, config: PreTrainedConfig, **kwargs: object) -> Any:
         """A model with random weights."""
         kwargs.pop("trust_remote_code", None)
         return cls._from_config(config, **kwargs)
 
     @staticmethod
     def detach_cache(cache: Cache) -> None:
-        """Stop gradients at the tokens now in `cache`, so that the next piece of a document has its own backward."""
+        """Stop gradients at the tokens now in `cache`, so that the next segment of a document has its own backward."""
         detach_cache(cache)
 
+    @classmethod
+    def _concrete_class(cls, config: PreTrainedConfig) -> Any:
+        """The subclass of `cls` that takes `config`. For a user's subclass of a public class, it is made here."""
+        if issubclass(cls, PreTrainedModel) and _takes(cls, config):
+            return cls
+        public = next(base for base in cls.__mro__ if base.__module__ == __name__)
+        for concrete in () if issubclass(cls, PreTrainedModel) else _CONCRETE:
+            if issubclass(concrete, public) and _takes(concrete, config):
+                return concrete if cls is public else _combine(cls, concrete)
+        raise ValueError(
+            f"{cls.__name__} cannot be built from a {config.model_type!r} config. "
+            f"QwenGDNForCausalLM takes every family, with or without a vision tower."
+        )
 
-class WithHead(AutoClass, FusedLoss, Generation, Loading, Saving):
-    """What the two classes with a language-model head share."""
 
-    accepts_loss_kwargs = True  # or Trainer withholds num_items_in_batch, and accumulation misweights tokens
+def _takes(cls: type[PreTrainedModel], config: PreTrainedConfig) -> bool:
+    whole = cls.config_class
+    return isinstance(config, whole) or (cls.takes_text_config and isinstance(config, whole.sub_configs["text_config"]))
+
+
+@functools.cache
+def _combine(subclass: type, concrete: type) -> type:
+    """`subclass` in front of `concrete`. It keeps the stock name, by which Transformers knows what the model is."""
+    namespace = {"__module__": concrete.__module__, "_combined_from": (subclass, concrete)}
+    return type(concrete.__name__, (subclass, concrete), namespace)
+
+
+def _empty_instance(subclass: type, concrete: type) -> object:
+    return object.__new__(_combine(subclass, concrete))
+
+
+class TaskModel(AutoClass, AdapterNames, Loading, Saving):
+    """What the classes with a head of any kind share: they load a checkpoint and save all of it again."""
 
     @classmethod
-    def from_pretrained(cls, pretrained_model_name_or_path: Any, *args: Any, **kwargs: Any) -> Any:
+    def from_pretrained(cls, pretrained_model_name_or_path: Source, *args: object, **kwargs: object) -> Any:
         """Load a checkpoint, converted or untouched. Takes the arguments of `PreTrainedModel.from_pretrained`."""
         config = load_config(pretrained_model_name_or_path, kwargs)
         return cls._load(pretrained_model_name_or_path, config, args, kwargs)
 
     @classmethod
-    def _from_config(cls, config: PreTrainedConfig, **kwargs: Any) -> Any:
+    def _from_config(cls, config: PreTrainedConfig, **kwargs: object) -> Any:
         concrete, config = cls._choose(config)
-        return super(WithHead, concrete)._from_config(config, **kwargs)
+        return super(TaskModel, concrete)._from_config(config, **kwargs)
 
     @classmethod
-    def _load(cls, source: Any, config: Any, args: tuple, options: dict, optional: tuple[str, ...] = ()) -> Any:
+    def _load(cls, source: Source, config: PreTrainedConfig, args: tuple, options: dict[str, object]) -> Any:
         check_quantization(config.to_dict(), source)
         concrete, config = cls._choose(config)
         options.setdefault("use_kernels", False)  # kernels from the Hub would take the place of our forwards
-        loaded = super(WithHead, concrete).from_pretrained(source, *args, config=config, **options)
+        loaded = super(TaskModel, concrete).from_pretrained(source, *args, config=config, **options)
         model = loaded[0] if isinstance(loaded, tuple) else loaded
-        if missing := model._missing.difference(optional):
+        # A classifier's head, and whatever a subclass adds, may start from random values. Transformers reports those.
+        if missing := [name for name in model._missing if name.startswith(("model.", "lm_head."))]:
             raise missing_tensors(source, missing)
+        for layer in model.modules():
+            if isinstance(layer, Shardable):
+                start, gates = f"{layer.layer_idx}.linear_attn.", model._carried.gates
+                layer.keep_stored_gates({name[len(start) :]: gates[name] for name in gates if name.startswith(start)})
         return loaded
 
     @classmethod
-    def _choose(cls, config: Any) -> tuple[Any, Any]:
+    def _choose(cls, config: PreTrainedConfig) -> tuple[Any, PreTrainedConfig]:
         """The concrete class for `config`, and the part of `config` that it takes."""
         check_model_type(getattr(config, "model_type", None), getattr(config, "name_or_path", "") or "The config")
         if issubclass(cls, QwenGDNForCausalLM):
             config = text_config(config)
-        candidate: Any
-        for candidate in (cls, *OURS.values()):
-            if issubclass(candidate, cls) and isinstance(config, getattr(candidate, "config_class", ())):
-                return candidate, config
-        raise ValueError(
-            f"{cls.__name__} cannot be built from a {config.model_type!r} config. "
-            f"QwenGDNForCausalLM takes every family, with or without a vision tower."
-        )
+        return cls._concrete_class(config), config
+
+
+class WithHead(TaskModel, FusedLoss, Generation):
+    """What the two classes with a language-model head share."""
+
+    accepts_loss_kwargs = True  # or Trainer withholds num_items_in_batch, and accumulation misweights tokens
+    _lacks_head = False
+
+    def _validate_model_kwargs(self, model_kwargs: dict[str, object]) -> None:
+        """An early step of `generate`, before it decides which forwards a CUDA graph may stand in for."""
+        follow_stock()
+        super()._validate_model_kwargs(model_kwargs)
+
+    def _adjust_missing_and_unexpected_keys(self, loading_info: LoadStateDictInfo) -> None:
+        """The last step before Transformers reports what is missing. `QwenGDNModel` does not miss a head."""
+        super()._adjust_missing_and_unexpected_keys(loading_info)
+        if _head_is_optional.get() and HEAD in loading_info.missing_keys:
+            loading_info.missing_keys.discard(HEAD)
+            self._lacks_head = True
 
 
 class QwenGDNForCausalLM(WithHead):
@@ -95,38 +170,73 @@ class QwenGDNForConditionalGeneration(WithHead):
     """The vision tower and the language model of a multimodal checkpoint, with its head."""
 
 
-class QwenGDNModel(AutoClass):
+class Classifier(TaskModel):
+    """What the two classes with a `score` head share. They hold the vision tower, if the checkpoint has one."""
+
+    accepts_loss_kwargs = False  # their losses are means, which Trainer must divide by the accumulation steps
+
+    def _load_from_state_dict(
+        self, state_dict: dict[str, Tensor], prefix: str, *args: object, **kwargs: object
+    ) -> None:
+        state_dict.pop(prefix + HEAD, None)  # a save keeps the source's head
+        super()._load_from_state_dict(state_dict, prefix, *args, **kwargs)
+
+
+class QwenGDNForSequenceClassification(Classifier, SequencePooling):
+    """The model with a linear head, `score`, on the last token of each sequence: a classifier or a reward model."""
+
+
+class QwenGDNForTokenClassification(Classifier):
+    """The model with a linear head, `score`, on every token."""
+
+
+class QwenGDNModel(AutoClass, AdapterNames):
     """The model without its head: `forward` returns `last_hidden_state`.
 
     The checkpoint's head is kept aside, outside `parameters()`, for `generate` and `save_pretrained`.
     """
 
-    _by_config: ClassVar[dict[type, type]] = {}
-    _shell: Any = None  # the model with a head that this one was taken from, less this one
-
-    def __init_subclass__(cls, **kwargs: Any) -> None:
-        super().__init_subclass__(**kwargs)
-        cls._by_config.setdefault(cls.config_class, cls)
+    _shell: PreTrainedModel | None = None  # the model with a head that this one was taken from, less this one
 
     @classmethod
-    def from_pretrained(cls, pretrained_model_name_or_path: Any, *args: Any, **kwargs: Any) -> Any:
+    def from_pretrained(cls, pretrained_model_name_or_path: Source, *args: object, **kwargs: object) -> Any:
         """Load a checkpoint, converted or untouched. Takes the arguments of `PreTrainedModel.from_pretrained`."""
         config = load_config(pretrained_model_name_or_path, kwargs)
-        loaded = _headed_class(config)._load(pretrained_model_name_or_path, config, args, kwargs, optional=(HEAD,))
-        return (cls._body_of(loaded[0]), loaded[1]) if isinstance(loaded, tuple) else cls._body_of(loaded)
+        concrete, previous = cls._body_class(config), _head_is_optional.set(True)
+        try:
+            loaded = _headed_class(config)._load(pretrained_model_name_or_path, config, args, kwargs)
+        finally:
+            _head_is_optional.reset(previous)
+        return (concrete._body_of(loaded[0]), loaded[1]) if isinstance(loaded, tuple) else concrete._body_of(loaded)
 
     @classmethod
-    def _from_config(cls, config: PreTrainedConfig, **kwargs: Any) -> Any:
-        return cls._body_of(_headed_class(config)._from_config(config, **kwargs))
+    def _from_config(cls, config: PreTrainedConfig, **kwargs: object) -> Any:
+        return cls._body_class(config)._body_of(_headed_class(config)._from_config(config, **kwargs))
 
     @classmethod
-    def _body_of(cls, whole: Any) -> Any:
-        body = whole._modules.pop("model")
-        body.__class__ = cls._by_config[type(whole.config)]
-        if HEAD in whole._missing:
-            whole.lm_head = nn.Identity()  # in place of random values
-        for name in ("forward", "_old_forward", "_hf_hook"):  # Accelerate's hook is bound to `whole`, not to a view
-            vars(whole).pop(name, None)
+    def _body_class(cls, config: PreTrainedConfig) -> Any:
+        check_model_type(getattr(config, "model_type", None), getattr(config, "name_or_path", "") or "The config")
+        concrete = cls._concrete_class(config)
+        if concrete.__init__ is not AutoClass.__init__:
+            raise TypeError(
+                f"{cls.__name__} has an __init__ of its own, which would not run: a QwenGDNModel is taken out of a "
+                f"model with a head. To add modules, subclass QwenGDNForCausalLM, or hold the model in an nn.Module."
+            )
+        check_model_class(concrete)
+        return concrete
+
+    @classmethod
+    def _body_of(cls, whole: PreTrainedModel) -> "QwenGDNModel":
+        body = children(whole).pop("model")
+        if type(body) not in cls.__mro__:
+            raise ValueError(
+                f"Another library put {type(body).__name__} in the place of the stock model, and QwenGDNModel would "
+                f"not run it. Load the model with AutoModel, then call qwen_gdn.patch(model)."
+            )
+        body.__class__ = cls
+        if whole._lacks_head:
+            whole.lm_head, whole._missing = nn.Identity(), frozenset([HEAD])  # in place of random values
+        drop_device_hook(whole)  # it is bound to `whole`, not to a view
         # What loading noted on the outer model: its device map, quantizer and the like.
         noted = {name: value for name, value in vars(whole).items() if name not in vars(body)}
         if "hf_device_map" in noted:
@@ -135,14 +245,18 @@ class QwenGDNModel(AutoClass):
         vars(body).update(noted, _shell=whole)
         return body
 
-    def generate(self, *args: Any, **kwargs: Any) -> Any:
+    def generate(self, *args: object, **kwargs: object) -> GenerateOutput | Tensor:
         """Generate through the checkpoint's head. Takes the arguments of `GenerationMixin.generate`."""
         if self._shell is None or HEAD in self._shell._missing:
             raise ValueError(f"This model came without {HEAD}, so it cannot generate. Load a checkpoint that has it.")
         return self._with_head().generate(*args, **kwargs)
 
     def save_pretrained(
-        self, save_directory: Any, is_main_process: bool = True, state_dict: dict | None = None, **kwargs: Any
+        self,
+        save_directory: str | os.PathLike,
+        is_main_process: bool = True,
+        state_dict: dict | None = None,
+        **kwargs: object,
     ) -> None:
         """Save the whole checkpoint, head included."""
         if self._shell is None:
@@ -155,7 +269,7 @@ class QwenGDNModel(AutoClass):
                 state_dict |= whole.lm_head.state_dict(prefix="lm_head.")
         whole.save_pretrained(save_directory, is_main_process, state_dict, **kwargs)
 
-    def resize_token_embeddings(self, *args: Any, **kwargs: Any) -> nn.Embedding:
+    def resize_token_embeddings(self, *args: object, **kwargs: object) -> nn.Embedding:
         if self._shell is None or HEAD in self._shell._missing:
             return super().resize_token_embeddings(*args, **kwargs)
         whole = self._with_head()
@@ -163,21 +277,23 @@ class QwenGDNModel(AutoClass):
         self._shell.lm_head = whole.lm_head
         return embedding
 
-    def _with_head(self) -> Any:
-        """A passing view that shares our modules. A lasting one would be a reference cycle, and hold GPU memory."""
+    def _with_head(self) -> PreTrainedModel:
+        """A temporary view that shares our modules. A permanent one would be a reference cycle, and hold GPU memory."""
         whole = copy.copy(self._shell)
-        whole._modules = {"model": self, **self._shell._modules}
+        whole._modules = {"model": self, **children(self._shell)}
         whole.training, whole.generation_config = self.training, self.generation_config
         if whole.all_tied_weights_keys:
             whole.lm_head.weight = self.get_input_embeddings().weight
         return whole
 
-    def _apply(self, fn: Callable, *args: Any, **kwargs: Any) -> Any:
+    def _apply(self, fn: Callable, *args: object, **kwargs: object) -> "QwenGDNModel":
         if self._shell is not None:
             self._shell._apply(fn, *args, **kwargs)
         return super()._apply(fn, *args, **kwargs)
 
-    def _load_from_state_dict(self, state_dict: dict[str, Tensor], prefix: str, *args: Any, **kwargs: Any) -> None:
+    def _load_from_state_dict(
+        self, state_dict: dict[str, Tensor], prefix: str, *args: object, **kwargs: object
+    ) -> None:
         state_dict.pop(prefix + HEAD, None)
         fit_state_dict(self, state_dict, prefix, "")
         super()._load_from_state_dict(state_dict, prefix, *args, **kwargs)

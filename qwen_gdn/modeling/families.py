@@ -1,4 +1,4 @@
-"""The concrete classes: our behaviour in front of each upstream class.
+"""The concrete classes: our behavior in front of each upstream class.
 
 Those that replace a stock class keep its name, since Transformers decides by name how to shift labels, what to write
 as `architectures` and which pipelines apply.
@@ -7,6 +7,7 @@ as `architectures` and which pipelines apply.
 # Our signatures cover two versions of upstream's, and so match neither.
 # mypy: disable-error-code="misc"
 
+from transformers.modeling_layers import GenericForSequenceClassification, GenericForTokenClassification
 from transformers.models.qwen3_5 import modeling_qwen3_5 as dense
 from transformers.models.qwen3_5_moe import modeling_qwen3_5_moe as moe
 from transformers.models.qwen3_next import modeling_qwen3_next as qwen3_next
@@ -16,14 +17,21 @@ from qwen_gdn.layers.decoder import MLP, DecoderLayer
 from qwen_gdn.layers.gdn import GatedDeltaNet, InterleavedGatedDeltaNet
 from qwen_gdn.layers.moe import Experts
 from qwen_gdn.layers.norm import RMSNorm
-from qwen_gdn.modeling.auto import QwenGDNForCausalLM, QwenGDNForConditionalGeneration, QwenGDNModel
+from qwen_gdn.modeling.auto import (
+    QwenGDNForCausalLM,
+    QwenGDNForConditionalGeneration,
+    QwenGDNForSequenceClassification,
+    QwenGDNForTokenClassification,
+    QwenGDNModel,
+)
 from qwen_gdn.modeling.backbone import Backbone, MoeBackbone
+from qwen_gdn.modeling.foreign import CheckedLayers
 from qwen_gdn.modeling.registry import replaces_stock, speeds_up
 
 # Qwen3.5 and Qwen3.6, dense
 
 
-@replaces_stock
+@speeds_up
 class Qwen3_5RMSNorm(RMSNorm, dense.Qwen3_5RMSNorm):
     pass
 
@@ -49,18 +57,35 @@ class Qwen3_5DecoderLayer(DecoderLayer, dense.Qwen3_5DecoderLayer):
 
 
 @replaces_stock
-class Qwen3_5TextModel(Backbone, dense.Qwen3_5TextModel):
+class Qwen3_5TextModel(CheckedLayers, Backbone, dense.Qwen3_5TextModel):
     pass
 
 
-@replaces_stock
+@speeds_up
 class Qwen3_5ForCausalLM(QwenGDNForCausalLM, dense.Qwen3_5ForCausalLM):
     pass
 
 
-@replaces_stock
+@speeds_up
 class Qwen3_5ForConditionalGeneration(QwenGDNForConditionalGeneration, dense.Qwen3_5ForConditionalGeneration):
     pass
+
+
+@speeds_up
+class Qwen3_5ForSequenceClassification(QwenGDNForSequenceClassification, dense.Qwen3_5ForSequenceClassification):
+    pass
+
+
+@speeds_up
+class Qwen3_5TextForSequenceClassification(
+    QwenGDNForSequenceClassification, dense.Qwen3_5TextForSequenceClassification
+):
+    pass
+
+
+@speeds_up
+class Qwen3_5ForTokenClassification(QwenGDNForTokenClassification, dense.Qwen3_5ForTokenClassification):
+    takes_text_config = True
 
 
 class QwenGDNTextModel(QwenGDNModel, Qwen3_5TextModel):
@@ -71,10 +96,10 @@ class QwenGDNMultimodalModel(QwenGDNModel, dense.Qwen3_5Model):
     pass
 
 
-# Qwen3.5 and Qwen3.6, mixture of experts
+# Qwen3.5 and Qwen3.6, MoE
 
 
-@replaces_stock
+@speeds_up
 class Qwen3_5MoeRMSNorm(RMSNorm, moe.Qwen3_5MoeRMSNorm):
     pass
 
@@ -105,18 +130,31 @@ class Qwen3_5MoeDecoderLayer(DecoderLayer, moe.Qwen3_5MoeDecoderLayer):
 
 
 @replaces_stock
-class Qwen3_5MoeTextModel(MoeBackbone, moe.Qwen3_5MoeTextModel):
+class Qwen3_5MoeTextModel(CheckedLayers, MoeBackbone, moe.Qwen3_5MoeTextModel):
     pass
 
 
-@replaces_stock
+@speeds_up
 class Qwen3_5MoeForCausalLM(QwenGDNForCausalLM, moe.Qwen3_5MoeForCausalLM):
     pass
 
 
-@replaces_stock
+@speeds_up
 class Qwen3_5MoeForConditionalGeneration(QwenGDNForConditionalGeneration, moe.Qwen3_5MoeForConditionalGeneration):
     pass
+
+
+# Transformers has no classifiers for this family.
+class Qwen3_5MoeForSequenceClassification(
+    QwenGDNForSequenceClassification, GenericForSequenceClassification, moe.Qwen3_5MoePreTrainedModel
+):
+    takes_text_config = True
+
+
+class Qwen3_5MoeForTokenClassification(
+    QwenGDNForTokenClassification, GenericForTokenClassification, moe.Qwen3_5MoePreTrainedModel
+):
+    takes_text_config = True
 
 
 class QwenGDNMoeTextModel(QwenGDNModel, Qwen3_5MoeTextModel):
@@ -130,7 +168,7 @@ class QwenGDNMoeMultimodalModel(QwenGDNModel, moe.Qwen3_5MoeModel):
 # Qwen3-Next
 
 
-@replaces_stock
+@speeds_up
 class Qwen3NextRMSNorm(RMSNorm, qwen3_next.Qwen3NextRMSNorm):
     pass
 
@@ -161,12 +199,24 @@ class Qwen3NextDecoderLayer(DecoderLayer, qwen3_next.Qwen3NextDecoderLayer):
 
 
 @replaces_stock
-class Qwen3NextModel(MoeBackbone, qwen3_next.Qwen3NextModel):
+class Qwen3NextModel(CheckedLayers, MoeBackbone, qwen3_next.Qwen3NextModel):
     rotary_axes = 0
 
 
-@replaces_stock
+@speeds_up
 class Qwen3NextForCausalLM(QwenGDNForCausalLM, qwen3_next.Qwen3NextForCausalLM):
+    pass
+
+
+@speeds_up
+class Qwen3NextForSequenceClassification(
+    QwenGDNForSequenceClassification, qwen3_next.Qwen3NextForSequenceClassification
+):
+    pass
+
+
+@speeds_up
+class Qwen3NextForTokenClassification(QwenGDNForTokenClassification, qwen3_next.Qwen3NextForTokenClassification):
     pass
 
 

@@ -3,6 +3,7 @@
 import warnings
 from importlib.metadata import version
 
+from packaging.version import Version
 from torch import nn
 from transformers.utils import is_peft_available
 
@@ -32,13 +33,9 @@ def lora_targets(model: nn.Module) -> list[str]:
             f"{type(model).__name__} holds no Qwen3.5 or Qwen3-Next language model, nor another that patch takes. "
             f"Name its targets yourself."
         )
-    if "qwen3_next" in model_types and _peft_predates((0, 22)):
+    if "qwen3_next" in model_types and is_peft_available() and Version(version("peft")) < Version("0.22.0.dev0"):
         warnings.warn(
             "PEFT before 0.22 puts the adapters of Qwen3-Next's shared experts on the routed experts. Upgrade it.",
             stacklevel=2,
         )
     return sorted(targets)
-
-
-def _peft_predates(release: tuple[int, int]) -> bool:
-    return is_peft_available() and tuple(map(int, version("peft").split(".")[:2])) < release

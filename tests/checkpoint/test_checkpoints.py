@@ -230,8 +230,8 @@ def test_wrong_models_are_named(checkpoints, tmp_path):
         QwenGDNModel.from_config(transformers.LlamaConfig())
     with pytest.raises(ValueError, match=r"'qwen3_5_text' config\. QwenGDNForCausalLM"):
         QwenGDNForConditionalGeneration.from_pretrained(checkpoints("text"))
-    with pytest.raises(ValueError, match="linear_conv_kernel_dim=4"):
-        QwenGDNForCausalLM.from_config(tiny.make_config(linear_conv_kernel_dim=3))
+    with pytest.raises(ValueError, match="hidden_act='silu'"):
+        QwenGDNForCausalLM.from_config(tiny.make_config(hidden_act="gelu"))
     with pytest.raises(TypeError, match="from_config"):
         QwenGDNForCausalLM(tiny.make_config())
 

@@ -22,6 +22,7 @@ def widths(monkeypatch):
     """The tokens a row that each decoder layer returns, for the calls that give it several."""
     monkeypatch.setattr(runner, "DEVICES", ("cuda", "cpu"))
     monkeypatch.setattr(runner, "LONGEST", 1)
+    monkeypatch.setattr("qwen_gdn.modeling.foreign._is_unchanged_layer", lambda layer: True)  # despite the spy below
     seen, plain = [], decoder.DecoderLayer.forward
 
     def forward(self, hidden, *args, **kwargs):

@@ -9,7 +9,7 @@ from tests.modeling.watch import Watch
 
 
 @pytest.mark.gpu
-def test_a_mixtures_step_on_hopper(monkeypatch):
+def test_an_moe_step_on_hopper(monkeypatch):
     if torch.cuda.get_device_capability() != (9, 0):
         pytest.skip("needs Hopper")
     monkeypatch.delenv(env.BACKEND, raising=False)

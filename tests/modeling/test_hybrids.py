@@ -150,7 +150,7 @@ def test_cached_decoding_and_greedy_tokens_match_stock(family, mixer):
     ours, stock = make_pair(family)
     ids = tokens(2, 12)
     first = ours(ids[:, :2])
-    got = [first.logits, *(step(ours, piece, cache_of(first)) for piece in ids[:, 2:].split([1, 8, 1], 1))]
+    got = [first.logits, *(step(ours, chunk, cache_of(first)) for chunk in ids[:, 2:].split([1, 8, 1], 1))]
     assert_close(torch.cat(got, 1), stock(ids).logits)
     assert cache_of(first).get_seq_length() == 12
     assert torch.equal(greedy(ours, ids, 4), greedy(stock, ids, 4))
@@ -231,12 +231,12 @@ def test_padding_between_tokens_is_exact_or_refused(family):
 
 
 @families("olmo_hybrid", "qwen4")
-def test_padding_in_a_piece_of_one_token_is_skipped(family):
+def test_padding_in_a_prefill_chunk_of_one_token_is_skipped(family):
     ours, stock = make_pair(family)
     ids, mask = tokens(1, 6), torch.tensor([[0, 0, 1, 1, 1, 1]], device=DEVICE)
     options = {"return_dict_in_generate": True, "output_logits": True}
-    pieces = {"prefill_chunk_size": 1, "cache_implementation": "static", "disable_compile": True}
-    got, want = greedy(ours, ids, 2, attention_mask=mask, **pieces, **options), greedy(stock, ids[:, 2:], 2, **options)
+    chunked = {"prefill_chunk_size": 1, "cache_implementation": "static", "disable_compile": True}
+    got, want = greedy(ours, ids, 2, attention_mask=mask, **chunked, **options), greedy(stock, ids[:, 2:], 2, **options)
     assert_close(torch.stack(got.logits), torch.stack(want.logits))
 
 
@@ -276,14 +276,14 @@ def test_packed_and_padded_rows_train_exactly(family, attention, mixer):
     ours, stock = make_pair(family)
     ours.set_attn_implementation(attention)
     assert ours.model.config._attn_implementation == attention
-    ours.train().gradient_checkpointing_enable()
+    tiny.enable_checkpointing(ours.train())
     mask = torch.tensor([[1, 1, 1, 0, 1, 1, 1, 2, 2, 0], [0, 1, 2, 2, 2, 2, 2, 2, 2, 2]], device=DEVICE)
     assert_equals_runs_alone(ours, stock, tokens(2, 10), mask, attention_mask=mask)
     assert mixer.call_count == 4
 
 
 @families("qwen4", "qwen4_moe", "qwen4_exp")
-def test_sparse_attention_refuses_packs(family):
+def test_sparse_attention_refuses_packed_batches(family):
     ours = qwen_gdn.patch(make_stock(family))
     for marks in pack_marks()[1].values():
         with pytest.raises(ValueError, match=rf"packed.*layers of {family}_text.*Pad instead"):
@@ -291,7 +291,7 @@ def test_sparse_attention_refuses_packs(family):
     assert "Packed batches are refused" in qwen_gdn.describe(ours)
 
 
-def test_an_attention_that_takes_no_mask_refuses_packs():
+def test_an_attention_that_takes_no_mask_refuses_packed_batches():
     ours = qwen_gdn.patch(make_stock("olmo_hybrid"))
     ours.config._attn_implementation = "flash_attention_2"
     with pytest.raises(ValueError, match=r"flash_attention_2.*set_attn_implementation\('sdpa'\)"):
@@ -382,7 +382,6 @@ def test_patch_works_once_is_reported_and_saves_a_stock_checkpoint(family, tmp_p
 @pytest.mark.parametrize(
     ("family", "name", "value"),
     [
-        ("olmo_hybrid", "linear_conv_kernel_dim", 3),
         ("olmo_hybrid", "hidden_act", "gelu"),
         ("olmo_hybrid", "linear_num_key_heads", 3),
         ("qwen4_exp", "output_gate_type", "tanh"),
@@ -417,3 +416,23 @@ def test_a_fresh_process_imports_no_family_until_it_unpickles_one(tmp_path):
         "assert '2 of 2' in qwen_gdn.describe(pickle.load(open(sys.argv[1], 'rb')))"
     )
     subprocess.run([sys.executable, "-c", code, tmp_path / "model"], cwd=Path(qwen_gdn.__file__).parents[1], check=True)
+
+
+def test_changes_that_the_fused_layer_would_not_run_are_refused(monkeypatch):
+    ours, ids = qwen_gdn.patch(make_stock("olmo_hybrid")), tokens(1, 6)
+    layer = ours.model.layers[0].linear_attn
+    with layer.o_norm.register_forward_hook(lambda *_: None), pytest.raises(ValueError, match=r"RMSNormGated.*hook"):
+        ours(ids)
+    layer.forward = lambda hidden_states, **kwargs: hidden_states
+    ours(ids, use_cache=False)
+    with pytest.raises(ValueError, match="forward of OlmoHybridGatedDeltaNet was replaced"):
+        ours(ids, position_ids=torch.arange(6, device=DEVICE)[None] % 3)
+    monkeypatch.setattr(type(layer).__bases__[-1], "forward", lambda self, hidden_states, **kwargs: hidden_states)
+    with pytest.raises(ValueError, match=r"OlmoHybridGatedDeltaNet\.forward was replaced"):
+        qwen_gdn.patch(make_stock("olmo_hybrid"))
+
+
+def test_a_convolution_of_another_width_matches_stock():
+    (ours, stock), ids = make_pair("olmo_hybrid", linear_conv_kernel_dim=3), tokens(2, 7)
+    assert_close(ours(ids).logits, stock(ids).logits)
+    assert torch.equal(greedy(ours, ids, 3), greedy(stock, ids, 3))

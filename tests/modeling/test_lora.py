@@ -1,4 +1,4 @@
-"""LoRA inside the projections' products, against PEFT's own forward."""
+"""LoRA inside the projections' matmuls, against PEFT's own forward."""
 
 import copy
 import functools
@@ -62,7 +62,7 @@ def test_outputs_and_two_derivatives_are_pefts(case):
         assert_close(got, exact)
 
 
-def test_selective_checkpointing_may_keep_the_products():
+def test_selective_checkpointing_may_keep_the_matmuls():
     x, layers, model = make()
     policy = functools.partial(create_selective_checkpoint_contexts, [torch.ops.aten.mm.default])
 

@@ -1,4 +1,4 @@
-"""The whole model on the SM70 backend, with nothing that needs a newer card."""
+"""The whole model on the SM70 backend, with nothing that needs a newer GPU."""
 
 import contextlib
 from unittest import mock
@@ -35,7 +35,7 @@ def test_generation_equals_stock(preferred):
     (ours, stock), prompt = tiny.make_pair(**HEADS), tokens(1, 35)
     options = {"attention_mask": torch.ones_like(prompt), "max_new_tokens": 6, "do_sample": False}
     with Watch() as watch:
-        ours(prompt[:, 1:2], past_key_values=ours(prompt[:, :1]).past_key_values)
+        ours(prompt[:, 1:2], **tiny.with_cache(tiny.cache_of(ours(prompt[:, :1]))))
     assert {backend for backend, _ in watch.ours} == {"sm70"}
     assert torch.equal(ours.generate(prompt, **options), stock.generate(prompt, **options))
 
@@ -50,7 +50,7 @@ def test_fp16_gradients_with_loss_scaling_track_fp32(preferred):
     assert relative_error(got / 4096, want) < 1e-2
 
 
-def test_a_torch_without_code_for_the_card_is_named_before_any_launch(monkeypatch, checkpoints):
+def test_a_torch_without_code_for_the_gpu_is_named_before_any_launch(monkeypatch, checkpoints):
     model, folder, batch = tiny.make_ours(), checkpoints("text"), tokens(1, 5)
     monkeypatch.setattr(dispatch, "_is_old", lambda device: True)
     monkeypatch.setattr(dispatch.load("sm70"), "wrong_torch", lambda device: "install another build")
@@ -68,18 +68,18 @@ def test_a_torch_without_code_for_the_card_is_named_before_any_launch(monkeypatc
 @pytest.mark.gpu
 @pytest.mark.parametrize("capability", [70, 75])
 @pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16], ids=str)
-def test_nothing_needs_a_newer_card(monkeypatch, capability, dtype):
-    """SDPA is held to the one fused kernel that those cards have, so a call that would need another raises."""
+def test_nothing_needs_a_newer_gpu(monkeypatch, capability, dtype):
+    """SDPA is held to the one fused kernel that those GPUs have, so a call that would need another raises."""
     monkeypatch.delenv(env.BACKEND, raising=False)
     model, batch = tiny.make_ours(**HEADS).to(dtype), tokens(2, 40)
     padded = (torch.arange(40, device="cuda") >= torch.tensor([[0], [9]], device="cuda")).long()
     packed = torch.cat([torch.arange(15), torch.arange(25)]).expand(2, -1).cuda()
     advice = pytest.warns(match="dtype=torch.float16") if dtype == torch.bfloat16 else contextlib.nullcontext()
     with old_cards.reported(capability), sdpa_kernel(SDPBackend.EFFICIENT_ATTENTION), advice, Watch() as watch:
-        for layout in ({}, {"attention_mask": padded}, {"position_ids": packed}):
-            model.train()(batch, labels=batch, use_cache=False, **layout).loss.backward()
+        for marks in ({}, {"attention_mask": padded}, {"position_ids": packed}):
+            model.train()(batch, labels=batch, use_cache=False, **marks).loss.backward()
         with torch.no_grad():
-            model.eval()(batch[:, :1], past_key_values=model(batch, use_cache=True).past_key_values)
+            model.eval()(batch[:, :1], **tiny.with_cache(tiny.cache_of(model(batch, use_cache=True))))
     assert watch.ours == {("sm70", name) for name in ("mixer_forward", "mixer_backward", "mixer_infer", "mixer_step")}
     assert watch.attention
     assert all("efficient" in name and kind != torch.bfloat16 for name, kind in watch.attention), watch.attention
@@ -114,7 +114,7 @@ def test_a_prompt_and_its_steps_replay_in_fp16(monkeypatch, capability):
     def logits():
         output = ours(row[:, :35], use_cache=True)
         cache = tiny.cache_of(output)
-        steps = [ours(token, past_key_values=cache).logits for token in row[:, 35:].split(1, 1)]
+        steps = [ours(token, **tiny.with_cache(cache)).logits for token in row[:, 35:].split(1, 1)]
         return torch.cat([output.logits, *steps], 1)
 
     with old_cards.reported(capability):

@@ -199,7 +199,7 @@ def test_a_plain_forward_and_a_decode_step_never_wait_for_the_device():
 
     @torch.no_grad()
     def run():
-        return ours(ids[:, -1:], past_key_values=tiny.cache_of(ours(ids[:, :-1]))).logits
+        return ours(ids[:, -1:], **tiny.with_cache(tiny.cache_of(ours(ids[:, :-1])))).logits
 
     want = run()
     torch.cuda.set_sync_debug_mode("error")

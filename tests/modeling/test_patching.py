@@ -17,6 +17,9 @@ from tests.finetuning.helpers import STEP, pairs
 from tests.modeling import tiny
 from tests.modeling.tiny import DEVICE, assert_close, make_stock, tokens
 
+_SPELLING = "activation" if hasattr(transformers.TrainingArguments, "activation_checkpointing") else "gradient"
+NO_CHECKPOINTING = {f"{_SPELLING}_checkpointing": False}
+
 
 def assert_packs_exactly(patched, stock):
     """The stock model cannot, so this also shows that our forwards run."""
@@ -61,7 +64,7 @@ def test_patch_reaches_behind_the_hooks_of_accelerate():
 
 def paths_taken(model):
     """The calls that a training step and four greedy tokens make, their results, and the report."""
-    watched = {
+    spied_on = {
         "mixer": (qwen_gdn.kernels, "gated_delta_mixer"),
         "norm": (qwen_gdn.kernels, "norm"),
         "fused loss": (qwen_gdn.kernels, "fused_linear_cross_entropy"),
@@ -73,7 +76,7 @@ def paths_taken(model):
         stack.enter_context(mock.patch.object(runner, "DEVICES", ("cuda", "cpu")))
         spies = {
             name: stack.enter_context(mock.patch.object(*place, autospec=True, side_effect=getattr(*place)))
-            for name, place in watched.items()
+            for name, place in spied_on.items()
         }
         model.to(DEVICE).train()(ids, labels=ids)
         drawn = tiny.greedy(model.eval(), ids, 4, use_cache=True, eos_token_id=None).tolist()
@@ -95,7 +98,7 @@ def test_a_model_that_trl_loaded_takes_the_paths_of_a_loaded_one(models, tmp_pat
     trl, datasets = pytest.importorskip("trl"), pytest.importorskip("datasets")
 
     def held_by_trl(model):
-        arguments = trl.SFTConfig(tmp_path, **STEP, use_cpu=DEVICE == "cpu", bf16=False, gradient_checkpointing=False)
+        arguments = trl.SFTConfig(tmp_path, **STEP, use_cpu=DEVICE == "cpu", bf16=False, **NO_CHECKPOINTING)
         arguments._n_gpu = min(arguments.n_gpu, 1)
         return trl.SFTTrainer(model, arguments, train_dataset=datasets.Dataset.from_list(pairs(2))).model
 

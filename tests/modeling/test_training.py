@@ -33,17 +33,17 @@ def test_checkpointing_recomputes_and_changes_no_gradient(reentrant):
     ours, ids, calls = tiny.make_ours().train(), tokens(2, 9), []
     batch = {"input_ids": ids, "labels": ids, "position_ids": torch.arange(9, device=DEVICE)[None] % 5}
     want = gradients(ours, ours(**batch).loss)
-    ours.gradient_checkpointing_enable({"use_reentrant": reentrant})
+    tiny.enable_checkpointing(ours, {"use_reentrant": reentrant})
     ours.model.layers[0].linear_attn.register_forward_pre_hook(lambda *_: calls.append(1))
     assert_close_gradients(gradients(ours, ours(**batch).loss), want)
     assert len(calls) == 2
 
 
-@pytest.mark.parametrize("front", [QwenGDNForCausalLM, QwenGDNForConditionalGeneration])
-def test_accumulation_weighs_tokens_as_one_batch_does(front, checkpoints, tmp_path):
+@pytest.mark.parametrize("cls", [QwenGDNForCausalLM, QwenGDNForConditionalGeneration])
+def test_accumulation_weighs_tokens_as_one_batch_does(cls, checkpoints, tmp_path):
     steps = []
     for size in (4, 2):
-        model = front.from_pretrained(checkpoints()).to(DEVICE)
+        model = cls.from_pretrained(checkpoints()).to(DEVICE)
         before = torch.nn.utils.parameters_to_vector(model.parameters()).detach()
         options = {"per_device_train_batch_size": size, "gradient_accumulation_steps": 4 // size, "max_steps": 1}
         make_trainer(model, tmp_path, **options).train()
@@ -53,7 +53,7 @@ def test_accumulation_weighs_tokens_as_one_batch_does(front, checkpoints, tmp_pa
 
 
 @pytest.mark.parametrize(
-    ("front", "kind"),
+    ("cls", "kind"),
     [
         (QwenGDNForCausalLM, "multimodal"),
         (QwenGDNForCausalLM, "text"),
@@ -62,9 +62,9 @@ def test_accumulation_weighs_tokens_as_one_batch_does(front, checkpoints, tmp_pa
         (QwenGDNForConditionalGeneration, "multimodal"),
     ],
 )
-def test_a_resumed_run_equals_an_unbroken_one(front, kind, checkpoints, tmp_path):
+def test_a_resumed_run_equals_an_unbroken_one(cls, kind, checkpoints, tmp_path):
     source = checkpoints(kind, tied=kind == "multimodal")
-    unbroken, resumed = front.from_pretrained(source), front.from_pretrained(source)
+    unbroken, resumed = cls.from_pretrained(source), cls.from_pretrained(source)
     make_trainer(unbroken, tmp_path / "first", save_strategy="steps", save_steps=1).train()
     saved = tmp_path / "first" / "checkpoint-1"
     assert tiny.stored_tensors(saved).keys() == tiny.stored_tensors(source).keys()
@@ -73,11 +73,11 @@ def test_a_resumed_run_equals_an_unbroken_one(front, kind, checkpoints, tmp_path
         assert_close(got, want, name)
 
 
-@pytest.mark.parametrize("front", [qwen_gdn.QwenGDNModel, QwenGDNForCausalLM, QwenGDNForConditionalGeneration])
-def test_a_saved_state_dict_loads_strictly(front, checkpoints):
-    model = front.from_config(tiny.make_config("multimodal", tied=False))
+@pytest.mark.parametrize("cls", [qwen_gdn.QwenGDNModel, QwenGDNForCausalLM, QwenGDNForConditionalGeneration])
+def test_a_saved_state_dict_loads_strictly(cls, checkpoints):
+    model = cls.from_config(tiny.make_config("multimodal", tied=False))
     model.load_state_dict(tiny.stored_tensors(checkpoints(tied=False)))
-    tiny.assert_same_tensors(model.state_dict(), front.from_pretrained(checkpoints(tied=False)).state_dict())
+    tiny.assert_same_tensors(model.state_dict(), cls.from_pretrained(checkpoints(tied=False)).state_dict())
 
 
 def add_lora(model, targets=None):

@@ -1,6 +1,7 @@
 """Tiny models of every family. All share one head layout, since each layout compiles its own GPU kernels."""
 
 import copy
+import inspect
 import json
 import os
 from pathlib import Path
@@ -8,9 +9,11 @@ from pathlib import Path
 import torch
 import transformers
 from safetensors.torch import load_file, save_file
+from transformers.masking_utils import create_causal_mask
 
 import qwen_gdn
 
+CACHE_KEYWORD = "cache" if "cache" in inspect.signature(create_causal_mask).parameters else "past_key_values"
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
 DATA = Path(__file__).resolve().parents[1] / "data"
 KINDS = ("text", "multimodal", "moe_text", "moe_multimodal", "next")
@@ -198,6 +201,16 @@ def assert_close_gradients(got, want):
 
 def cache_of(output):
     return output["cache" if "cache" in output else "past_key_values"]
+
+
+def with_cache(cache):
+    """The keyword that hands a model its cache, as this version of Transformers spells it."""
+    return {CACHE_KEYWORD: cache}
+
+
+def enable_checkpointing(model, *options):
+    name = "activation" if hasattr(model, "activation_checkpointing_enable") else "gradient"
+    getattr(model, f"{name}_checkpointing_enable")(*options)
 
 
 def greedy(model, ids=None, count=8, **options):

@@ -1,11 +1,12 @@
 """What runs before the stock text model: it finds the sequences of a batch, and keeps them apart or refuses."""
 
-from typing import Any
+import contextlib
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
-from transformers import Cache, StaticCache
+from transformers import Cache, PreTrainedConfig, StaticCache
+from transformers.modeling_outputs import BaseModelOutputWithPast
 
 from qwen_gdn.batch.inputs import (
     check_call,
@@ -17,9 +18,14 @@ from qwen_gdn.batch.inputs import (
 )
 from qwen_gdn.batch.metadata import BatchMetadata, SequenceInfo, find_sequences, sequences_in_mask
 from qwen_gdn.cache.state import check_rows
+from qwen_gdn.compat.auto_classes import attention_implementation
 from qwen_gdn.kernels.dispatch import check_torch
 from qwen_gdn.modeling.backbone import CACHE_KEYWORD, TextModel
+from qwen_gdn.modeling.foreign import checking_mixers
 from qwen_gdn.modeling.hybrids.cache import open_shared_cache
+from qwen_gdn.modeling.registry import follow_stock
+
+Mask = Tensor | dict[str, Tensor | None] | None  # `generate` passes a mask for each type of layer
 
 _MASKED_LAYERS = {"full_attention", "sliding_attention"}  # a mask alone says what their tokens see
 _MASKED_IMPLEMENTATIONS = ("sdpa", "eager")
@@ -31,7 +37,7 @@ class HybridBackbone(TextModel):
     def forward(
         self,
         input_ids: Tensor | None = None,
-        attention_mask: Any = None,
+        attention_mask: Mask = None,
         position_ids: Tensor | None = None,
         past_key_values: Cache | None = None,
         inputs_embeds: Tensor | None = None,
@@ -40,19 +46,20 @@ class HybridBackbone(TextModel):
         cache: Cache | None = None,
         seq_idx: Tensor | None = None,
         cu_seq_lens_q: Tensor | None = None,
-        **kwargs: Any,
-    ) -> Any:
+        **kwargs: object,
+    ) -> BaseModelOutputWithPast:
         config, cache = self.config, past_key_values if cache is None else cache
+        follow_stock()
         check_call(config, input_ids, inputs_embeds, kwargs)
         for name in ("max_length_q", "max_length_k", "cu_seq_lens_k"):  # they follow from cu_seq_lens_q
             kwargs.pop(name, None)
-        batch: Any = inputs_embeds if input_ids is None else input_ids[..., None]  # for its shape and device
+        batch = inputs_embeds if input_ids is None else input_ids[..., None]  # for its shape and device
         rows, width, _ = batch.shape
         check_size(rows, width)
         check_torch(batch.device)
         if cache is not None:
             open_shared_cache(cache, config)
-            stored: Any = cache.layers[config.layer_types.index("linear_attention")]
+            stored = cache.layers[config.layer_types.index("linear_attention")]
             check_rows(stored.read(), rows)  # stock code may read the cache before any layer of ours
 
         mask, past = attention_mask, 0
@@ -70,10 +77,10 @@ class HybridBackbone(TextModel):
 
         packed = sequences is not None and sequences.packed
         if sequences is not None and packed:
-            if obstacle := packing_obstacle(config):
+            if reason := packing_refusal(config):
                 raise ValueError(
                     f"The rows are packed (position_ids restart, or seq_idx, cu_seq_lens_q or the mask marks a "
-                    f"boundary), but the sequences would see each other: {obstacle}."
+                    f"boundary), but the sequences would see each other: {reason}."
                 )
             check_packed_call(cache, False)
             attention_mask, use_cache = self._packed_masks(sequences, attention_mask, rows, width), False
@@ -81,18 +88,20 @@ class HybridBackbone(TextModel):
             _check_padding(config, mask, real, width)
         if position_ids is None and (packed or padded):
             position_ids = default_positions(batch, past, sequences, mask if padded else None)
-        return super().forward(
-            input_ids=input_ids,
-            attention_mask=attention_mask,
-            position_ids=position_ids,
-            inputs_embeds=inputs_embeds,
-            use_cache=use_cache,
-            metadata=BatchMetadata(None, sequences),
-            **{CACHE_KEYWORD: cache},
-            **kwargs,
-        )
+        # Without packing, the stock arguments tell a layer all that it needs, whoever wrote it.
+        with checking_mixers(self.layers, ["linear_attn"]) if packed else contextlib.nullcontext():
+            return super().forward(
+                input_ids=input_ids,
+                attention_mask=attention_mask,
+                position_ids=position_ids,
+                inputs_embeds=inputs_embeds,
+                use_cache=use_cache,
+                metadata=BatchMetadata(None, sequences),
+                **{CACHE_KEYWORD: cache},
+                **kwargs,
+            )
 
-    def _packed_masks(self, sequences: SequenceInfo, given: Any, rows: int, width: int) -> dict[str, Tensor | None]:
+    def _packed_masks(self, sequences: SequenceInfo, given: Mask, rows: int, width: int) -> dict[str, Tensor | None]:
         """A [B, 1, T, T] mask for each kind of attention layer. One that the caller made is only narrowed."""
         masks: dict[str, Tensor | None] = dict.fromkeys(("linear_attention", *_MASKED_LAYERS))
         place = sequences.positions(rows, width)[:, None, :, None]
@@ -100,7 +109,7 @@ class HybridBackbone(TextModel):
             mask = given.get(kind) if isinstance(given, dict) else given
             if mask is None or mask.ndim != 4:
                 mask = place >= place.mT
-                if self.config._attn_implementation == "eager":  # it adds its mask to the scores
+                if attention_implementation(self.config) == "eager":  # it adds its mask to the scores
                     mask = torch.zeros_like(mask, dtype=self.dtype).masked_fill_(~mask, torch.finfo(self.dtype).min)
             if kind == "sliding_attention":
                 near = place - self.config.sliding_window < place.mT
@@ -109,21 +118,24 @@ class HybridBackbone(TextModel):
         return masks
 
 
-def packing_obstacle(config: Any) -> str | None:
+def packing_refusal(config: PreTrainedConfig) -> str | None:
     """Why this model cannot keep packed sequences apart and what to do instead, or None."""
     if kinds := set(config.layer_types) - _MASKED_LAYERS - {"linear_attention"}:
         return f"the {min(kinds)} layers of {config.model_type} choose their keys from a whole row. Pad instead"
     if getattr(config, "ple_layer_ids", None):
         return "the per-layer embedding (ple_layer_ids) reads across a whole row. Pad instead"
-    if config._attn_implementation not in _MASKED_IMPLEMENTATIONS:
+    if attention_implementation(config) not in _MASKED_IMPLEMENTATIONS:
         return (
-            f"{config._attn_implementation} does not take the mask that parts them. "
+            f"{attention_implementation(config)} does not take the mask that separates them. "
             f"Call model.set_attn_implementation('sdpa'), or pad instead"
         )
     return None
 
 
-def _check_padding(config: Any, mask: Any, real: Any, width: int) -> None:
+packing_obstacle = packing_refusal  # its name in version 0.1.0
+
+
+def _check_padding(config: PreTrainedConfig, mask: Mask, real: Tensor | None, width: int) -> None:
     """Refuse padding that a stock layer with a window would take for tokens."""
     embeds = bool(getattr(config, "ple_layer_ids", None))
     if not embeds and "sliding_attention" not in config.layer_types:

@@ -1,9 +1,9 @@
 """Our state layers in the cache of a model that may keep more in them than the mixer's two states."""
 
 from collections.abc import Callable
-from typing import Any
 
 from torch import Tensor
+from transformers import Cache, PreTrainedConfig
 
 from qwen_gdn.cache.state import StateLayer, open_cache
 
@@ -11,14 +11,14 @@ from qwen_gdn.cache.state import StateLayer, open_cache
 class SharedStateLayer(StateLayer):
     """Also holds the windows of Qwen4's per-layer embedding, which stock code reads and writes."""
 
-    def _windows(self) -> dict[int, Any]:
+    def _windows(self) -> dict[int, Tensor]:
         return {slot: self.conv_states[slot] for slot, filled in self.has_previous_state.items() if slot and filled}
 
     def crop(self, tokens_to_remove: int) -> None:
         super().crop(tokens_to_remove)
         if self.record_past:  # a window has then grown by every token since the last crop
             for slot, window in self._windows().items():
-                size: Any = self.conv_kernel_size[slot]
+                size = self.conv_kernel_size[slot]
                 kept = window[..., : window.shape[-1] + int(tokens_to_remove)]
                 self.conv_states[slot] = kept[..., -size:]
 
@@ -34,15 +34,15 @@ class SharedStateLayer(StateLayer):
             self.conv_states[slot] = window.copy_(change(window)) if self.in_place else change(window)
 
 
-def open_shared_cache(cache: Any, config: Any) -> None:
+def open_shared_cache(cache: Cache, config: PreTrainedConfig) -> None:
     """As `open_cache`, for any of these models."""
     if not any(type(layer) is SharedStateLayer for layer in getattr(cache, "layers", ())):
         open_cache(cache, config)
         share(cache)
 
 
-def share(cache: Any) -> None:
-    """Make the state layers of `cache` that have further slots look after those too."""
+def share(cache: Cache) -> None:
+    """Make the state layers of `cache` that have further state slots handle those too."""
     for layer in cache.layers:
         if type(layer) is StateLayer and layer.number_of_states > 1:
             layer.__class__ = SharedStateLayer

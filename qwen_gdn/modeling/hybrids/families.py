@@ -6,13 +6,15 @@ the name of its stock class, by which Transformers, Accelerate and FSDP know it.
 
 import functools
 import importlib
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from torch import nn
+from transformers import PreTrainedConfig
 
 from qwen_gdn.modeling.hybrids.backbone import HybridBackbone
 from qwen_gdn.modeling.hybrids.layers import GATES, OlmoGatedDeltaNet, QwenLikeGatedDeltaNet
-from qwen_gdn.modeling.registry import replaces_stock
+from qwen_gdn.modeling.registry import replaces_stock, wraps_stock
+from qwen_gdn.modeling.stock import original_class
 
 
 class Family(NamedTuple):
@@ -40,13 +42,13 @@ _CLASSES = {
 
 
 def register_classes(model: nn.Module) -> None:
-    """Enter into `swap.OURS` the classes that `model` needs. The model is not changed."""
+    """Enter into `registry.OURS` the classes that `model` needs. The model is not changed."""
     for stock in {base for kind in set(map(type, model.modules())) for base in kind.__mro__}:
         if stock.__name__ in _CLASSES and stock.__module__ == _CLASSES[stock.__name__][0]:
             _our_class(stock.__name__)
 
 
-def check_layers(config: Any) -> None:
+def check_layers(config: PreTrainedConfig) -> None:
     """Refuse what these models' configs allow beyond Qwen3.5's, and the mixer would not compute."""
     if (gate := getattr(config, "output_gate_type", None)) and gate not in GATES:
         raise ValueError(
@@ -63,8 +65,9 @@ def check_layers(config: Any) -> None:
 @functools.cache
 def _our_class(name: str) -> type:
     home, mixin = _CLASSES[name]
-    stock = getattr(importlib.import_module(home), name)
-    return replaces_stock(type(name, (mixin, stock), {"__module__": __name__}))
+    stock = original_class(importlib.import_module(home), name)
+    register = wraps_stock if mixin is HybridBackbone else replaces_stock
+    return register(type(name, (mixin, stock), {"__module__": __name__}))
 
 
 def __getattr__(name: str) -> type:

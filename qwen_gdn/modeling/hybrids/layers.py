@@ -1,7 +1,5 @@
 """The forwards of these models' Gated DeltaNet layers, called with upstream's arguments by a stock decoder layer."""
 
-from typing import Any
-
 import torch
 from torch import Tensor, nn
 from transformers import Cache
@@ -9,10 +7,12 @@ from transformers.integrations.accelerate import force_accelerate_hooks
 
 from qwen_gdn.batch.metadata import BatchMetadata
 from qwen_gdn.cache.state import StateLayer, adopt
+from qwen_gdn.compat.hooks import is_watched
 from qwen_gdn.compat.mixin import Mixin
 from qwen_gdn.layers.gdn import GatedDeltaNet, Projections, metadata_of_lone_call, mix
 from qwen_gdn.layers.linear import project
 from qwen_gdn.modeling.hybrids.cache import share
+from qwen_gdn.modeling.stock import foreign_code
 
 GATES = {"silu": "silu", "swish": "silu", "sigmoid": "sigmoid"}  # the mixer's name for each of upstream's
 
@@ -24,7 +24,7 @@ class HybridGatedDeltaNet(Mixin):
 
     def run(
         self,
-        norm: Any,
+        norm: nn.Module,
         out_proj: nn.Module,
         hidden_states: Tensor,
         cache: Cache | None = None,
@@ -32,10 +32,12 @@ class HybridGatedDeltaNet(Mixin):
         *,
         cache_params: Cache | None = None,
         metadata: BatchMetadata | None = None,
-        **kwargs: Any,
+        **kwargs: object,
     ) -> Tensor:
+        if not torch.compiler.is_compiling():
+            _check_gated_norm(self, norm)
         sequences = (metadata or metadata_of_lone_call(hidden_states, None, attention_mask, **kwargs)).sequences
-        cache = cache_params if cache is None else cache  # not the layout's: gradient checkpointing withholds it
+        cache = cache_params if cache is None else cache  # not the metadata's: gradient checkpointing withholds it
         if cache is not None and not isinstance(cache.layers[self.layer_idx], StateLayer):
             adopt(cache)  # the stock text model has just made it
             share(cache)
@@ -45,13 +47,22 @@ class HybridGatedDeltaNet(Mixin):
         )  # fmt: skip
 
 
+def _check_gated_norm(layer: nn.Module, norm: nn.Module) -> None:
+    """The mixer reads the norm's weight and never calls it."""
+    if is_watched(norm) or foreign_code(type(norm).forward):
+        raise ValueError(
+            f"The {type(norm).__name__} in {type(layer).__name__} has a hook or another library's forward, which the "
+            f"fused layer would not run. Remove it, or use the model without patch."
+        )
+
+
 class QwenLikeGatedDeltaNet(HybridGatedDeltaNet):
     """Qwen3.5's projections."""
 
     project = GatedDeltaNet.project
 
     @force_accelerate_hooks(["conv1d", "norm"])  # their weights are read without a call, and may be offloaded
-    def forward(self, *args: Any, **kwargs: Any) -> Tensor:
+    def forward(self, *args: object, **kwargs: object) -> Tensor:
         return self.run(self.norm, self.out_proj, *args, **kwargs)
 
 
@@ -67,5 +78,5 @@ class OlmoGatedDeltaNet(HybridGatedDeltaNet):
         return torch.cat(qkv, dim=-1), z.unflatten(-1, (self.num_v_heads, self.head_v_dim)), a, b
 
     @force_accelerate_hooks(["conv1d", "o_norm"])
-    def forward(self, *args: Any, **kwargs: Any) -> Tensor:
+    def forward(self, *args: object, **kwargs: object) -> Tensor:
         return self.run(self.o_norm, self.o_proj, *args, **kwargs)
