@@ -101,6 +101,8 @@ def _check_tensors(model: PreTrainedModel, stored: dict[str, files.Stored], sour
     wanted = {re.sub(r"^model\.", body, name): tuple(tensor.shape) for name, tensor in model.state_dict().items()}
     if model.config.tie_word_embeddings:  # either of the two will do
         del wanted[HEAD if HEAD not in stored else f"{body}embed_tokens.weight"]
+    elif HEAD not in stored and "score.weight" in stored:  # a classifier
+        del wanted[HEAD]
     for name in [name for name in wanted if ".experts." in name and name not in stored]:
         owner, _, stack = name.rpartition(".")
         if _any_under(stored, f"{owner}.0."):  # stored one expert at a time

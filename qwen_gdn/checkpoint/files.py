@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 
 from safetensors import SafetensorError, safe_open
 
-from qwen_gdn.checkpoint.standalone import package_stub
+from qwen_gdn.checkpoint.standalone import LATER_CLASSES, package_stub
 
 Json = dict[str, Any]  # a JSON object
 
@@ -22,9 +22,10 @@ ADAPTER_CONFIG = "adapter_config.json"
 # The import is inside `try` because Transformers otherwise tells the user to install a package of that name.
 STUB_MODULE = "modeling_qwen_gdn"
 STUB_FILE = f"{STUB_MODULE}.py"
-STUB = '''"""Opens this checkpoint with the qwen_gdn package."""
+_IMPORTS = '''"""Opens this checkpoint with the qwen_gdn package."""
 
 try:
+    import qwen_gdn
     from qwen_gdn import QwenGDNForCausalLM, QwenGDNForConditionalGeneration, QwenGDNModel
 except ModuleNotFoundError as error:
     if error.name != "qwen_gdn":
@@ -34,6 +35,7 @@ except ModuleNotFoundError as error:
         "qwen_gdn project, as its README describes. Or load without trust_remote_code=True to get the stock model."
     ) from None
 '''
+STUB = _IMPORTS + LATER_CLASSES
 
 
 class Stored(NamedTuple):
@@ -142,8 +144,11 @@ def write_entry_points(folder: Path, config: Json, standalone: bool = False, cod
     `code` is the folder in which the source's own `auto_map` finds its modules, if that is not `folder`.
     """
     classes = {"AutoModel": "QwenGDNModel", "AutoModelForCausalLM": "QwenGDNForCausalLM"}
+    classes |= {
+        f"AutoModelFor{task}": f"QwenGDNFor{task}" for task in ("SequenceClassification", "TokenClassification")
+    }
     if "text_config" in config:
-        classes["AutoModelForImageTextToText"] = "QwenGDNForConditionalGeneration"
+        classes["AutoModelForImageTextToText"] = classes["AutoModelForMultimodalLM"] = "QwenGDNForConditionalGeneration"
     (folder / STUB_FILE).write_text(package_stub() if standalone else STUB, encoding="utf-8")
     ours = {auto: f"{STUB_MODULE}.{name}" for auto, name in classes.items()}
     write_json(folder / CONFIG, {**config, "auto_map": _other_entries(config, ours, code or folder) | ours})

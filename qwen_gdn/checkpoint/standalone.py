@@ -19,9 +19,18 @@ _LICENCE = "# SPDX-License-Identifier: Apache-2.0\n"
 _ENDING = """
 provide(FILES, Path(__file__).parent)
 try:
+    import qwen_gdn
     from qwen_gdn import QwenGDNForCausalLM, QwenGDNForConditionalGeneration, QwenGDNModel
 finally:
     del FILES
+"""
+# The end of either stub. These classes are looked up on demand, so that a package too old to have them opens the rest.
+LATER_CLASSES = """
+
+def __getattr__(name):
+    if name.startswith("QwenGDN"):
+        return getattr(qwen_gdn, name)
+    raise AttributeError(name)
 """
 
 
@@ -48,7 +57,7 @@ def make_stub(files: dict[str, str]) -> str:
     for name, text in files.items():
         lines = (f"        {line!a}\n" for line in text.splitlines(keepends=True) or [""])
         parts += [f"    {name!a}: (\n", *lines, "    ),\n"]
-    return "".join([*parts, "}\n", _ENDING])
+    return "".join([*parts, "}\n", _ENDING, LATER_CLASSES])
 
 
 def is_standalone(stub: Path) -> bool:

@@ -55,6 +55,9 @@ def test_only_the_stub_and_auto_map_are_added(source, tmp_path, exists):
         "AutoModel": "modeling_qwen_gdn.QwenGDNModel",
         "AutoModelForCausalLM": "modeling_qwen_gdn.QwenGDNForCausalLM",
         "AutoModelForImageTextToText": "modeling_qwen_gdn.QwenGDNForConditionalGeneration",
+        "AutoModelForMultimodalLM": "modeling_qwen_gdn.QwenGDNForConditionalGeneration",
+        "AutoModelForSequenceClassification": "modeling_qwen_gdn.QwenGDNForSequenceClassification",
+        "AutoModelForTokenClassification": "modeling_qwen_gdn.QwenGDNForTokenClassification",
     }
     assert config == json.loads(want.pop("config.json"))
     assert got.pop("modeling_qwen_gdn.py")
