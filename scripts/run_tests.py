@@ -26,7 +26,10 @@ VERSION_DEPENDENT = (
     "tests/generation/test_generate.py",
     "tests/modeling/test_parity.py",
     "tests/modeling/test_training.py",
+    "tests/modeling/test_classes.py",
+    "tests/modeling/test_classification.py",
     "tests/test_compatibility.py",
+    "tests/test_docs.py",
 )
 NEWEST_ONLY = ("tests/kernels", "tests/shipping", "tests/test_scripts.py")
 NOTHING_SELECTED = 5  # pytest's exit code
