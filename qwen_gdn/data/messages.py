@@ -61,8 +61,8 @@ def _read_message(value: object, owner: str, reading: Reading) -> Message:
         raise ValueError(f"found {shown(value)}. Make {owner} an object with role and content.")
     fields = Fields(value, reading)
     role = fields.take("role", "from")
-    named = [key for name in ("content", "value", "tool_calls", "function_call") if (key := fields.spelling.get(name))]
-    if role is None or not named:
+    key = fields.spelling.get("content") or fields.spelling.get("value")
+    if role is None or not (key or fields.find("tool_calls", "function_call")):
         raise ValueError(f"{owner} has {fields.listed()}, but needs role and content. Rename its fields.")
     if not isinstance(role, str) or field_name(role) not in ROLE_NAMES:
         raise ValueError(f"{owner} has the role {role!r:.60}. Use one of {', '.join(_ROLES)}.")
@@ -72,8 +72,10 @@ def _read_message(value: object, owner: str, reading: Reading) -> Message:
         _read_parts(content, message, owner, reading)
     elif content is not None:
         message["content"] = as_string(content, f"the content of {owner}")
-    elif isinstance(spaces := value[named[0]], str) and spaces.isspace():
-        message["content"] = spaces
+    elif isinstance(blank := value.get(key), str):
+        message["content"] = blank
+    elif blank != [] and message["role"] != "assistant":  # whose turn may hold tool calls alone
+        raise ValueError(f"the content of {owner} is {shown(blank)}. Fill it in, or remove that message.")
     if fields.left:
         _read_other_fields(fields, message, owner, reading)
         fields.check(owner)

@@ -355,6 +355,7 @@ GOOD = '{"text": "a"}\n\n'
         ("a.jsonl", saying(CHAT[0], CHAT[1] | {"refusal": "No"}), "line 1: message 2 has the field refusal"),
         ("a.jsonl", lines([{"system": "a", "messages": [SYSTEM, *CHAT]}]), "line 1: system differs"),
         ("a.jsonl", lines([PAIR | {"functions": [{"parameters": {}}]}]), "line 1: .* Give each function a name"),
+        ("a.jsonl", saying(*pair(None, "Hello")), "line 1: the content of message 1 is null"),
         ("a.jsonl", saying(*CHAT) + saying(*pair("Hi", " ")), "line 2: the answer in message 2 is empty"),
         ("a.jsonl", '{"text": "a", "text": "b"}', 'line 1: the key "text" is there twice'),
         ("a.jsonl", lines([CHAT, CHAT]), 'line 1: found a single message, or a list .* under "messages"'),
