@@ -1,11 +1,11 @@
-"""The mixer beside the peer stack: device time, eager time and memory.
+"""The mixer beside a baseline: device time, eager time and memory.
 
     python scripts/bench_mixer.py                              # the tables; run warm_peers.py once before
     python scripts/bench_mixer.py --peers --kernels --memory   # ours alone, kernel by kernel, no memory table
 
-The peer stack is FLA's convolution, a split, gates in PyTorch, FlashQLA and FLA's gated norm. Outputs and gradients
+The baseline is FLA's convolution, a split, gates in PyTorch, FlashQLA and FLA's gated norm. Outputs and gradients
 are first compared with the fp32 reference on the same inputs. Memory is measured for the first head layout; at
-327,680 tokens it needs an 80 GB card. Writes mixer.json and mixer.md.
+327,680 tokens it needs an 80 GB GPU. Writes mixer.json and mixer.md.
 """
 
 import functools
@@ -31,8 +31,8 @@ from harness.report import Report, cell, make_parser, ratio, summarize, table
 from qwen_gdn.kernels import gated_delta_mixer
 
 LIMIT = 1.2e-2
-PEERS: dict[str, Op] = {"peers": peers.stack_mixer}
-CAVEAT = "The peers' convolution is FLA's. The `causal-conv1d` extension may be faster; it was not measured."
+BASELINES: dict[str, Op] = {"peers": peers.stack_mixer}
+CAVEAT = "The baseline's convolution is FLA's. The `causal-conv1d` extension may be faster; it was not measured."
 
 
 def ours(backend: str | None) -> Op:
@@ -76,14 +76,14 @@ def memory_table(report: Report, shapes: Sequence[Shape], stacks: Sequence[str])
 def main() -> None:
     parser = make_parser(__doc__)
     add_shape_options(parser, EVEN_TOKENS)
-    add_contest_options(parser, list(PEERS))
+    add_contest_options(parser, list(BASELINES))
     parser.add_argument("--memory", nargs="*", default=MEMORY_TOKENS, help="the memory table's tokens; none skips it")
     args = parser.parse_args()
     peers.pin_caches()
     forbid_fallback()
 
     report, shapes = Report("mixer", args.out), grid(args.heads, args.tokens, args.gates)
-    ops = {OURS: ours(args.backend)} | {name: PEERS[name] for name in args.peers}
+    ops = {OURS: ours(args.backend)} | {name: BASELINES[name] for name in args.peers}
     reference = ours("reference") if args.check else None
     run_contest(report, [mixer_case(shape) for shape in shapes], ops, reference, LIMIT, eager=True)
     long_shapes = grid(args.heads[:1], args.memory)

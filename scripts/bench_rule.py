@@ -5,8 +5,9 @@
     python scripts/bench_rule.py --peers --heads 16/32 --tokens 8x4096 ragged --no-check
     python scripts/bench_rule.py --peers FlashQLA --heads 16/48 2/8 --gates fading lasting mixed
 
-Outputs, final states and gradients are first compared with the fp32 reference on the same inputs. The floor is the
-time to move each pass's arguments and results at the card's measured copy bandwidth. Writes rule.json and rule.md.
+Outputs, final states and gradients are first compared with the fp32 reference on the same inputs. The bandwidth
+bound is the time to move each pass's arguments and results at the GPU's measured copy bandwidth. `--peers` selects the
+baselines. Writes rule.json and rule.md.
 """
 
 import functools
@@ -26,7 +27,7 @@ from harness.report import Report, make_parser
 from qwen_gdn.kernels import chunk_gated_delta_rule
 
 LIMIT = 6e-3
-PEERS: dict[str, Op] = {"FLA": peers.fla_rule, "FlashQLA": peers.flashqla_rule}
+BASELINES: dict[str, Op] = {"FLA": peers.fla_rule, "FlashQLA": peers.flashqla_rule}
 
 
 def ours(backend: str | None) -> Op:
@@ -36,14 +37,14 @@ def ours(backend: str | None) -> Op:
 def main() -> None:
     parser = make_parser(__doc__)
     add_shape_options(parser, TOKENS)
-    add_contest_options(parser, list(PEERS))
+    add_contest_options(parser, list(BASELINES))
     args = parser.parse_args()
     peers.pin_caches()
     forbid_fallback()
 
     report, shapes = Report("rule", args.out), grid(args.heads, args.tokens, args.gates)
     cases = [rule_case(shape) for shape in shapes]
-    ops = {OURS: ours(args.backend)} | {name: PEERS[name] for name in args.peers}
+    ops = {OURS: ours(args.backend)} | {name: BASELINES[name] for name in args.peers}
     run_contest(report, cases, ops, ours("reference") if args.check else None, LIMIT)
     report.finish(
         time_table(report, shapes, args.peers, "device"),

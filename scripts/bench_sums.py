@@ -1,4 +1,4 @@
-"""The two small sums on large inputs, in TileLang and in Triton, against the card's copy bandwidth.
+"""The two small sums on large inputs, in TileLang and in Triton, against the GPU's copy bandwidth.
 
     python scripts/bench_sums.py
 
@@ -7,7 +7,7 @@ Writes sums.json and sums.md.
 """
 
 import functools
-from typing import Any
+from collections.abc import Callable
 
 import torch
 
@@ -17,7 +17,7 @@ from harness.turns import take_turn
 from qwen_gdn import kernels
 
 LIMITS = {torch.bfloat16: 4e-3, torch.float32: 1e-5}
-CASES: list[tuple[Any, tuple[int, ...], tuple[int, ...]]] = [
+CASES: list[tuple[Callable[..., torch.Tensor], tuple[int, ...], tuple[int, ...]]] = [
     (kernels.chunk_local_cumsum, (1, 2**22, 16), ()),
     (kernels.chunk_local_cumsum, (1, 2**22, 32), ()),
     (kernels.group_reduce_vector, (1, 2**15, 32, 128), (16,)),
@@ -43,10 +43,10 @@ def main() -> None:
     take_turn()
     report, bandwidth, lines = Report("sums", args.out), copy_bandwidth(), []
     for label, (ways, moved) in calls.items():
-        shares = [moved / sum(kernel["ms"] for kernel in kernel_times(way).values()) / bandwidth for way in ways]
-        report.add(case=label, share_of_copy=dict(zip(args.backends, shares, strict=True)))
-        lines.append([*label, *(cell([share], "{:.0%}") for share in shares)])
-    title = f"Share of the copy bandwidth, {bandwidth / 1e9:.2f} TB/s:"
+        fractions = [moved / sum(kernel["ms"] for kernel in kernel_times(way).values()) / bandwidth for way in ways]
+        report.add(case=label, share_of_copy=dict(zip(args.backends, fractions, strict=True)))
+        lines.append([*label, *(cell([fraction], "{:.0%}") for fraction in fractions)])
+    title = f"Fraction of the copy bandwidth, {bandwidth / 1e9:.2f} TB/s:"
     report.finish(table(title, ["Op", "Input", "Dtype", *args.backends], lines))
 
 

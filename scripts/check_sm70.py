@@ -1,4 +1,4 @@
-"""For the owner of a V100 or T4: checks the sm70 backend's answers on this card, then times it.
+"""For the owner of a V100 or T4: checks the sm70 backend's answers on this GPU, then times it.
 
     python scripts/check_sm70.py
     python scripts/check_sm70.py --tokens 1x2048   # less memory
@@ -45,7 +45,7 @@ def stock_mixer(
     x: Tensor, z: Tensor, a: Tensor, b: Tensor, conv_weight: Tensor, A_log: Tensor, dt_bias: Tensor,
     norm_weight: Tensor, cu_seqlens: Tensor,
 ) -> tuple[Tensor, ...]:  # fmt: skip
-    """The stock layer between its projections. It takes no packs, so the equal sequences become rows."""
+    """The stock layer between its projections. It takes no packed batch, so the equal sequences become rows."""
     from transformers.models.qwen3_5 import modeling_qwen3_5 as stock
 
     rows, heads = len(cu_seqlens) - 1, z.shape[2]
@@ -111,13 +111,13 @@ def check(report: Report, shape: Shape) -> str:
             report.add(op=op, dtype=label, errors=errors)
             worst[op] = max(errors.values())
             if worst[op] > (2 * limit if op == "mixer" else limit):
-                raise SystemExit(f"The {op} op is wrong in {label} on this card; {report.path} has every error.")
+                raise SystemExit(f"The {op} op is wrong in {label} on this GPU; {report.path} has every error.")
         rows.append([label, *(f"{error:.1e}" for error in worst.values())])
     return table("Worst relative L2 error of any result or gradient; all are within their limits:", ["", *worst], rows)
 
 
 def time_stock(report: Report, case: Case, way: str) -> float | None:
-    """None where it does not fit in memory, or cannot run a ragged pack."""
+    """None where it does not fit in memory, or cannot run a ragged batch."""
     if len(set(case.shape.lengths)) > 1:
         return None
     try:
@@ -150,9 +150,9 @@ def time_pool(report: Report, shape: Shape) -> str:
     inputs = pool_inputs(shape, POOL_ROWS, torch.float16)
     times = kernel_times(lambda: kernels.gdn_decode_pool(**inputs, backend="sm70"))  # type: ignore[arg-type]
     ms = sum(kernel["ms"] for kernel in times.values())
-    share = 2 * inputs["state"].nbytes / ms / copy_bandwidth()
-    report.add(heads=shape.heads, pool_ms=ms, share_of_copy=share)
-    return f"Pool decode of {POOL_ROWS} rows, heads {shape.heads}: {ms:.3f} ms, {share:.0%} of copy bandwidth."
+    fraction = 2 * inputs["state"].nbytes / ms / copy_bandwidth()
+    report.add(heads=shape.heads, pool_ms=ms, share_of_copy=fraction)
+    return f"Pool decode of {POOL_ROWS} rows, heads {shape.heads}: {ms:.3f} ms, {fraction:.0%} of copy bandwidth."
 
 
 def main() -> None:
@@ -170,7 +170,7 @@ def main() -> None:
     take_turn()
     try:
         header = ["Heads", "Tokens", "Mixer", "Stock", "Speed-up", "Rule, chunked / recurrent", "Speed-up"]
-        title = "Wall time in ms in fp16. The mixer's are forward / forward + backward; the rule's are forward:"
+        title = "Wall time in ms in fp16. The mixer's are forward / forward + backward; the delta rule's are forward:"
         sections.append(table(title, header, [time_if_it_fits(report, shape) for shape in shapes]))
         sections += [time_pool(report, shape) for shape in grid(args.heads, args.tokens[:1])]
     finally:

@@ -1,6 +1,6 @@
 """The Gated DeltaNet ops. Each runs on every device; importing them loads no kernel compiler."""
 
-from qwen_gdn.kernels.ops import decoder as decoder  # for qwen_gdn.modeling; not public
+from qwen_gdn.kernels.ops import decoder as decoder  # for qwen_gdn.layers; not public
 from qwen_gdn.kernels.ops import experts as experts  # likewise
 from qwen_gdn.kernels.ops.cumsum import chunk_local_cumsum
 from qwen_gdn.kernels.ops.decode_pool import gdn_decode_pool

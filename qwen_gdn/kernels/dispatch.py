@@ -1,4 +1,4 @@
-"""Chooses the backend for a call. The only module that imports backends, those with kernels on demand."""
+"""Chooses the backend for a call. Only this module imports backends, and it imports the kernel backends lazily."""
 
 import contextlib
 import functools
@@ -15,20 +15,20 @@ from qwen_gdn.kernels import reference
 from qwen_gdn.kernels.spec import CONV_WIDTH, Op, OpSignature
 
 BACKENDS = ("tilelang", "triton", "sm70", "reference")  # fastest first
-_OLD_CARDS = ("sm70", "reference")  # all that Volta and Turing can run, and all that a preference for "sm70" takes
+_PRE_AMPERE_BACKENDS = ("sm70", "reference")  # also the only ones that a preference for "sm70" allows
 
 _warned: set[str] = set()
 
 
 class Choice(NamedTuple):
-    """The backend that a signature takes, and why each one ahead of it declined."""
+    """The backend that a call takes, and why each preferred one declined."""
 
     backend: str
     declined: dict[str, str]
 
 
 def load(backend: str) -> ModuleType:
-    """The package of a backend. torch.compile traces the way to the reference, and cannot trace an import."""
+    """Returns a backend's package. The reference is already imported, as torch.compile cannot trace an import."""
     return reference if backend == "reference" else _import(backend)
 
 
@@ -39,18 +39,18 @@ def _import(backend: str) -> ModuleType:
 
 @functools.cache
 def decline(backend: str, signature: OpSignature) -> str | None:
-    """Why `backend` cannot serve `signature`, or None if it can."""
+    """Why `backend` cannot run such a call, or None if it can."""
     return load(backend).decline(signature)
 
 
-def _is_old(device: torch.device) -> bool:
-    return device.type == "cuda" and load("sm70").is_home(device)
+def _is_pre_ampere(device: torch.device) -> bool:
+    return device.type == "cuda" and load("sm70").is_volta_or_turing(device)
 
 
 @assume_constant_result
 def check_torch(device: torch.device) -> None:
-    """Raises if torch has no code for the card. Its own error, at the first launch, does not say what to install."""
-    if _is_old(device) and (reason := load("sm70").wrong_torch(device)):
+    """Raises if torch has no code for the GPU. Its own error, at the first launch, does not say what to install."""
+    if _is_pre_ampere(device) and (reason := load("sm70").wrong_torch(device)):
         raise RuntimeError(f"qwen_gdn cannot run on {device}: {reason}")
 
 
@@ -61,7 +61,7 @@ def _warn_once(cause: str, message: str) -> None:
 
 
 def _expects_tilelang(signature: OpSignature, preferred: bool) -> bool:
-    """Its sums measure no faster than Triton's, so they run only when asked for."""
+    """Whether to try TileLang. Its two sums are no faster than Triton's, so they run only on request."""
     if preferred:
         return signature.op in load("tilelang").OPS
     return bool(signature.key_dim) and signature.device.type == "cuda" and not _out_of_scope(signature)
@@ -73,7 +73,7 @@ def _out_of_scope(signature: OpSignature) -> str | None:
 
 
 def _has_tilelang(dtype: torch.dtype, wait: bool) -> bool:
-    """Whether its kernels are compiled. If not they are started, and where that fails it declines from then on."""
+    """Whether the TileLang kernels are compiled. If not, this starts the compiler, and remembers any failure."""
     build = load("tilelang").build
     if build.is_ready(dtype):
         return True
@@ -81,21 +81,21 @@ def _has_tilelang(dtype: torch.dtype, wait: bool) -> bool:
     with contextlib.suppress(build.Unavailable):
         if wait:
             return bool(build.images(dtype))
-    if build.obstacle(dtype):
+    if build.unavailable_reason(dtype):
         decline.cache_clear()
     return False
 
 
 def explain(signature: OpSignature) -> Choice:
-    """What a call that names no backend takes."""
+    """Returns the choice for a call that names no backend."""
     preferred = env.read(env.BACKEND)
     if preferred and preferred not in BACKENDS:
         raise ValueError(f"{env.BACKEND} is {preferred!r}, but must be unset or one of {', '.join(BACKENDS)}.")
     declined: dict[str, str] = {}
-    order = _OLD_CARDS if preferred == "sm70" or _is_old(signature.device) else BACKENDS
+    order = _PRE_AMPERE_BACKENDS if preferred == "sm70" or _is_pre_ampere(signature.device) else BACKENDS
     for backend in (preferred, *order) if preferred else order:
         if backend == "sm70" and signature.op not in load(backend).OPS:
-            continue  # PyTorch is the expected way for these, so there is nothing to explain
+            continue  # these ops are expected to run in PyTorch, so there is nothing to explain
         if backend == "tilelang" and not _expects_tilelang(signature, preferred == backend):
             continue
         reason = decline(backend, signature)
@@ -104,7 +104,7 @@ def explain(signature: OpSignature) -> Choice:
         if reason is None:
             return Choice(backend, declined)
         declined[backend] = reason
-    raise AssertionError("the reference serves every request")
+    raise AssertionError("the reference runs every call")
 
 
 @assume_constant_result
@@ -112,9 +112,9 @@ def choose(
     backend: str | None, op: Op, device: torch.device, dtype: torch.dtype, key_dim: int = 0, value_dim: int = 0,
     training: bool = False, conv_width: int = CONV_WIDTH,
 ) -> str:  # fmt: skip
-    """The name of the backend to run. A named one runs or raises; a slower one than expected warns once.
+    """Returns the backend to run. A named backend runs or raises. A fallback to a slower one warns once.
 
-    Only a call that is `training`, or that asks for TileLang, waits for it to compile. Triton serves the others.
+    Only a call that is `training`, or that asks for TileLang, waits for it to compile. The others use Triton.
     """
     signature = OpSignature(op, device, dtype, key_dim, value_dim, conv_width)
     if backend is not None and backend not in BACKENDS:
@@ -136,7 +136,7 @@ def choose(
     if choice.declined and (device.type == "cuda" or env.read(env.BACKEND)):
         reasons = "; ".join(f"{name!r} declined: {reason}" for name, reason in choice.declined.items())
         _warn_once(reasons, f"qwen_gdn runs {op} on its {choice.backend!r} backend; {reasons}.")
-    if choice.backend == "sm70" and dtype == torch.bfloat16 and _is_old(device):
+    if choice.backend == "sm70" and dtype == torch.bfloat16 and _is_pre_ampere(device):
         _warn_once(
             "bfloat16",
             f"{device} has no bfloat16 arithmetic, so qwen_gdn computes in float32 there, without tensor cores. "

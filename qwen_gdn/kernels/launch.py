@@ -1,29 +1,29 @@
-"""Device facts and tensor layout for the kernel backends."""
+"""GPU properties and tensor layouts, for the kernel backends."""
 
 import functools
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 
 _WIDEST = 2**24  # offsets within a tile of up to 128 rows stay in 32 bits
 
 
-class Card(NamedTuple):
-    """What launch settings depend on."""
+class GpuInfo(NamedTuple):
+    """The properties of a GPU that launch settings depend on."""
 
     capability: int  # 90 for SM90
     shared_bytes: int  # the most that one block may use
-    processors: int
+    processors: int  # streaming multiprocessors
 
 
 @functools.cache
-def card(device: torch.device) -> Card:
-    """The card behind `device`. Interpreted kernels on the CPU take the settings of an H100."""
+def gpu_info(device: torch.device) -> GpuInfo:
+    """The properties of `device`. Kernels that are interpreted on the CPU get those of an H100."""
     if device.type != "cuda":
-        return Card(90, 227 * 1024, 132)
-    properties: Any = torch.cuda.get_device_properties(device)
+        return GpuInfo(90, 227 * 1024, 132)
+    properties = torch.cuda.get_device_properties(device)
     capability = 10 * properties.major + properties.minor
-    return Card(capability, properties.shared_memory_per_block_optin, properties.multi_processor_count)
+    return GpuInfo(capability, properties.shared_memory_per_block_optin, properties.multi_processor_count)
 
 
 def rows(tensor: torch.Tensor, leading: int = 2) -> tuple[torch.Tensor, int]:
@@ -44,3 +44,6 @@ def rows(tensor: torch.Tensor, leading: int = 2) -> tuple[torch.Tensor, int]:
     if even and (spacing == width or width < spacing <= _WIDEST):
         return tensor, spacing
     return tensor.contiguous(), width
+
+
+card, Card = gpu_info, GpuInfo  # the names that `decode` imports

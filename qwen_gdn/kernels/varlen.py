@@ -3,13 +3,13 @@
 Examples are for `cu_seqlens = [0, 3, 3, 8]` and a size of 2. A table whose length depends on the boundaries has to read
 them on the host; pass their host copy as `cu_seqlens_cpu` to keep that from stalling the GPU.
 
-The last few results of each helper are remembered, for the same tensor objects, until one of them is edited in place.
+The last few results of each helper are cached, for the same tensor objects, until one of them is edited in place.
 """
 
 import collections
 import functools
 from collections.abc import Callable
-from typing import Any, ParamSpec, TypeVar
+from typing import ParamSpec, TypeVar
 
 import torch
 import torch.nn.functional as F
@@ -33,19 +33,19 @@ __all__ = [
 
 _Arguments = ParamSpec("_Arguments")
 _Result = TypeVar("_Result")
-_REMEMBERED = 4
+_CACHE_SIZE = 4
 
 
-def _identity(value: Any) -> Any:
+def _identity(value: object) -> tuple[object, object]:
     return (id(value), version_of(value)) if isinstance(value, Tensor) else (type(value), value)
 
 
-def _memoised(function: Callable[_Arguments, _Result]) -> Callable[_Arguments, _Result]:
+def _memoized(function: Callable[_Arguments, _Result]) -> Callable[_Arguments, _Result]:
     # An entry holds its arguments, so that no other tensor can take their ids.
-    entries: collections.deque[tuple[Any, _Result, Any, Any]] = collections.deque(maxlen=_REMEMBERED)
+    entries: collections.deque[tuple[object, _Result, object, object]] = collections.deque(maxlen=_CACHE_SIZE)
 
     @functools.wraps(function)
-    def memoised(*args: _Arguments.args, **kwargs: _Arguments.kwargs) -> _Result:
+    def memoized(*args: _Arguments.args, **kwargs: _Arguments.kwargs) -> _Result:
         values = (*args, *kwargs.values())
         if torch.compiler.is_compiling() or _edits_go_unseen(values):
             return function(*args, **kwargs)
@@ -58,10 +58,10 @@ def _memoised(function: Callable[_Arguments, _Result]) -> Callable[_Arguments, _
         entries.appendleft((key, result, _identity(result), values))
         return result
 
-    return memoised
+    return memoized
 
 
-def _edits_go_unseen(values: tuple[Any, ...]) -> bool:
+def _edits_go_unseen(values: tuple[object, ...]) -> bool:
     """An inference tensor has no version, and a captured graph is replayed on whatever its inputs then hold."""
     return any(
         value.is_inference() or (value.is_cuda and torch.cuda.is_current_stream_capturing())
@@ -91,8 +91,8 @@ def _host_lens(cu_seqlens: Tensor, cu_seqlens_cpu: Tensor | None) -> Tensor:
     return lens
 
 
-def _pieces(lens: Tensor, name: str, size: int) -> Tensor:
-    """How many pieces of `size` tokens each sequence has."""
+def _count_chunks(lens: Tensor, name: str, size: int) -> Tensor:
+    """How many chunks of `size` tokens each sequence has."""
     if size < 1:
         raise ValueError(f"{name} is {size}, but must be positive.")
     return (lens + (size - 1)) // size
@@ -108,76 +108,76 @@ def _send(table: Tensor, like: Tensor, dtype: torch.dtype | None = None) -> Tens
     return table.to(dtype or like.dtype).to(like.device, non_blocking=True)
 
 
-@_memoised
+@_memoized
 def prepare_lens(cu_seqlens: Tensor) -> Tensor:
     """The length of each sequence: [3, 0, 5]."""
     _check("cu_seqlens", cu_seqlens, 1)
     return cu_seqlens.diff()
 
 
-@_memoised
+@_memoized
 def prepare_lens_from_mask(mask: Tensor) -> Tensor:
-    """The number of true entries in each row of a [B, T] mask, wherever they lie, as int32."""
+    """The number of true entries in each row of a [B, T] mask, wherever they are, as int32."""
     _check("mask", mask, 2)
     return mask.bool().sum(1, dtype=torch.int32)
 
 
-@_memoised
+@_memoized
 def prepare_cu_seqlens_from_lens(lens: Tensor, dtype: torch.dtype = torch.int32) -> Tensor:
     """Zero, then the running sum of `lens`."""
     _check("lens", lens, 1)
     return F.pad(lens.cumsum(0, dtype=dtype), (1, 0))
 
 
-@_memoised
+@_memoized
 def prepare_cu_seqlens_from_mask(mask: Tensor, dtype: torch.dtype = torch.int32) -> Tensor:
-    """The boundaries of the pack that the true entries of a [B, T] mask make."""
+    """The boundaries of the packed batch that the true entries of a [B, T] mask make."""
     return prepare_cu_seqlens_from_lens(prepare_lens_from_mask(mask), dtype)
 
 
-@_memoised
+@_memoized
 def prepare_position_ids(cu_seqlens: Tensor, cu_seqlens_cpu: Tensor | None = None) -> Tensor:
     """Each token's place in its sequence, in the dtype of `cu_seqlens`: [0, 1, 2, 0, 1, 2, 3, 4]."""
     return _send(_enumerate(_host_lens(cu_seqlens, cu_seqlens_cpu))[1], cu_seqlens)
 
 
-@_memoised
+@_memoized
 def prepare_sequence_ids(cu_seqlens: Tensor, cu_seqlens_cpu: Tensor | None = None) -> Tensor:
     """Each token's sequence, as int64. Empty sequences get no number: [0, 0, 0, 1, 1, 1, 1, 1]."""
     lens = _host_lens(cu_seqlens, cu_seqlens_cpu)
     return _send(torch.repeat_interleave(lens[lens > 0]), cu_seqlens, torch.int64)
 
 
-@_memoised
+@_memoized
 def prepare_token_indices(cu_seqlens: Tensor, cu_seqlens_cpu: Tensor | None = None) -> Tensor:
     """[T, 2] rows of (sequence id, position), in the dtype of `cu_seqlens`. Empty sequences get no number."""
     lens = _host_lens(cu_seqlens, cu_seqlens_cpu)
     return _send(torch.stack(_enumerate(lens[lens > 0]), 1), cu_seqlens)
 
 
-@_memoised
+@_memoized
 def prepare_chunk_indices(cu_seqlens: Tensor, chunk_size: int, cu_seqlens_cpu: Tensor | None = None) -> Tensor:
     """Rows of (sequence, chunk within it), in the dtype of `cu_seqlens`.
 
     Here empty sequences keep their number: (0, 0), (0, 1), (2, 0), (2, 1), (2, 2).
     """
-    counts = _pieces(_host_lens(cu_seqlens, cu_seqlens_cpu), "chunk_size", chunk_size)
+    counts = _count_chunks(_host_lens(cu_seqlens, cu_seqlens_cpu), "chunk_size", chunk_size)
     return _send(torch.stack(_enumerate(counts), 1), cu_seqlens)
 
 
-@_memoised
+@_memoized
 def prepare_chunk_offsets(cu_seqlens: Tensor, chunk_size: int) -> Tensor:
     """Zero, then the running count of chunks, as int64: [0, 2, 2, 5]."""
-    return F.pad(_pieces(prepare_lens(cu_seqlens).long(), "chunk_size", chunk_size).cumsum(0), (1, 0))
+    return F.pad(_count_chunks(prepare_lens(cu_seqlens).long(), "chunk_size", chunk_size).cumsum(0), (1, 0))
 
 
-@_memoised
+@_memoized
 def get_max_num_splits(cu_seqlens: Tensor, chunk_size: int, cu_seqlens_cpu: Tensor | None = None) -> int:
     """The most chunks that one sequence has: 3."""
-    return max(_pieces(_host_lens(cu_seqlens, cu_seqlens_cpu), "chunk_size", chunk_size).tolist(), default=0)
+    return max(_count_chunks(_host_lens(cu_seqlens, cu_seqlens_cpu), "chunk_size", chunk_size).tolist(), default=0)
 
 
-@_memoised
+@_memoized
 def prepare_split_cu_seqlens(
     batch_size: int | None = None,
     seq_len: int | None = None,
@@ -186,7 +186,7 @@ def prepare_split_cu_seqlens(
     dtype: torch.dtype = torch.int32,
     device: torch.device | str = "cpu",
 ) -> Tensor:
-    """Boundaries with a cut every `split_size` tokens of each sequence. Empty ones vanish: [0, 2, 3, 5, 7, 8].
+    """Boundaries with a split every `split_size` tokens of each sequence. Empty ones vanish: [0, 2, 3, 5, 7, 8].
 
     The sequences are those of `cu_seqlens` if it is given, and otherwise `batch_size` rows of `seq_len` tokens.
     """
@@ -198,6 +198,6 @@ def prepare_split_cu_seqlens(
         lens = torch.full((batch_size,), seq_len, device="cpu")
     else:
         raise TypeError("prepare_split_cu_seqlens() needs cu_seqlens, or both batch_size and seq_len.")
-    owners, places = _enumerate(_pieces(lens, "split_size", split_size))
-    cuts = (lens.cumsum(0) - lens)[owners] + places * split_size
-    return torch.cat([cuts, lens.sum()[None]]).to(device, dtype)
+    owners, places = _enumerate(_count_chunks(lens, "split_size", split_size))
+    starts = (lens.cumsum(0) - lens)[owners] + places * split_size
+    return torch.cat([starts, lens.sum()[None]]).to(device, dtype)

@@ -16,7 +16,7 @@ class Call(NamedTuple):
     inputs: Callable  # of (batch, seed)
     outputs: tuple[str, ...] = ("out",)
     trainable: bool = True
-    packs: bool = True
+    takes_cu_seqlens: bool = True
 
     def __str__(self):
         return self.name
@@ -81,13 +81,13 @@ CALLS = {
         Call("rule", kernels.chunk_gated_delta_rule, _rule, ("o", "state")),
         Call("recurrent", kernels.fused_recurrent_gated_delta_rule, _rule, ("o", "state"), trainable=False),
         Call("mixer", kernels.gated_delta_mixer, _mixer, _MIXED),
-        Call("step", kernels.gated_delta_mixer, _step, _MIXED, trainable=False, packs=False),
-        Call("pool", kernels.gdn_decode_pool, _pool, trainable=False, packs=False),
+        Call("step", kernels.gated_delta_mixer, _step, _MIXED, trainable=False, takes_cu_seqlens=False),
+        Call("pool", kernels.gdn_decode_pool, _pool, trainable=False, takes_cu_seqlens=False),
         Call("tree", kernels.gdn_decode_tree, _tree, trainable=False),
         Call("cumsum", kernels.chunk_local_cumsum, _cumsum),
-        Call("group", kernels.group_reduce_vector, _group, packs=False),
-        Call("norm", kernels.norm, _norm, packs=False),
-        Call("norm_add", kernels.norm_add, _norm_add, packs=False),
+        Call("group", kernels.group_reduce_vector, _group, takes_cu_seqlens=False),
+        Call("norm", kernels.norm, _norm, takes_cu_seqlens=False),
+        Call("norm_add", kernels.norm_add, _norm_add, takes_cu_seqlens=False),
     ]
 }
 ON_SM70 = ("rule", "recurrent", "mixer", "step", "pool", "tree")

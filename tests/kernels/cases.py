@@ -3,10 +3,12 @@
 Every `Shape` and every row stride compiles kernels of its own on a GPU, so the tests share the few named here.
 """
 
+import functools
 import itertools
 import math
 from typing import NamedTuple
 
+import pytest
 import torch
 import torch.nn.functional as F
 
@@ -15,6 +17,11 @@ DTYPES = (torch.bfloat16, torch.float16, torch.float32)
 
 PER_TOKEN = ("q", "k", "v", "g", "beta", "o", "x", "z", "a", "b", "y")
 PER_SEQUENCE = ("initial_state", "state", "conv_state", "new_conv_state")
+
+# Parameters of cases that repeat a code path of another case. They run with --full and on a GPU, and the second kind
+# always runs on the reference, where it is quick.
+full = functools.partial(pytest.param, marks=pytest.mark.full)
+full_for_kernels = functools.partial(pytest.param, marks=pytest.mark.full_for_kernels)
 
 
 class Shape(NamedTuple):
@@ -47,7 +54,7 @@ class Batch(NamedTuple):
     axes: tuple[int, int]  # B and T
 
     def __str__(self):
-        return "pack-" + "-".join(map(str, self.lengths)) if self.packed else "{}x{}".format(*self.axes)
+        return "varlen-" + "-".join(map(str, self.lengths)) if self.packed else "{}x{}".format(*self.axes)
 
     @property
     def cu_seqlens(self):
@@ -55,23 +62,23 @@ class Batch(NamedTuple):
         return torch.tensor(bounds, dtype=torch.int32, device=DEVICE) if self.packed else None
 
     def select(self, tensors, first, stop=None):
-        """The share of sequences `first` to `stop` (or of `first` alone) in inputs, results or gradients, as views."""
+        """The part of sequences `first` to `stop` (or of `first` alone) in inputs, results or gradients, as views."""
         stop = first + 1 if stop is None else stop
         start, end = sum(self.lengths[:first]), sum(self.lengths[:stop])
-        shares = {}
+        selected = {}
         for name, tensor in tensors.items():
             if tensor is not None and name.removeprefix("d_") in PER_TOKEN and self.packed:
-                shares[name] = tensor[:, start:end]
+                selected[name] = tensor[:, start:end]
             elif tensor is not None and name.removeprefix("d_") in PER_TOKEN + PER_SEQUENCE:
-                shares[name] = tensor[first:stop]
-        return shares
+                selected[name] = tensor[first:stop]
+        return selected
 
 
 def dense(rows, tokens):
     return Batch((tokens,) * rows, False, (rows, tokens))
 
 
-def pack(*lengths):
+def varlen(*lengths):
     return Batch(lengths, True, (1, sum(lengths)))
 
 
@@ -166,7 +173,7 @@ def tree_inputs(shape, lengths, indices, parents, accepted, slots=8, pool_dtype=
     inputs = pool_inputs(shape, [0] * sum(lengths), slots, pool_dtype, seed)
     tree = {"state_indices": indices, "parent_ids": parents, "num_accepted_tokens": accepted}
     inputs |= {name: torch.tensor(values, dtype=torch.int32, device=DEVICE) for name, values in tree.items()}
-    return inputs | {"cu_seqlens": pack(*lengths).cu_seqlens}
+    return inputs | {"cu_seqlens": varlen(*lengths).cu_seqlens}
 
 
 def as_slices(inputs, names, before=0, width=None):
@@ -174,10 +181,10 @@ def as_slices(inputs, names, before=0, width=None):
     first = inputs[names[0]]
     sizes = [math.prod(inputs[name].shape[2:]) for name in names]
     wide = first.new_full((*first.shape[:2], width or (before + sum(sizes)) // 16 * 16 + 16), math.nan)
-    pieces = wide[..., before : before + sum(sizes)].split(sizes, -1)
+    parts = wide[..., before : before + sum(sizes)].split(sizes, -1)
     return inputs | {
-        name: piece.unflatten(-1, inputs[name].shape[2:]).copy_(inputs[name])
-        for name, piece in zip(names, pieces, strict=True)
+        name: part.unflatten(-1, inputs[name].shape[2:]).copy_(inputs[name])
+        for name, part in zip(names, parts, strict=True)
     }
 
 

@@ -1,4 +1,4 @@
-"""Compiles the Triton kernels for cards that are not here, and prints what each needs as a line of JSON.
+"""Compiles the Triton kernels for GPUs that are not here, and prints what each needs as a line of JSON.
 
     python -m tests.kernels.compile_targets CAPABILITY DTYPE KEY_DIM VALUE_DIM [WORKLOAD ...]
 
@@ -126,7 +126,9 @@ def compile_for(capability, workload, report):
     driver = mock.Mock(get_current_target=lambda: GPUTarget("cuda", capability, 32), get_current_device=lambda: 0)
     triton.runtime.driver.set_active(driver)
     with (
-        mock.patch.object(operands, "card", lambda device: launch.Card(capability, SHARED_BYTES[capability], 132)),
+        mock.patch.object(
+            operands, "gpu_info", lambda device: launch.GpuInfo(capability, SHARED_BYTES[capability], 132)
+        ),
         mock.patch.object(dispatch, "decline", lambda backend, request: None),
         mock.patch.dict(os.environ, {env.BACKEND: "triton"}),
         runtime.tracing(build),

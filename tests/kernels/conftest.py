@@ -18,6 +18,10 @@ WITH_SM70 = {
 WITH_TILELANG = {"test_hard_numerics", "test_mixer", "test_rule", "test_sequences", "test_sums", "test_torch_compile"}
 
 
+def pytest_configure(config):
+    config.addinivalue_line("markers", "full_for_kernels: like `full`, unless `backend` is the reference")
+
+
 @pytest.fixture
 def triton_backend(monkeypatch):
     """Skips only where Triton cannot exist; if it declines for any other reason, the test fails."""
@@ -69,7 +73,7 @@ def pytest_generate_tests(metafunc):
 
 
 def pytest_collection_modifyitems(config, items):
-    """Leaves out the cases of sm70 with other head sizes or other ops."""
+    """Leaves out the cases of sm70 with other head sizes or other ops, and resolves `full_for_kernels`."""
 
     def applies(item):
         values = getattr(item, "callspec", None) and item.callspec.params
@@ -79,6 +83,9 @@ def pytest_collection_modifyitems(config, items):
         return all(shape.K == shape.V == 128 for shape in shapes) and str(values.get("call", "rule")) in ON_SM70
 
     items[:] = filter(applies, items)
+    for item in items:
+        if item.get_closest_marker("full_for_kernels") and item.callspec.params["backend"] != "reference":
+            item.add_marker(pytest.mark.full)
 
 
 @pytest.hookimpl(wrapper=True)

@@ -5,9 +5,9 @@ import torch
 
 from qwen_gdn.kernels import dispatch
 from tests.kernels.calls import CALLS
-from tests.kernels.cases import DEVICE, dense, pack
+from tests.kernels.cases import DEVICE, dense, varlen
 
-PACK = pack(2, 0, 4)
+PACKED = varlen(2, 0, 4)
 
 
 @pytest.fixture(autouse=True)
@@ -16,7 +16,7 @@ def no_backend(monkeypatch):
     monkeypatch.setattr(dispatch, "load", lambda backend: pytest.fail("a backend was reached"))
 
 
-def assert_refused(call, changes, message, batch=PACK):
+def assert_refused(call, changes, message, batch=PACKED):
     inputs = CALLS[call].inputs(batch)
     inputs |= {name: change(inputs[name]) if callable(change) else change for name, change in changes.items()}
     with pytest.raises(ValueError, match=message):
@@ -146,7 +146,7 @@ def test_malformed_boundaries_on_the_host(call, name, bounds, message):
 
 
 @pytest.mark.parametrize("call", ["rule", "mixer", "cumsum"])
-def test_pack_of_several_rows(call):
+def test_packed_batch_of_several_rows(call):
     assert_refused(call, {"cu_seqlens": torch.tensor([0, 3, 6])}, "B is 2", dense(2, 3))
 
 
@@ -157,4 +157,4 @@ def test_unknown_backend(call):
 
 def test_unknown_keyword():
     with pytest.raises(TypeError, match="use_qk_l2norm'"):
-        CALLS["rule"].function(**CALLS["rule"].inputs(PACK), use_qk_l2norm=True)
+        CALLS["rule"].function(**CALLS["rule"].inputs(PACKED), use_qk_l2norm=True)

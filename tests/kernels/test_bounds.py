@@ -10,10 +10,10 @@ import torch
 
 from qwen_gdn.kernels.ops import checks
 from tests.kernels.calls import CALLS
-from tests.kernels.cases import DEVICE, dense, pack
+from tests.kernels.cases import DEVICE, dense, full, varlen
 from tests.kernels.harness import assert_same
 
-BATCH = pack(66, 0, 4)
+BATCH = varlen(66, 0, 4)
 MALFORMED = {
     "past the end": [0, 60, 80, 5000],
     "negative": [-70, -1, 3, 70],
@@ -64,39 +64,35 @@ def guarded(triton_backend, monkeypatch):
     monkeypatch.setattr(checks, "_check_boundaries", lambda *arguments: None)  # as if they were on a GPU
 
 
-@pytest.mark.parametrize("name", ["rule", "recurrent", "mixer", "tree", "cumsum"])
-@pytest.mark.parametrize(
-    "fault", [*IN_CI, *(pytest.param(x, marks=pytest.mark.full) for x in MALFORMED if x not in IN_CI)]
-)
+@pytest.mark.parametrize("name", [full("rule"), "recurrent", "mixer", "tree", "cumsum"])
+@pytest.mark.parametrize("fault", [*IN_CI, *(full(x) for x in MALFORMED if x not in IN_CI)])
 @pytest.mark.filterwarnings("ignore::RuntimeWarning")  # from NumPy, on tokens that no sequence wrote
 def test_malformed_cu_seqlens(guarded, name, fault):
     batch, bounds = BATCH, MALFORMED[fault]
     if name in ("recurrent", "tree"):  # they have no chunks, so a few tokens show as much
-        batch, bounds = pack(6, 0, 1), [bound // 10 if abs(bound) < 2**30 else bound for bound in bounds]
+        batch, bounds = varlen(6, 0, 1), [bound // 10 if abs(bound) < 2**30 else bound for bound in bounds]
     inputs = CALLS[name].inputs(batch)
     CALLS[name].run(inputs | {"cu_seqlens": inputs["cu_seqlens"].new_tensor(bounds)}, backend="triton")
     tensors = {name: x for name, x in CALLS[name].inputs(batch).items() if torch.is_tensor(x) and name != "state"}
     assert_same({name: inputs[name] for name in tensors}, tensors)
 
 
-@pytest.mark.parametrize("bounds", [[-70, 5000], [400, 9], [500, 600]], ids=str)
+@pytest.mark.parametrize("bounds", [[-70, 5000], [400, 9], full([500, 600])], ids=str)
 @pytest.mark.filterwarnings("ignore::RuntimeWarning")
 def test_malformed_cu_seqlens_of_a_shared_sequence(guarded, bounds):
     """This length is divided among several programs."""
     call = CALLS["rule"]._replace(trainable=False)
-    inputs = call.inputs(pack(520))
+    inputs = call.inputs(varlen(520))
     got = call.run(inputs | {"cu_seqlens": inputs["cu_seqlens"].new_tensor(bounds)}, backend="triton")
     assert got["state"].isfinite().all()
 
 
-@pytest.mark.parametrize("name", ["rule", "mixer", "cumsum"])
-@pytest.mark.parametrize(
-    "fault", [pytest.param(x, marks=pytest.mark.full) for x in MALFORMED if x != "short"] + ["short"]
-)
+@pytest.mark.parametrize("name", [full("rule"), "mixer", full("cumsum")])
+@pytest.mark.parametrize("fault", [full(x) for x in MALFORMED if x != "short"] + ["short"])
 @pytest.mark.filterwarnings("ignore::RuntimeWarning")
 def test_malformed_cu_seqlens_on_hopper(guarded, tilelang_backend, name, fault):
-    """The first sequence is long enough to be cut."""
-    inputs = CALLS[name].inputs(pack(560, 0, 70))
+    """The first sequence is long enough to be split."""
+    inputs = CALLS[name].inputs(varlen(560, 0, 70))
     bounds = [bound * 9 if abs(bound) < 2**20 else bound for bound in MALFORMED[fault]]
     given = {key: x.clone() for key, x in inputs.items() if torch.is_tensor(x)}
     CALLS[name].run(inputs | {"cu_seqlens": inputs["cu_seqlens"].new_tensor(bounds)}, backend=tilelang_backend)

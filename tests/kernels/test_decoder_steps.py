@@ -22,7 +22,7 @@ def norm(x, weight, eps):
 
 
 def assert_step(function, formula, outputs, inputs, dtype):
-    """Three runs: on a GPU the second is watched, and the third follows its plan."""
+    """Three runs: on a GPU the second is recorded, and the third follows its plan."""
     plain = evaluate(function, outputs, inputs)
     cotangents = {name: normal(9 + n)(*x.shape, dtype=x.dtype) for n, (name, x) in enumerate(plain.items())}
     got = evaluate(function, outputs, inputs, cotangents)
@@ -77,7 +77,7 @@ def test_gated(shape, silu, dtype):
 
 @every_dtype
 @pytest.mark.parametrize(
-    ("shape", "turned", "rows"),
+    ("shape", "rotated", "rows"),
     [
         ((2, 5, 3, 256), 64, 1),
         ((2, 3, 2, 80), 20, 2),
@@ -86,12 +86,12 @@ def test_gated(shape, silu, dtype):
     ],
     ids=str,
 )
-def test_norm_rotate(shape, turned, rows, dtype):
+def test_norm_rotate(shape, rotated, rows, dtype):
     draw = normal(0)
-    cos, sin = (draw(rows, shape[1], 1, turned, dtype=dtype) for _ in range(2))
+    cos, sin = (draw(rows, shape[1], 1, rotated, dtype=dtype) for _ in range(2))
 
     def formula(heads, weight):
-        first, second, rest = norm(heads, weight, 0.1).split([turned // 2] * 2 + [shape[3] - turned], -1)
+        first, second, rest = norm(heads, weight, 0.1).split([rotated // 2] * 2 + [shape[3] - rotated], -1)
         return torch.cat([torch.cat([first, second], -1) * cos + torch.cat([second, first], -1) * sin, rest], -1)
 
     inputs = {"heads": draw(*shape[:3], 2 * shape[3], dtype=dtype)[..., : shape[3]], "weight": draw(shape[3])}
@@ -103,13 +103,13 @@ def test_norm_rotate(shape, turned, rows, dtype):
 @every_dtype
 @pytest.mark.parametrize("shape", [(9, 64), (5, 1100)], ids=str)
 def test_weighted_swiglu(shape, dtype):
-    def formula(gate_up, shares):
-        return shares[:, None] * F.silu(gate_up[:, : shape[1]]) * gate_up[:, shape[1] :]
+    def formula(gate_up, routing_weights):
+        return routing_weights[:, None] * F.silu(gate_up[:, : shape[1]]) * gate_up[:, shape[1] :]
 
     draw = normal(0)
     gate_up = 3 * draw(shape[0], 2 * shape[1], dtype=dtype)
     gate_up[0, :2] = torch.tensor([-200, 200])
-    inputs = {"gate_up": gate_up, "shares": draw(shape[0], dtype=dtype)}
+    inputs = {"gate_up": gate_up, "routing_weights": draw(shape[0], dtype=dtype)}
     assert_step(experts.weighted_swiglu, formula, ["out"], inputs, dtype)
 
 

@@ -12,9 +12,9 @@ import torch
 
 from qwen_gdn import env
 from qwen_gdn.kernels import chunk_gated_delta_rule, dispatch, sm70
-from qwen_gdn.kernels.launch import Card
+from qwen_gdn.kernels.launch import GpuInfo
 from qwen_gdn.kernels.spec import KERNELS_OF, MixerArgs, Op, OpSignature, RuleArgs
-from tests.kernels import old_cards
+from tests.kernels import old_gpus
 from tests.kernels.calls import CALLS, launches_of
 from tests.kernels.cases import DEVICE, Shape, as_slices, dense, rule_inputs
 
@@ -89,7 +89,7 @@ def test_the_cpu_takes_the_reference_without_a_warning():
 @pytest.mark.parametrize("missing", ["C compiler", "Python.h"])
 def test_triton_declines_without_the_tools_for_its_launcher(monkeypatch, tmp_path, missing):
     backend_module = dispatch.load("triton")
-    monkeypatch.setattr(backend_module, "card", lambda device: Card(90, 227 * 1024, 132))
+    monkeypatch.setattr(backend_module, "gpu_info", lambda device: GpuInfo(90, 227 * 1024, 132))
     monkeypatch.setattr(backend_module.sysconfig, "get_path", lambda *_: str(tmp_path))
     for name in ("PATH", "CPATH", "C_INCLUDE_PATH"):
         monkeypatch.setenv(name, str(tmp_path))
@@ -108,7 +108,7 @@ def test_triton_declines_without_the_tools_for_its_launcher(monkeypatch, tmp_pat
 def test_a_missing_triton_is_named_before_its_build_tools(monkeypatch, tmp_path, platform, device, advice):
     backend_module = dispatch.load("triton")
     with monkeypatch.context() as patch:
-        patch.setattr(backend_module, "card", lambda device: Card(90, 227 * 1024, 132))
+        patch.setattr(backend_module, "gpu_info", lambda device: GpuInfo(90, 227 * 1024, 132))
         patch.setattr(importlib.util, "find_spec", lambda name: None)
         patch.setattr(torch.version, "cuda", "13.0" if device == "cuda" else None)
         patch.setattr(sys, "platform", platform)
@@ -121,7 +121,7 @@ def test_a_missing_triton_is_named_before_its_build_tools(monkeypatch, tmp_path,
 
 def test_windows_needs_no_gcc_and_is_not_offered_tilelang(triton_backend, monkeypatch, tmp_path):
     signature = OpSignature("gated_delta_mixer", torch.device("cuda", 0), torch.bfloat16, 128, 128)
-    with old_cards.reported(90), monkeypatch.context() as patch:
+    with old_gpus.reported(90), monkeypatch.context() as patch:
         patch.setattr(sys, "platform", "win32")
         patch.setenv("PATH", str(tmp_path))
         choice = dispatch.explain(signature)
@@ -130,7 +130,7 @@ def test_windows_needs_no_gcc_and_is_not_offered_tilelang(triton_backend, monkey
 
 @pytest.mark.parametrize("capability", [75, 90])
 def test_another_convolution_width_takes_the_reference_with_a_warning(triton_backend, capability):
-    with old_cards.reported(capability), pytest.warns(UserWarning, match="convolution of width 4, not 3"):
+    with old_gpus.reported(capability), pytest.warns(UserWarning, match="convolution of width 4, not 3"):
         chosen = dispatch.choose(None, "gated_delta_mixer", torch.device("cuda", 0), torch.float16, 128, 128, True, 3)
     assert chosen == "reference"
 
@@ -170,50 +170,50 @@ print(torch.cuda.is_initialized())
     assert printed.split() == ["[]", "False"]
 
 
-def choose_on_the_card(op, dtype=torch.float16, size=128, backend=None):
+def choose_on_the_gpu(op, dtype=torch.float16, size=128, backend=None):
     return dispatch.choose(backend, op, torch.device("cuda", 0), dtype, *[size if op in sm70.OPS else 0] * 2)
 
 
 @pytest.mark.parametrize("capability", [70, 75])
 @pytest.mark.parametrize("dtype", [torch.float16, torch.float32], ids=str)
 @pytest.mark.filterwarnings("error")
-def test_an_old_card_takes_sm70_or_pytorch_without_a_warning(capability, dtype):
-    with old_cards.reported(capability):
-        chosen = {op: choose_on_the_card(op, dtype) for op in get_args(Op)}
+def test_an_old_gpu_takes_sm70_or_pytorch_without_a_warning(capability, dtype):
+    with old_gpus.reported(capability):
+        chosen = {op: choose_on_the_gpu(op, dtype) for op in get_args(Op)}
         with pytest.raises(ValueError, match=f"needs SM80 or later, and this GPU is SM{capability}.*'sm70'"):
-            choose_on_the_card("gated_delta_mixer", backend="triton")
+            choose_on_the_gpu("gated_delta_mixer", backend="triton")
     assert chosen == dict.fromkeys(chosen, "reference") | dict.fromkeys(sm70.OPS, "sm70")
 
 
-def test_an_old_card_warns_once_of_bf16_and_once_of_other_heads():
-    with old_cards.reported(75), pytest.warns(UserWarning) as caught:
-        assert {choose_on_the_card(op, torch.bfloat16) for op in sm70.OPS * 2} == {"sm70"}
-        assert {choose_on_the_card(op, size=64) for op in sm70.OPS} == {"reference"}
+def test_an_old_gpu_warns_once_of_bf16_and_once_of_other_heads():
+    with old_gpus.reported(75), pytest.warns(UserWarning) as caught:
+        assert {choose_on_the_gpu(op, torch.bfloat16) for op in sm70.OPS * 2} == {"sm70"}
+        assert {choose_on_the_gpu(op, size=64) for op in sm70.OPS} == {"reference"}
     advice, fallback = (str(warning.message) for warning in caught)
     assert "dtype=torch.float16" in advice
     assert "heads of 128, not 64" in fallback
 
 
 @pytest.mark.parametrize("op", ["gated_delta_mixer", "norm"])
-def test_a_torch_without_code_for_the_card_names_the_build_to_install(op):
+def test_a_torch_without_code_for_the_gpu_names_the_build_to_install(op):
     with (
-        old_cards.reported(70, "cu130"),
+        old_gpus.reported(70, "cu130"),
         pytest.raises(RuntimeError, match=r"no code for this SM70.*CUDA 12\.6.*torch<2\.15"),
     ):
-        choose_on_the_card(op)
-    with old_cards.reported(75, "cu130"):
-        assert choose_on_the_card("gated_delta_mixer") == "sm70"
+        choose_on_the_gpu(op)
+    with old_gpus.reported(75, "cu130"):
+        assert choose_on_the_gpu("gated_delta_mixer") == "sm70"
 
 
-def test_a_card_before_volta_takes_pytorch():
-    with old_cards.reported(61), pytest.warns(UserWarning, match="needs SM70 or later"):
-        assert choose_on_the_card("gated_delta_mixer") == "reference"
+def test_a_gpu_before_volta_takes_pytorch():
+    with old_gpus.reported(61), pytest.warns(UserWarning, match="needs SM70 or later"):
+        assert choose_on_the_gpu("gated_delta_mixer") == "reference"
 
 
 @pytest.mark.filterwarnings("error")
 def test_a_preference_for_sm70_leaves_triton_out(monkeypatch):
     monkeypatch.setenv(env.BACKEND, "sm70")
-    with old_cards.reported(90):
-        assert [choose_on_the_card(op, torch.bfloat16) for op in ("gated_delta_mixer", "norm")] == ["sm70", "reference"]
+    with old_gpus.reported(90):
+        assert [choose_on_the_gpu(op, torch.bfloat16) for op in ("gated_delta_mixer", "norm")] == ["sm70", "reference"]
         with pytest.raises(ValueError, match="backend='sm70' cannot run norm"):
-            choose_on_the_card("norm", backend="sm70")
+            choose_on_the_gpu("norm", backend="sm70")

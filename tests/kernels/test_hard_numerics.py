@@ -3,7 +3,7 @@
 import pytest
 import torch
 
-from tests.kernels.cases import BASIC, BF16, FP16, RELEASED, dense
+from tests.kernels.cases import BASIC, BF16, FP16, FP32, RELEASED, dense, full_for_kernels
 from tests.kernels.harness import (
     MIXER,
     RECURRENT,
@@ -36,9 +36,9 @@ def test_gate_gradients_survive_strong_decay(backend, op, shape):
         assert_close(*heads, op.tolerance(shape.dtype))
 
 
-@trainable
+@pytest.mark.parametrize("op", [RULE, full_for_kernels(MIXER)], ids=str)
 @every_dtype
-def test_state_is_carried_when_nothing_fades(backend, op, shape):
+def test_state_is_propagated_when_nothing_decays(backend, op, shape):
     inputs = op.inputs(shape, dense(1, 260), "no decay")
     _, want = assert_matches_oracle(op, backend, inputs)
     assert torch.cosine_similarity(want["state"].flatten(), inputs["initial_state"].flatten(), 0) > 0.5
@@ -64,7 +64,7 @@ def test_mixer_on_a_state_that_outweighs_its_writes(triton_backend):
     pytest.xfail("in bf16 the decay's gradients miss the limit here; see Accuracy in docs/kernels.md")
 
 
-@trainable
+@pytest.mark.parametrize("op", [RULE, full_for_kernels(MIXER)], ids=str)
 @every_dtype
 def test_repeated_keys(backend, op, shape):
     assert_matches_oracle(op, backend, op.inputs(shape, dense(1, 140), "repeated keys"), "repeated keys")
@@ -92,7 +92,12 @@ def test_recurrent_rule_on_hard_inputs(backend, regime):
 
 @pytest.mark.parametrize(
     ("op", "gains", "loss_scale"),
-    [(RULE, {"v": 64}, 16), (RULE, {"v": 2048}, 0.5), (MIXER, {"x": 32, "z": 4}, 64), (MIXER, {"x": 1000}, 256)],
+    [
+        full_for_kernels(RULE, {"v": 64}, 16),
+        (RULE, {"v": 2048}, 0.5),
+        full_for_kernels(MIXER, {"x": 32, "z": 4}, 64),
+        (MIXER, {"x": 1000}, 256),
+    ],
     ids=["rule-scaled loss", "rule-large values", "mixer-scaled loss", "mixer-large activations"],
 )
 def test_fp16_with_loss_scaling_and_large_activations(backend, op, gains, loss_scale):
@@ -103,7 +108,7 @@ def test_fp16_with_loss_scaling_and_large_activations(backend, op, gains, loss_s
     assert max(want[name].abs().max() for name in got if got[name].dtype == torch.float16) > 1000
 
 
-@pytest.mark.parametrize("shape", BASIC, ids=str)
+@pytest.mark.parametrize("shape", [BF16, FP16, full_for_kernels(FP32)], ids=str)
 @pytest.mark.parametrize("length", [1e-3, 300], ids=["short", "long"])
 def test_l2norm_of_very_short_and_very_long_vectors(backend, shape, length):
     """The squares of the long ones overflow fp16; for the short ones the 1e-6 under the root matters."""

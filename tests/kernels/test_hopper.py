@@ -1,4 +1,4 @@
-"""The TileLang backend: the shared cases that CI can afford in emulation, and the cuts of long sequences."""
+"""The TileLang backend: the shared cases that CI can afford in emulation, and the splits of long sequences."""
 
 import math
 
@@ -9,7 +9,7 @@ from qwen_gdn import env
 from qwen_gdn.kernels import chunk_local_cumsum, dispatch, group_reduce_vector
 from qwen_gdn.kernels.spec import RuleArgs
 from tests.kernels.calls import CALLS, launches_of
-from tests.kernels.cases import BF16, DEVICE, FP16, RELEASED, Shape, dense, normal, pack
+from tests.kernels.cases import BF16, DEVICE, FP16, RELEASED, Shape, dense, full, normal, varlen
 from tests.kernels.harness import (
     MIXER,
     RULE,
@@ -27,18 +27,18 @@ ONE_HEAD = Shape(torch.bfloat16, 1, 1)
 
 @pytest.fixture
 def linked(tilelang_backend, monkeypatch):
-    """For each forward pass, which cuts of which heads needed M."""
+    """For each forward pass, which splits of which heads needed M."""
     from qwen_gdn.kernels.tilelang import passes
     from qwen_gdn.kernels.triton import plans
 
     found, forward = [], passes.forward
 
-    def watched(*args):
+    def recording(*args):
         state, own = forward(*args)
         found.append(own.linked[:-2].view(-1, args[0].layout["HV"]))
         return state, own
 
-    monkeypatch.setattr(passes, "forward", watched)
+    monkeypatch.setattr(passes, "forward", recording)
     monkeypatch.setattr(plans, "_may_plan", lambda first: False)
     return found
 
@@ -48,14 +48,14 @@ def with_gates(inputs, rates):
 
 
 @trainable
-def test_pack(tilelang_backend, op):
-    assert_matches_oracle(op, tilelang_backend, op.inputs(BF16, pack(0, 65, 1, 0, 64, 0)))
+def test_packed_batch(tilelang_backend, op):
+    assert_matches_oracle(op, tilelang_backend, op.inputs(BF16, varlen(0, 65, 1, 0, 64, 0)))
 
 
 @pytest.mark.full
 @trainable
-def test_pack_in_fp16(tilelang_backend, op):
-    assert_matches_oracle(op, tilelang_backend, op.inputs(FP16, pack(0, 65, 1, 0, 64, 0)))
+def test_packed_batch_in_fp16(tilelang_backend, op):
+    assert_matches_oracle(op, tilelang_backend, op.inputs(FP16, varlen(0, 65, 1, 0, 64, 0)))
 
 
 @pytest.mark.parametrize("regime", ["repeated keys", "strong decay"])
@@ -69,7 +69,7 @@ def test_l2norm(tilelang_backend):
     assert_matches_oracle(RULE, tilelang_backend, inputs | {"q": 3 * inputs["q"], "k": 0.2 * inputs["k"]})
 
 
-def test_a_state_crosses_cuts_whether_or_not_it_fades(linked):
+def test_a_state_crosses_splits_whether_or_not_it_decays(linked):
     """Keys of low rank and a small beta: a chain that lost M, or B, would be far off."""
     inputs = with_gates(RULE.inputs(BF16, dense(1, 1010), "no decay"), [0, -0.15])
     _, want = assert_matches_oracle(RULE, "tilelang", inputs)
@@ -77,7 +77,7 @@ def test_a_state_crosses_cuts_whether_or_not_it_fades(linked):
     assert torch.cosine_similarity(want["state"][0, 0].flatten(), inputs["initial_state"][0, 0].flatten(), 0) > 0.5
 
 
-def test_the_exact_switch_links_every_cut(linked, monkeypatch):
+def test_the_exact_switch_links_every_split(linked, monkeypatch):
     """What is left of this state after exp(-25) still outweighs all that was written."""
     inputs = with_gates(RULE.inputs(ONE_HEAD, dense(1, 768), "no decay"), [-0.1])
     inputs["initial_state"] *= math.exp(60)
@@ -96,9 +96,9 @@ def test_the_exact_switch_links_every_cut(linked, monkeypatch):
 @pytest.mark.full
 @trainable
 @pytest.mark.parametrize("shape", [BF16, FP16], ids=str)
-@pytest.mark.parametrize("batch", [pack(900, 0, 30, 700), dense(2, 800), pack(60, 1300)], ids=str)
+@pytest.mark.parametrize("batch", [varlen(900, 0, 30, 700), dense(2, 800), varlen(60, 1300)], ids=str)
 @pytest.mark.parametrize("states", [False, True], ids=["from zero", "from a state"])
-def test_cuts_among_sequences(linked, op, shape, batch, states):
+def test_splits_among_sequences(linked, op, shape, batch, states):
     regime = "ordinary" if op is MIXER and states else "no decay"  # the other is a known miss of bf16
     assert_matches_oracle(op, "tilelang", op.inputs(shape, batch, regime, states))
     assert linked[-1].any()
@@ -123,15 +123,17 @@ def test_ranges_are_balanced(tilelang_backend, monkeypatch, lengths, chunks, ins
     monkeypatch.setattr(schedule, "launch", lambda kernel, programs, *args, **rest: launch(kernel, 1, *args, **rest))
     heads = torch.empty(1, sum(lengths), 16, 128, dtype=torch.bfloat16, device=DEVICE)
     gates = heads.new_empty(heads.shape[:3])
-    ops = rule_operands(RuleArgs(heads, heads, heads, gates, gates, None, pack(*lengths).cu_seqlens, 1.0, False, False))
-    cuts = schedule.schedule(ops._replace(settings=ops.settings._replace(processors=132)))[0].cuts[:9]
-    assert cuts[:, formats.CUT_CHUNK].diff().tolist() == chunks
-    assert cuts[:, formats.CUT_BEFORE].count_nonzero() == inside
+    ops = rule_operands(
+        RuleArgs(heads, heads, heads, gates, gates, None, varlen(*lengths).cu_seqlens, 1.0, False, False)
+    )
+    splits = schedule.schedule(ops._replace(settings=ops.settings._replace(processors=132)))[0].splits[:9]
+    assert splits[:, formats.SPLIT_CHUNK].diff().tolist() == chunks
+    assert splits[:, formats.SPLIT_BEFORE].count_nonzero() == inside
 
 
 @pytest.mark.parametrize("width", [3, 16])
 def test_sums(tilelang_backend, width):
-    x, bounds = normal(0)(1, 150, 6, width, dtype=torch.bfloat16), pack(70, 0, 80).cu_seqlens
+    x, bounds = normal(0)(1, 150, 6, width, dtype=torch.bfloat16), varlen(70, 0, 80).cu_seqlens
     got, want = (
         {
             "running": chunk_local_cumsum(values[:, :, 1], 64, bounds, True, backend=backend),
@@ -142,14 +144,14 @@ def test_sums(tilelang_backend, width):
     assert_close(got, want, 2**-8)
 
 
-@trainable
+@pytest.mark.parametrize("op", [full(RULE), MIXER], ids=str)
 @pytest.mark.parametrize("value_heads", [3, pytest.param(4, marks=pytest.mark.full)])
 def test_groups_that_are_not_a_pair(tilelang_backend, op, value_heads):
     assert_matches_oracle(op, tilelang_backend, op.inputs(Shape(torch.bfloat16, 1, value_heads), dense(1, 40)))
 
 
 def test_inference_keeps_nothing_and_gives_the_same_bits(tilelang_backend):
-    inputs = MIXER.inputs(BF16, pack(3, 70)) | {"gate": "sigmoid", "beta_scale": 2.0, "eps": 0.01}
+    inputs = MIXER.inputs(BF16, varlen(3, 70)) | {"gate": "sigmoid", "beta_scale": 2.0, "eps": 0.01}
     got, _ = assert_matches_oracle(MIXER, tilelang_backend, inputs)
     assert_same(run(MIXER, tilelang_backend, inputs), {name: got[name] for name in MIXER.outputs})
 
@@ -159,7 +161,7 @@ def test_one_compiled_graph_serves_every_length(tilelang_backend, name):
     call = CALLS[name]
     torch.compiler.reset()
     compiled = torch.compile(call.function, fullgraph=True, dynamic=True, backend="aot_eager")
-    for stance, batch in [("default", pack(5, 0, 6, 1, 1)), ("fail_on_recompile", pack(517, 2, 1))]:
+    for stance, batch in [("default", varlen(5, 0, 6, 1, 1)), ("fail_on_recompile", varlen(517, 2, 1))]:
         inputs = call.inputs(batch)
         with torch.compiler.set_stance(stance):
             got = call.run(inputs, compiled, backend=tilelang_backend)
@@ -183,7 +185,7 @@ def test_short_calls_take_triton_and_the_first_compiles_both(tilelang_backend, m
     assert backends(dense(1, 512)) == ["tilelang", "triton"]
     assert backends(dense(1, 1024)) == ["triton"]
     assert backends(dense(1, 2048)) == ["tilelang" if training else "triton"]
-    assert backends(dense(1, 4096)) == backends(pack(*[30] * 20)) == ["tilelang"]
+    assert backends(dense(1, 4096)) == backends(varlen(*[30] * 20)) == ["tilelang"]
     monkeypatch.setenv(env.BACKEND, "tilelang")
     assert backends(dense(1, 512)) == ["tilelang"]
 
@@ -203,7 +205,7 @@ def test_no_later_length_compiles(tilelang_backend, monkeypatch, op):
     call(dense(1, 5))
     assert compiled
     compiled.clear()
-    for batch in (dense(1, 4000), dense(1, 500), dense(26, 64), dense(1, 1), pack(1, 0, 3000), pack(*[63] * 16)):
+    for batch in (dense(1, 4000), dense(1, 500), dense(26, 64), dense(1, 1), varlen(1, 0, 3000), varlen(*[63] * 16)):
         call(batch)
     assert not compiled
 
@@ -212,10 +214,10 @@ def test_no_later_length_compiles(tilelang_backend, monkeypatch, op):
 @trainable
 @pytest.mark.parametrize("heads", [16, 32, 48, 64])
 @pytest.mark.parametrize("regime", ["ordinary", "no decay"])
-def test_a_full_card(tilelang_backend, op, heads, regime):
-    """Every SM is busy, and cuts fall inside sequences. The chunked fp64 reference stands in as oracle."""
+def test_a_full_gpu(tilelang_backend, op, heads, regime):
+    """Every SM is busy, and splits fall inside sequences. The chunked fp64 reference stands in as oracle."""
     states = op is RULE or regime == "ordinary"
-    inputs = op.inputs(RELEASED[heads], pack(3000, 63, 0, 700, 64, 1, 300), regime, states)
+    inputs = op.inputs(RELEASED[heads], varlen(3000, 63, 0, 700, 64, 1, 300), regime, states)
     cotangents = random_cotangents(op, inputs)
     got = run(op, tilelang_backend, inputs, cotangents)
     for _ in range(1000 if heads == 32 and regime == "no decay" else 20):

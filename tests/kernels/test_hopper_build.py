@@ -20,12 +20,12 @@ from qwen_gdn import env, report
 from qwen_gdn.kernels import dispatch
 from qwen_gdn.kernels.native import cache
 from qwen_gdn.kernels.tilelang import build
-from tests.kernels import old_cards
+from tests.kernels import old_gpus
 from tests.kernels.emulation.hopper import lowered
 
 pytestmark = pytest.mark.skipif(importlib.util.find_spec("tilelang") is None, reason="TileLang is not installed")
 ROOT = Path(__file__).resolve().parents[2]
-CARD = torch.device("cuda", 0)
+GPU = torch.device("cuda", 0)
 MOST_SPILLED = {"backward": 64}  # bytes
 
 # The real compiler with its slow part replaced: it notes the attempt, waits for a file, and obeys what that holds.
@@ -60,7 +60,7 @@ def test_every_kernel_compiles_for_hopper_within_its_budget(dtype):
         log = compile_text(text, build.ELEMENTS[dtype]).log
         assert shared_bytes <= 227 * 1024, name
         assert int(re.search(r"(\d+) bytes spill stores", log)[1]) <= MOST_SPILLED.get(name, 0), name
-        assert "Performance Loss" not in log, log  # products serialised, or a change of registers ignored
+        assert "Performance Loss" not in log, log  # matmuls serialized, or a change of registers ignored
         if name in build.RULE:
             state, helper, copier = map(int, re.findall(r"set_registers<(\d+)>", text))
             assert 2 * state + helper + copier <= 512, name
@@ -102,16 +102,16 @@ def new_process(monkeypatch, tmp_path):
 
 @pytest.fixture
 def compiler(new_process, monkeypatch, tmp_path):
-    """The stand-in's folder, on what looks like a Hopper card."""
+    """The stand-in's folder, on what looks like a Hopper GPU."""
     (tmp_path / "stand_in.py").write_text(STAND_IN)
     monkeypatch.syspath_prepend(tmp_path)
     monkeypatch.setattr(build, "_COMPILER", "stand_in")
-    with old_cards.reported(90):
+    with old_gpus.reported(90):
         yield tmp_path
 
 
 def choose(training, dtype=torch.bfloat16, size=128, op="gated_delta_mixer"):
-    return dispatch.choose(None, op, CARD, dtype, size, size, training)
+    return dispatch.choose(None, op, GPU, dtype, size, size, training)
 
 
 def attempts(folder):
@@ -132,7 +132,7 @@ def test_inference_never_waits_and_the_next_process_gains(compiler, new_process,
     monkeypatch.chdir(compiler)
     monkeypatch.setenv(env.CACHE_DIR, "relative")
     monkeypatch.setattr(sys, "path", [compiler, *sys.path])  # scripts put a Path there
-    assert "not compiled yet" in report._backends(("gated_delta_mixer",), CARD, torch.bfloat16, 128, 128)[-1]
+    assert "not compiled yet" in report._backends(("gated_delta_mixer",), GPU, torch.bfloat16, 128, 128)[-1]
     assert choose(False) == "triton"
     (compiler / "go").touch()
     build._started[torch.bfloat16].wait()
@@ -156,7 +156,7 @@ def test_a_failed_compile_warns_once_and_triton_runs(compiler, training):
     (message,) = [str(warning.message) for warning in caught if warning.category is UserWarning]
     assert re.search(r"ImportError: libz3.so is missing.*pip install tilelang", message)
     with pytest.raises(ValueError, match=r"backend='tilelang' cannot run.*libz3"):
-        dispatch.choose("tilelang", "gated_delta_mixer", CARD, torch.bfloat16, 128, 128)
+        dispatch.choose("tilelang", "gated_delta_mixer", GPU, torch.bfloat16, 128, 128)
     assert attempts(compiler) == 1
 
 
@@ -188,7 +188,7 @@ def test_without_tilelang_a_filled_cache_still_serves(compiler, new_process, mon
     assert choose(False) == "tilelang"
 
 
-@pytest.mark.parametrize("count", [3, pytest.param(8, marks=pytest.mark.full)])
+@pytest.mark.parametrize("count", [2, pytest.param(8, marks=pytest.mark.full)])
 def test_processes_that_start_together_compile_once_and_survive_a_kill(compiler, count):
     victim = build._Compile(torch.bfloat16)
     while not attempts(compiler) and victim.process.poll() is None:

@@ -8,7 +8,7 @@ from filelock import FileLock
 
 from qwen_gdn.kernels import chunk_local_cumsum, gdn_decode_pool, group_reduce_vector, norm_add
 from tests.kernels import oracle
-from tests.kernels.cases import BF16, RELEASED, as_slices, dense, normal, pack, pool_inputs
+from tests.kernels.cases import BF16, RELEASED, as_slices, dense, normal, pool_inputs, varlen
 from tests.kernels.harness import (
     MIXER,
     RECURRENT,
@@ -27,7 +27,7 @@ LIMIT = 2**31
 
 
 @pytest.fixture(autouse=True)
-def the_whole_card(triton_backend, tmp_path_factory):
+def the_whole_gpu(triton_backend, tmp_path_factory):
     """One of these tests at a time, also among the workers of pytest-xdist."""
     with FileLock(tmp_path_factory.getbasetemp().parent / "large.lock"):
         yield
@@ -41,9 +41,9 @@ def assert_parts_equal_their_runs_alone(backend, op, shape, batch, parts, backwa
     cotangents = random_cotangents(op, inputs, states) if backward else {}
     got = run(op, backend, inputs, cotangents)
     for first, stop in parts:
-        bounds = pack(*batch.lengths[first:stop]).cu_seqlens if batch.packed else None
-        share = {name: x.clone() for name, x in batch.select(inputs, first, stop).items()} | {"cu_seqlens": bounds}
-        alone = run(op, backend, inputs | share, batch.select(cotangents, first, stop))
+        bounds = varlen(*batch.lengths[first:stop]).cu_seqlens if batch.packed else None
+        part = {name: x.clone() for name, x in batch.select(inputs, first, stop).items()} | {"cu_seqlens": bounds}
+        alone = run(op, backend, inputs | part, batch.select(cotangents, first, stop))
         for name, whole in batch.select(got, first, stop).items():
             assert_close({name: whole}, {name: alone[name]}, op.tolerance(shape.dtype))
     return got
@@ -51,7 +51,7 @@ def assert_parts_equal_their_runs_alone(backend, op, shape, batch, parts, backwa
 
 @pytest.mark.parametrize("packed", [False, True], ids=["dense", "packed"])
 def test_rule_past_32_bit_offsets(gpu_backend, packed):
-    batch = pack(*[18431] * 16) if packed else dense(16, 18432)
+    batch = varlen(*[18431] * 16) if packed else dense(16, 18432)
     got = assert_parts_equal_their_runs_alone(gpu_backend, RULE, RELEASED[64], batch, [(0, 1), (14, 15), (15, 16)])
     assert got["o"].numel() > LIMIT
 
@@ -64,7 +64,9 @@ def test_mixer_forward_past_32_bit_offsets(gpu_backend):
 
 
 def test_mixer_backward_past_32_bit_offsets(gpu_backend):
-    got = assert_parts_equal_their_runs_alone(gpu_backend, MIXER, RELEASED[64], pack(*[16383] * 11), [(0, 1), (10, 11)])
+    got = assert_parts_equal_their_runs_alone(
+        gpu_backend, MIXER, RELEASED[64], varlen(*[16383] * 11), [(0, 1), (10, 11)]
+    )
     assert got["d_x"].numel() > LIMIT
 
 
@@ -80,7 +82,7 @@ def test_slices_with_a_long_row_stride(gpu_backend, op, names):
 
 @pytest.mark.parametrize("op", [RULE, MIXER, RECURRENT], ids=str)
 def test_more_sequences_and_heads_than_a_grid_axis_holds(gpu_backend, op):
-    batch, parts = pack(*[3, 5] * 1025), [(0, 300), (1025, 1325), (1750, 2050)]
+    batch, parts = varlen(*[3, 5] * 1025), [(0, 300), (1025, 1325), (1750, 2050)]
     assert_parts_equal_their_runs_alone(gpu_backend, op, RELEASED[32], batch, parts, op is not RECURRENT)
 
 
@@ -88,7 +90,7 @@ def test_more_sequences_and_heads_than_a_grid_axis_holds(gpu_backend, op):
 def test_more_sequences_than_a_grid_axis_holds(gpu_backend, op):
     """Their final states also pass 2^31 elements."""
     got = assert_parts_equal_their_runs_alone(
-        gpu_backend, op, BF16, pack(*[2] * 66000), [(0, 9), (65500, 66000)], states=False
+        gpu_backend, op, BF16, varlen(*[2] * 66000), [(0, 9), (65500, 66000)], states=False
     )
     assert got["state"].numel() > LIMIT
 

@@ -10,12 +10,12 @@ import pytest
 import torch
 
 from tests.kernels.calls import CALLS, launches_of
-from tests.kernels.cases import pack
+from tests.kernels.cases import varlen
 
 
 @pytest.mark.parametrize("call", CALLS.values(), ids=str)
 def test_every_argument_is_given_by_position_or_as_a_constant(triton_backend, call):
-    launches = launches_of(call, call.inputs(pack(3, 2)), backend=triton_backend)
+    launches = launches_of(call, call.inputs(varlen(3, 2)), backend=triton_backend)
     assert launches
     for kernel, args, constants in launches:
         assert set(kernel.arg_names[len(args) :]) <= constants.keys()

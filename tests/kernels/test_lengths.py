@@ -11,9 +11,9 @@ from qwen_gdn.kernels.sm70 import build
 from qwen_gdn.kernels.sm70 import runtime as sm70_runtime
 from qwen_gdn.kernels.triton import runtime as triton_runtime
 from tests.kernels.calls import CALLS, Call, launches_of
-from tests.kernels.cases import dense, normal, pack
+from tests.kernels.cases import dense, normal, varlen
 
-LATER = (dense(1, 1025), dense(1, 512), dense(3, 7), dense(1, 1), pack(64), pack(1, 0, 300), pack(*[63] * 16))
+LATER = (dense(1, 1025), dense(1, 512), dense(3, 7), dense(1, 1), varlen(64), varlen(1, 0, 300), varlen(*[63] * 16))
 chunked = pytest.mark.parametrize("call", [CALLS["rule"], CALLS["mixer"]], ids=str)
 
 
@@ -59,7 +59,7 @@ def binder_of(kernel):
 
 
 @pytest.mark.parametrize("call", [*CALLS.values(), *DECODER], ids=str)
-def test_no_length_or_pack_needs_another_triton_variant(triton_backend, monkeypatch, call):
+def test_no_length_or_packed_batch_needs_another_triton_variant(triton_backend, monkeypatch, call):
     def variants(batch):
         launches = launches_of(call, call.inputs(batch))
         return {(kernel, repr(binder_of(kernel)(*args, **constants)[1:])) for kernel, args, constants in launches}
@@ -93,7 +93,7 @@ def launches_on(backend, call, batch):
 
 
 @chunked
-def test_no_length_or_pack_needs_another_sm70_kernel(sm70_backend, call):
+def test_no_length_or_packed_batch_needs_another_sm70_kernel(sm70_backend, call):
     def compiled(batch):
         """The first launch of a kernel compiles all the files of its pass."""
         launches = launches_on(sm70_backend, call, batch)
@@ -107,7 +107,7 @@ def test_no_length_or_pack_needs_another_sm70_kernel(sm70_backend, call):
 @pytest.mark.parametrize("name", ["triton", "sm70"])
 def test_short_samples_take_no_more_launches_or_programs_than_whole_chunks(request, name, call):
     backend = request.getfixturevalue(f"{name}_backend")
-    short, whole, few = (launches_on(backend, call, pack(*lengths)) for lengths in ([63] * 32, [64] * 32, [64] * 2))
+    short, whole, few = (launches_on(backend, call, varlen(*lengths)) for lengths in ([63] * 32, [64] * 32, [64] * 2))
     assert [launch[:2] for launch in short] == [launch[:2] for launch in whole] == [launch[:2] for launch in few]
     assert all(mine[2] <= theirs[2] for mine, theirs in zip(short, whole, strict=True))
 
@@ -123,7 +123,9 @@ def test_short_samples_are_no_slower_than_whole_chunks(call):
         end.synchronize()
         return start.elapsed_time(end)
 
-    packs = [call.inputs(pack(*[length] * 4096)) for length in (63, 64)]
-    packs = [inputs | {name: None for name in inputs if name in ("initial_state", "conv_state")} for inputs in packs]
-    short, whole = map(min, zip(*([milliseconds(inputs) for inputs in packs] for _ in range(10)), strict=True))
+    batches = [call.inputs(varlen(*[length] * 4096)) for length in (63, 64)]
+    batches = [
+        inputs | {name: None for name in inputs if name in ("initial_state", "conv_state")} for inputs in batches
+    ]
+    short, whole = map(min, zip(*([milliseconds(inputs) for inputs in batches] for _ in range(10)), strict=True))
     assert short < 1.1 * whole

@@ -120,8 +120,8 @@ def test_no_token_that_counts(backend, shape):
 
 
 @pytest.mark.parametrize("frozen", [False, True])
-def test_only_the_products_that_are_needed_and_in_blocks(frozen, monkeypatch):
-    products = []
+def test_only_the_gemms_that_are_needed_and_in_blocks(frozen, monkeypatch):
+    gemms = []
 
     class Recorder(TorchDispatchMode):
         def __torch_dispatch__(self, function, types, args=(), kwargs=None):
@@ -130,7 +130,7 @@ def test_only_the_products_that_are_needed_and_in_blocks(frozen, monkeypatch):
                     return blocks._by_blocks(*args)
             result = function(*args, **kwargs or {})
             if function.overloadpacket in (torch.ops.aten.mm, torch.ops.aten.addmm):
-                products.append(tuple(result.shape))
+                gemms.append(tuple(result.shape))
             return result
 
     monkeypatch.setattr(blocks, "_BLOCK_BYTES", 4 * 300 * 4)
@@ -140,7 +140,7 @@ def test_only_the_products_that_are_needed_and_in_blocks(frozen, monkeypatch):
     inputs["weight"].requires_grad_(not frozen)
     with Recorder():
         fused_linear_cross_entropy(**inputs, backend="reference").backward()
-    assert products == [shape for n in (4, 3) for shape in [(n, 300), (n, 32), (300, 32)][: 3 - frozen]]
+    assert gemms == [shape for n in (4, 3) for shape in [(n, 300), (n, 32), (300, 32)][: 3 - frozen]]
     assert inputs["hidden"].grad.isfinite().all()
 
 

@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from qwen_gdn.kernels import gated_delta_mixer
-from tests.kernels.cases import BASIC, BF16, FP32, GEOMETRIES, ODD_HEADS, SMALL_HEADS, as_slices, dense, normal, pack
+from tests.kernels.cases import BASIC, BF16, FP32, GEOMETRIES, ODD_HEADS, SMALL_HEADS, as_slices, dense, normal, varlen
 from tests.kernels.harness import MIXER, assert_close, assert_matches_oracle, assert_same, expect, run
 
 
@@ -30,7 +30,7 @@ def test_either_state_alone(backend, missing, tokens):
 
 
 def test_conv_state_holds_the_raw_inputs_newest_last(backend):
-    inputs = MIXER.inputs(BF16, pack(2, 0, 9))
+    inputs = MIXER.inputs(BF16, varlen(2, 0, 9))
     x, before = inputs["x"][0].mT, inputs["conv_state"]
     after = run(MIXER, backend, inputs)["new_conv_state"]
     assert torch.equal(after, torch.stack([torch.cat([before[0, :, 2:], x[:, :2]], 1), before[1], x[:, -4:]]))
@@ -43,7 +43,7 @@ def test_options(backend, options):
 
 
 @pytest.mark.parametrize("width", [1, 2, 3, 7])
-@pytest.mark.parametrize("batch", [dense(2, 9), dense(2, 1), pack(2, 0, 9)], ids=str)
+@pytest.mark.parametrize("batch", [dense(2, 9), dense(2, 1), varlen(2, 0, 9)], ids=str)
 @pytest.mark.parametrize("states", [False, True], ids=["from zero", "from a state"])
 @pytest.mark.filterwarnings("ignore:qwen_gdn runs")
 def test_other_convolution_widths(width, batch, states):

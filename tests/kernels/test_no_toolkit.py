@@ -12,19 +12,19 @@ import torch
 ROOT = Path(__file__).resolve().parents[2]
 TOOLKIT = {"nvcc", "ptxas", "nvlink", "fatbinary", "cuobjdump", "nvdisasm"}
 
-FOR_ABSENT_CARDS = """
+FOR_ABSENT_GPUS = """
 import torch
 from qwen_gdn import kernels, report
 from qwen_gdn.kernels.sm70 import build
-from tests.kernels import compile_targets, old_cards
+from tests.kernels import compile_targets, old_gpus
 
 for capability in (75, 80):
-    with old_cards.reported(capability):
+    with old_gpus.reported(capability):
         print(*report._backends(("gated_delta_mixer",), torch.device("cuda", 0), torch.float16, 128, 128))
 print("sm70 built", len(build.build("peaks.cu", torch.float16, "sm_75")))
 compile_targets.compile_for(
     80,
-    lambda: kernels.chunk_local_cumsum(torch.empty(1, 70, 2), backend="triton"),
+    lambda: kernels.group_reduce_vector(torch.empty(1, 70, 2, 8), 1, backend="triton"),
     lambda kernel, _: print("triton built", len(kernel.asm["cubin"])),
 )
 """
@@ -65,9 +65,9 @@ def run_without_a_toolkit(tmp_path):
     return run
 
 
-@pytest.mark.skipif(torch.cuda.is_available(), reason="the next test does it on the card")
+@pytest.mark.skipif(torch.cuda.is_available(), reason="the next test does it on the GPU")
 def test_the_gpu_backends_are_chosen_and_compile(run_without_a_toolkit):
-    printed = run_without_a_toolkit(FOR_ABSENT_CARDS)
+    printed = run_without_a_toolkit(FOR_ABSENT_GPUS)
     assert re.findall(r"gated_delta_mixer +(\w+)", printed) == ["sm70", "triton"]
     assert re.findall(r"(\w+) built \d{4}", printed) == ["sm70", "triton"]
 

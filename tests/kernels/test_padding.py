@@ -11,7 +11,7 @@ import torch
 
 from qwen_gdn.kernels import chunk_local_cumsum, sm70
 from tests.kernels import oracle
-from tests.kernels.cases import BF16, DEVICE, FP16, FP32, PER_TOKEN, RELEASED, Shape, normal, pack
+from tests.kernels.cases import BF16, DEVICE, FP16, FP32, PER_TOKEN, RELEASED, Shape, full, normal, varlen
 from tests.kernels.harness import (
     MIXER,
     RECURRENT,
@@ -26,7 +26,6 @@ from tests.kernels.harness import (
 )
 
 pytestmark = pytest.mark.filterwarnings("ignore::RuntimeWarning")  # NumPy warns of the NaNs in Triton's interpreter
-full = functools.partial(pytest.param, marks=pytest.mark.full)
 trainable = pytest.mark.parametrize("op", [RULE, MIXER], ids=str)
 
 
@@ -83,13 +82,13 @@ def assert_padding_is_ignored(op, backend, inputs, before, after):
 @pytest.mark.parametrize(("before", "after"), [(70, 67), full(0, 28), full(3, 0)])
 @pytest.mark.parametrize("shape", [FP16, full(BF16)], ids=str)
 def test_outputs_and_gradients(any_backend, op, shape, before, after):
-    inputs = op.inputs(shape, pack(9, 0, 66)) | ({"use_qk_l2norm_in_kernel": True} if op is RULE else {})
+    inputs = op.inputs(shape, varlen(9, 0, 66)) | ({"use_qk_l2norm_in_kernel": True} if op is RULE else {})
     assert_padding_is_ignored(op, any_backend, inputs, before, after)
 
 
 @trainable
 def test_nothing_but_padding(any_backend, op):
-    inputs = op.inputs(FP16, pack(0))
+    inputs = op.inputs(FP16, varlen(0))
     cotangents = random_cotangents(op, inputs)
     got = run(op, any_backend, padded(inputs, 2, 3), padded(cotangents, 2, 3))
     assert_same(got, padded(expect(op, inputs, cotangents), 2, 3, 0))
@@ -97,13 +96,13 @@ def test_nothing_but_padding(any_backend, op):
 
 @pytest.mark.parametrize("any_backend", ["reference", "triton", "sm70"], indirect=True)
 def test_recurrent_rule(any_backend):
-    assert_padding_is_ignored(RECURRENT, any_backend, RECURRENT.inputs(FP16, pack(3, 0, 2)), 2, 70)
+    assert_padding_is_ignored(RECURRENT, any_backend, RECURRENT.inputs(FP16, varlen(3, 0, 2)), 2, 70)
 
 
 @pytest.mark.parametrize("any_backend", ["reference", "triton", "tilelang"], indirect=True)
 @pytest.mark.parametrize("reverse", [False, True])
 def test_cumsum(any_backend, reverse):
-    inputs = {"g": normal(0)(1, 75, 3), "cu_seqlens": pack(70, 0, 5).cu_seqlens, "reverse": reverse}
+    inputs = {"g": normal(0)(1, 75, 3), "cu_seqlens": varlen(70, 0, 5).cu_seqlens, "reverse": reverse}
     cotangents = {"o": normal(1)(1, 75, 3)}
     cumsum = functools.partial(chunk_local_cumsum, backend=any_backend)
     got = evaluate(cumsum, ["o"], padded(inputs, 67, 70), padded(cotangents, 67, 70))
@@ -111,27 +110,27 @@ def test_cumsum(any_backend, reverse):
 
 
 def test_the_direct_sm70_entry_point_without_validation(sm70_backend):
-    inputs = RULE.inputs(FP16, pack(3, 4), states=False)
+    inputs = RULE.inputs(FP16, varlen(3, 4), states=False)
     o, state = sm70.chunk_gated_delta_rule_fwd_sm70_vlk_varlen(**padded(inputs, 2, 3), validate_cu_seqlens=False)
     assert_padded({"o": o, "state": state.mT}, expect(RULE, inputs), 2, 3, RULE.tolerance(torch.float16))
 
 
 @trainable
 def test_boundaries_on_the_host(op):
-    inputs = op.inputs(FP32, pack(3, 4))
+    inputs = op.inputs(FP32, varlen(3, 4))
     inputs["cu_seqlens"] = inputs["cu_seqlens"].cpu()
     assert_padding_is_ignored(op, None, inputs, 2, 3)
 
 
 def test_a_host_copy_of_the_boundaries():
-    inputs = padded(RULE.inputs(FP32, pack(3, 4)), 2, 3)
+    inputs = padded(RULE.inputs(FP32, varlen(3, 4)), 2, 3)
     assert_same(run(RULE, None, inputs | {"cu_seqlens_cpu": inputs["cu_seqlens"].cpu()}), run(RULE, None, inputs))
 
 
 @pytest.mark.parametrize(("length", "after"), [(200, 1400), full(330, 3000), full(130, 900)])
 def test_hopper_with_fewer_chunks_than_ranges(tilelang_backend, length, after):
     """The number of ranges follows from T. Nothing decays here, so the state has to cross every split."""
-    inputs = RULE.inputs(Shape(torch.bfloat16, 1, 1), pack(length), "no decay")
+    inputs = RULE.inputs(Shape(torch.bfloat16, 1, 1), varlen(length), "no decay")
     assert_padding_is_ignored(RULE, tilelang_backend, inputs, 0, after)
 
 
@@ -143,7 +142,7 @@ def test_hopper_with_fewer_chunks_than_ranges(tilelang_backend, length, after):
 )
 def test_released_heads(any_backend, op, heads, lengths, before, after):
     """The third call follows a launch plan where there is one. The chunked fp64 reference is the oracle."""
-    inputs = op.inputs(RELEASED[heads], pack(*lengths), "no decay" if op is RULE else "ordinary")
+    inputs = op.inputs(RELEASED[heads], varlen(*lengths), "no decay" if op is RULE else "ordinary")
     cotangents = random_cotangents(op, inputs)
     want = expect(op._replace(oracle=op.on("reference")), inputs, cotangents)
     for _ in range(3):
@@ -156,7 +155,7 @@ def test_released_heads(any_backend, op, heads, lengths, before, after):
 @pytest.mark.parametrize("any_backend", ["triton", "tilelang", "sm70"], indirect=True)
 def test_a_cuda_graph_follows_new_boundaries(any_backend, op):
     """Capturing would also fail on a host synchronization."""
-    inputs = op.inputs(RELEASED[16], pack(700, 324))
+    inputs = op.inputs(RELEASED[16], varlen(700, 324))
     cotangents, graph, stream = random_cotangents(op, inputs), torch.cuda.CUDAGraph(), torch.cuda.Stream(DEVICE)
     stream.wait_stream(torch.cuda.current_stream())
     with torch.cuda.stream(stream):

@@ -10,7 +10,7 @@ from torch.multiprocessing.reductions import StorageWeakRef
 from torch.utils._python_dispatch import _disable_current_modes
 
 from tests.kernels.calls import CALLS
-from tests.kernels.cases import DEVICE, dense, pack
+from tests.kernels.cases import DEVICE, dense, varlen
 
 
 @pytest.fixture
@@ -29,12 +29,12 @@ def plans(triton_backend, monkeypatch):
             done.kernel, programs, tuple(map(tensor_at, values, done.args)), done.constants
         )
 
-    def unwatched(*args, interpret=runtime._through_triton):
+    def unrecorded(*args, interpret=runtime._through_triton):
         with _disable_current_modes():  # the interpreter copies its arguments
             interpret(*args)
 
     if not torch.cuda.is_available():
-        monkeypatch.setattr(runtime, "_through_triton", unwatched)
+        monkeypatch.setattr(runtime, "_through_triton", unrecorded)
         monkeypatch.setattr(runtime, "variant_of", interpreted)
         monkeypatch.setattr(plans, "_may_plan", lambda first: True)
     with mock.patch.object(plans._Plan, "follow", autospec=True, side_effect=plans._Plan.follow) as follow:
@@ -53,7 +53,7 @@ def assert_same_bits(got, want):
 
 @pytest.mark.parametrize(
     ("name", "batch", "functions"),
-    [("mixer", pack(3), 2), ("step", dense(1, 1), 1), pytest.param("rule", dense(2, 3), 2, marks=pytest.mark.full)],
+    [("mixer", varlen(3), 2), ("step", dense(1, 1), 1), pytest.param("rule", dense(2, 3), 2, marks=pytest.mark.full)],
     ids=["mixer", "step", "rule"],
 )
 def test_a_plan_serves_other_values_at_other_addresses(plans, name, batch, functions):
@@ -80,7 +80,7 @@ def test_a_call_that_copies_an_input_has_no_plan(plans):
 
 @pytest.mark.gpu
 def test_a_plan_is_kept_apart_from_other_layouts(plans):
-    call, batch = CALLS["mixer"], pack(70, 3)
+    call, batch = CALLS["mixer"], varlen(70, 3)
     inputs = call.inputs(batch)
     x = inputs["x"]
     shifted = torch.empty(x.numel() + 1, dtype=x.dtype, device=DEVICE)[1:].view(x.shape).copy_(x)
@@ -93,7 +93,7 @@ def test_a_plan_is_kept_apart_from_other_layouts(plans):
 @pytest.mark.gpu
 def test_a_known_variant_skips_tritons_dispatch(triton_backend):
     call = CALLS["mixer"]
-    want = call.run(inputs := call.inputs(pack(5, 9)), backend="triton")
+    want = call.run(inputs := call.inputs(varlen(5, 9)), backend="triton")
     with mock.patch("qwen_gdn.kernels.triton.runtime._through_triton", side_effect=AssertionError):
         assert_same_bits(unplanned(call, inputs), want)
 

@@ -5,7 +5,7 @@ import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from qwen_gdn.kernels.reference.packing import unpad
-from tests.kernels.cases import Shape, dense, pack
+from tests.kernels.cases import Shape, dense, varlen
 from tests.kernels.harness import (
     MIXER,
     RECURRENT,
@@ -22,7 +22,7 @@ every_op = pytest.mark.parametrize("op", [RULE, MIXER, RECURRENT], ids=str)
 
 
 @every_op
-@pytest.mark.parametrize("batch", [dense(2, 150), pack(70, 0, 3, 128, 1, 65, 4, 33)], ids=str)
+@pytest.mark.parametrize("batch", [dense(2, 150), varlen(70, 0, 3, 128, 1, 65, 4, 33)], ids=str)
 def test_fp64_with_any_head_size(op, batch):
     inputs = in_fp64(op.inputs(Shape(torch.float64, 3, 6, 5, 11), batch))
     cotangents = None if op is RECURRENT else in_fp64(random_cotangents(op, inputs))
@@ -48,7 +48,7 @@ def test_more_short_sequences_take_no_more_calls(op):
 
     counts = []
     for repeats in (2, 100):
-        inputs = op.inputs(Shape(torch.float32, K=4, V=4), pack(*[3, 63, 9] * repeats))
+        inputs = op.inputs(Shape(torch.float32, K=4, V=4), varlen(*[3, 63, 9] * repeats))
         with Counter() as counter:
             run(op, "reference", inputs)
         counts.append(counter.calls)

@@ -1,4 +1,4 @@
-"""The arguments that only the two forms of the rule have."""
+"""The arguments that only the two forms of the gated delta rule have."""
 
 import math
 
@@ -7,7 +7,18 @@ import torch
 import torch.nn.functional as F
 
 from qwen_gdn.kernels import fused_recurrent_gated_delta_rule
-from tests.kernels.cases import BASIC, BF16, DEVICE, FP32, GEOMETRIES, NARROW_VALUES, dense, normal, pack
+from tests.kernels.cases import (
+    BASIC,
+    BF16,
+    DEVICE,
+    FP32,
+    GEOMETRIES,
+    NARROW_VALUES,
+    dense,
+    full_for_kernels,
+    normal,
+    varlen,
+)
 from tests.kernels.harness import (
     RECURRENT,
     RULE,
@@ -36,7 +47,7 @@ def test_the_oracle_on_numbers_worked_by_hand():
 
 
 @pytest.mark.parametrize("shape", BASIC + GEOMETRIES, ids=str)
-@pytest.mark.parametrize("batch", [dense(2, 1), pack(0, 5, 1, 0)], ids=str)
+@pytest.mark.parametrize("batch", [dense(2, 1), varlen(0, 5, 1, 0)], ids=str)
 def test_recurrent_rule(backend, shape, batch):
     inputs = RECURRENT.inputs(shape, batch, states=shape.K != 64)
     if batch.packed:
@@ -62,13 +73,13 @@ def test_recurrent_rule_returns_no_state_unasked(backend):
 
 
 @both_forms
-@pytest.mark.parametrize("scale", [1, 0.3])
+@pytest.mark.parametrize("scale", [full_for_kernels(1), 0.3])
 def test_scale(backend, op, scale):
     assert_matches_oracle(op, backend, op.inputs(BF16, dense(1, 20)) | {"scale": scale})
 
 
 @both_forms
-@pytest.mark.parametrize("shape", [FP32, NARROW_VALUES], ids=str)
+@pytest.mark.parametrize("shape", [FP32, full_for_kernels(NARROW_VALUES)], ids=str)
 @pytest.mark.parametrize("states", [False, True], ids=["from zero", "from a state"])
 def test_state_v_first(backend, op, shape, states):
     """With K = V a swap passes every shape check."""
@@ -76,7 +87,7 @@ def test_state_v_first(backend, op, shape, states):
     def swapped(tensors):
         return {name: x.mT.contiguous() if "state" in name and x is not None else x for name, x in tensors.items()}
 
-    inputs = op.inputs(shape, pack(5, 0, 3), states=states) | {"use_qk_l2norm_in_kernel": True}
+    inputs = op.inputs(shape, varlen(5, 0, 3), states=states) | {"use_qk_l2norm_in_kernel": True}
     cotangents = random_cotangents(op, inputs) if op is RULE else {}
     got = run(op, backend, swapped(inputs) | {"state_v_first": True}, swapped(cotangents))
     assert got["state"].is_contiguous()
@@ -111,7 +122,7 @@ def test_gates_in_other_dtypes(backend, op):
 
 
 @both_forms
-def test_raw_gate_keywords_of_the_peers(backend, op):
+def test_raw_gate_keywords_of_fla(backend, op):
     def from_raw_gates(g, beta, A_log, dt_bias, **rest):
         return op.oracle(g=-A_log.exp() * F.softplus(g + dt_bias), beta=2 * beta.sigmoid(), **rest)
 
@@ -123,8 +134,8 @@ def test_raw_gate_keywords_of_the_peers(backend, op):
     assert_close(run(op, backend, inputs | flags, cotangents), want, op.tolerance(torch.float32))
 
 
-def test_keywords_of_the_peers_that_change_nothing():
-    inputs = RULE.inputs(FP32, pack(4, 3))
+def test_keywords_of_fla_that_change_nothing():
+    inputs = RULE.inputs(FP32, varlen(4, 3))
     keywords = {
         "head_first": False, "cp_context": None, "gk": None, "return_intermediate_states": False, "auto_cp": False,
         "chunk_size": 32, "disable_recompute": True, "chunk_indices": torch.tensor([[0, 0], [1, 0]], device=DEVICE),

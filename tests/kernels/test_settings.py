@@ -3,8 +3,8 @@
 import pytest
 import torch
 
-from qwen_gdn.kernels.launch import Card
-from tests.kernels.cases import BF16, DTYPES, pack
+from qwen_gdn.kernels.launch import GpuInfo
+from tests.kernels.cases import BF16, DTYPES, varlen
 from tests.kernels.harness import RULE, assert_matches_oracle
 
 triton = pytest.importorskip("triton")
@@ -17,7 +17,7 @@ def settings_with(monkeypatch):
     def settings(version, capability, dtype=torch.bfloat16):
         with monkeypatch.context() as patch:
             patch.setattr(triton, "__version__", version)
-            return settings_for.__wrapped__(Card(capability, 227 * 1024, 148), dtype, 128, 128)
+            return settings_for.__wrapped__(GpuInfo(capability, 227 * 1024, 148), dtype, 128, 128)
 
     return settings
 
@@ -45,4 +45,4 @@ def test_the_smaller_tiles_of_two_warps_give_right_answers(triton_backend, setti
 
     monkeypatch.setattr(operands, "settings_for", lambda *_: settings_with("3.6.0", 100))
     monkeypatch.setattr(plans, "_may_plan", lambda first: False)
-    assert_matches_oracle(RULE, triton_backend, RULE.inputs(BF16, pack(70, 3)))
+    assert_matches_oracle(RULE, triton_backend, RULE.inputs(BF16, varlen(70, 3)))

@@ -24,7 +24,7 @@ from tests.kernels import (
     test_torch_compile,
 )
 from tests.kernels.calls import CALLS, ON_SM70
-from tests.kernels.cases import BF16, DEVICE, FP16, FP32, Shape, as_slices, dense, pack, tree_inputs
+from tests.kernels.cases import BF16, DEVICE, FP16, FP32, Shape, as_slices, dense, full, tree_inputs, varlen
 from tests.kernels.harness import (
     MIXER,
     RECURRENT,
@@ -38,7 +38,6 @@ from tests.kernels.harness import (
     run,
 )
 
-full = functools.partial(pytest.param, marks=pytest.mark.full)
 trainable = pytest.mark.parametrize("op", [RULE, MIXER], ids=str)
 emulated = pytest.mark.skipif(DEVICE.type == "cuda", reason="tests the emulation")
 both_architectures = pytest.mark.parametrize("sm70_backend", [70, 75] if DEVICE.type == "cpu" else [75], indirect=True)
@@ -50,8 +49,8 @@ def in_fp16(inputs):
 
 @both_architectures
 @trainable
-def test_pack_on_tensor_cores(sm70_backend, op):
-    assert_matches_oracle(op, sm70_backend, op.inputs(FP16, pack(0, 66, 1, 0, 32, 3)))
+def test_packed_batch_on_tensor_cores(sm70_backend, op):
+    assert_matches_oracle(op, sm70_backend, op.inputs(FP16, varlen(0, 66, 1, 0, 32, 3)))
 
 
 @both_architectures
@@ -69,7 +68,7 @@ def test_groups_of_heads(sm70_backend, heads):
 SHARED_CASES = [
     (test_sequences.test_lengths_around_a_chunk, MIXER, BF16, dense(2, 33)),
     (test_sequences.test_only_one_result_has_a_gradient, MIXER, "new_conv_state"),
-    (test_sequences.test_no_tokens, MIXER, pack(0, 0), True),
+    (test_sequences.test_no_tokens, MIXER, varlen(0, 0), True),
     (test_sequences.test_no_tokens, RULE, dense(0, 5), False),
     (test_sequences.test_slices_of_a_wider_tensor, RECURRENT, 3, 811),
     (test_sequences.test_transposed_inputs_and_gradients, MIXER),
@@ -146,12 +145,12 @@ def test_aligned_slices_are_read_in_place(sm70_backend):
 
 @pytest.mark.parametrize("poison", [torch.nan, full(torch.inf)])
 def test_a_poisoned_sequence_spoils_no_gain_of_another(sm70_backend, poison):
-    batch = pack(3, 2, 4)
+    batch = varlen(3, 2, 4)
     inputs = MIXER.inputs(FP16, batch)
     cotangents = random_cotangents(MIXER, inputs)
     clean = run(MIXER, sm70_backend, inputs, cotangents)
-    for share in batch.select(inputs | cotangents, 1).values():
-        share.fill_(poison)
+    for part in batch.select(inputs | cotangents, 1).values():
+        part.fill_(poison)
     got = run(MIXER, sm70_backend, inputs, cotangents)
     assert not batch.select(got, 1)["y"].isfinite().any()
     for neighbour in (0, 2):
@@ -159,13 +158,13 @@ def test_a_poisoned_sequence_spoils_no_gain_of_another(sm70_backend, poison):
 
 
 def test_more_tokens_and_nodes_than_are_staged_at_once(sm70_backend):
-    assert_matches_oracle(RECURRENT, sm70_backend, RECURRENT.inputs(FP16, pack(35, 16)))
+    assert_matches_oracle(RECURRENT, sm70_backend, RECURRENT.inputs(FP16, varlen(35, 16)))
     inputs = tree_inputs(FP16, [18], [list(range(18))], [[node // 2 for node in range(18)]], [5], 18)
     test_decode_tree.assert_decodes(sm70_backend, inputs)
 
 
 def test_column_groups_change_no_result(sm70_backend, monkeypatch):
-    inputs, results = RECURRENT.inputs(FP16, pack(18, 1)) | {"use_qk_l2norm_in_kernel": True}, []
+    inputs, results = RECURRENT.inputs(FP16, varlen(18, 1)) | {"use_qk_l2norm_in_kernel": True}, []
     for groups in (1, 2, 4, 8):
         monkeypatch.setenv(env.SM70_COLUMN_GROUPS, str(groups))
         assert sm70.resolve_column_groups_per_block_sm70(19, 1, 2) == groups
@@ -218,7 +217,7 @@ def test_the_emulation_notices_a_stray_load(sm70_backend):
 @emulated
 @pytest.mark.parametrize(
     ("name", "barrier"),
-    [("prepare.cu", "    __syncthreads();\n\n"), full("walk.cuh", "        __syncwarp();\n        return")],
+    [("prepare.cu", "    __syncthreads();\n\n"), full("scan.cuh", "        __syncwarp();\n        return")],
     ids=["block", "warp"],
 )
 def test_the_emulation_notices_a_missing_barrier(sm70_backend, monkeypatch, name, barrier):

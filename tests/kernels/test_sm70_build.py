@@ -1,4 +1,4 @@
-"""The SM70 sources compile for the real cards, and their cache survives crashes and company. No GPU is needed."""
+"""The SM70 sources compile for the real GPUs, and their cache survives crashes and company. No GPU is needed."""
 
 import importlib.metadata
 import re
@@ -8,10 +8,10 @@ import pytest
 import torch
 
 from qwen_gdn import env
-from qwen_gdn.kernels.launch import Card
+from qwen_gdn.kernels.launch import GpuInfo
 from qwen_gdn.kernels.native import driver, nvrtc
 from qwen_gdn.kernels.sm70 import build, runtime
-from tests.kernels.emulation import WITH_PRODUCTS
+from tests.kernels.emulation import WITH_MATMULS
 
 INSTRUCTIONS = {70: b"mma.sync.aligned.m8n8k4", 75: b"mma.sync.aligned.m16n8k8"}
 SMALL = ("peaks.cu", torch.float16, "compute_75")
@@ -41,7 +41,7 @@ def compiled(monkeypatch, tmp_path):
 
 
 def targets():
-    """Without tensor cores the two cards' code is the same, so CI compiles each such dtype for one of them."""
+    """Without tensor cores the two GPUs' code is the same, so CI compiles each such dtype for one of them."""
     for capability in INSTRUCTIONS:
         for dtype in build.ELEMENTS:
             in_ci = (capability, dtype) not in ((70, torch.float32), (75, torch.bfloat16))
@@ -49,7 +49,7 @@ def targets():
 
 
 @pytest.mark.parametrize(("capability", "dtype"), list(targets()), ids=str)
-def test_every_kernel_fits_the_card(nvrtc_12, capability, dtype):
+def test_every_kernel_fits_the_gpu(nvrtc_12, capability, dtype):
     for name, file in build.FILES.items():
         options = [*build.options(name, dtype), "--ptxas-options=-v"]
         log = nvrtc.compile_source(name, build.sources(name), f"sm_{capability}", options).log
@@ -60,8 +60,8 @@ def test_every_kernel_fits_the_card(nvrtc_12, capability, dtype):
 
 
 @pytest.mark.parametrize("capability", INSTRUCTIONS)
-def test_fp16_products_use_the_card_s_tensor_cores(nvrtc_12, capability):
-    for name in WITH_PRODUCTS:
+def test_fp16_matmuls_use_the_gpu_s_tensor_cores(nvrtc_12, capability):
+    for name in WITH_MATMULS:
         options = build.options(name, torch.float16)
         ptx = nvrtc.compile_source(name, build.sources(name), f"compute_{capability}", options).image
         assert set(re.findall(rb"mma\.sync\.aligned\.\w+", ptx)) == {INSTRUCTIONS[capability]}
@@ -99,7 +99,7 @@ def test_an_image_is_named_after_all_that_it_is_built_from(compiled, monkeypatch
     assert len(paths | {build.cache_path(*SMALL)}) == 4
 
 
-@pytest.mark.parametrize("damage", [lambda content: content[:-1], lambda content: b""], ids=["cut", "empty"])
+@pytest.mark.parametrize("damage", [lambda content: content[:-1], lambda content: b""], ids=["truncated", "empty"])
 def test_a_damaged_image_is_built_again(compiled, damage):
     image, path = build.build(*SMALL), build.cache_path(*SMALL)
     path.write_bytes(damage(path.read_bytes()))
@@ -138,7 +138,7 @@ def test_an_image_that_the_driver_refuses_is_built_again(compiled, monkeypatch):
         return dict.fromkeys(kernels, image)
 
     monkeypatch.setattr(driver, "load", load)
-    monkeypatch.setattr(runtime, "card", lambda device: Card(75, 65536, 40))
+    monkeypatch.setattr(runtime, "gpu_info", lambda device: GpuInfo(75, 65536, 40))
     monkeypatch.setattr(runtime, "_images", lambda names, dtype, target: dict.fromkeys(names, b"too new"))
     monkeypatch.delenv(env.SM70_TARGET, raising=False)
     functions, _ = runtime._loaded.__wrapped__("peaks.cu", torch.float16, 0)
@@ -146,7 +146,7 @@ def test_an_image_that_the_driver_refuses_is_built_again(compiled, monkeypatch):
 
 
 @pytest.mark.parametrize("target", ["compute_80", "compute_61", "sm_70", "volta"])
-def test_a_target_that_the_card_cannot_run(monkeypatch, target):
+def test_a_target_that_the_gpu_cannot_run(monkeypatch, target):
     monkeypatch.setenv(env.SM70_TARGET, target)
     with pytest.raises(ValueError, match=f"QWEN_GDN_SM70_TARGET is '{target}'.*compute_75"):
         build.target_for(75)

@@ -7,7 +7,7 @@ from qwen_gdn import env
 from qwen_gdn.kernels import gdn_decode_pool, gdn_decode_tree, sm70
 from qwen_gdn.kernels.sm70 import recurrent
 from tests.kernels.calls import CALLS
-from tests.kernels.cases import BASIC, DEVICE, FP16, FP32, dense, pack, rule_inputs
+from tests.kernels.cases import BASIC, DEVICE, FP16, FP32, dense, rule_inputs, varlen
 from tests.kernels.harness import RULE, TOLERANCE, assert_close, assert_same, expect
 
 DENSE, VARLEN = sm70.chunk_gated_delta_rule_fwd_sm70, sm70.chunk_gated_delta_rule_fwd_sm70_vlk_varlen
@@ -18,8 +18,8 @@ def arguments(function, shape=FP16):
     if function is DENSE:
         return {name: x for name, x in rule_inputs(shape, dense(2, 5)).items() if name != "cu_seqlens"}
     if function is VARLEN:
-        return rule_inputs(shape, pack(3, 0, 4))
-    inputs = CALLS["pool" if function is POOL else "tree"].inputs(pack(2, 1))
+        return rule_inputs(shape, varlen(3, 0, 4))
+    inputs = CALLS["pool" if function is POOL else "tree"].inputs(varlen(2, 1))
     return inputs | {"output": inputs["a"].new_zeros(3, 2, 128)}
 
 

@@ -1,4 +1,4 @@
-"""What only a GPU can show of the SM70 backend. Set QWEN_GDN_SM70_TARGET to run an older card's code."""
+"""What only a GPU can show of the SM70 backend. Set QWEN_GDN_SM70_TARGET to run an older GPU's code."""
 
 import gc
 import threading
@@ -11,7 +11,7 @@ from qwen_gdn import env
 from qwen_gdn.kernels import gdn_decode_pool
 from tests.kernels import oracle, test_sm70_direct, test_streams
 from tests.kernels.calls import CALLS, ON_SM70
-from tests.kernels.cases import BASIC, FP16, Shape, as_slices, dense, pack, pool_inputs
+from tests.kernels.cases import BASIC, FP16, Shape, as_slices, dense, pool_inputs, varlen
 from tests.kernels.harness import (
     MIXER,
     RECURRENT,
@@ -37,7 +37,7 @@ def preferred(no_preference, sm70_backend, monkeypatch):
 
 
 @pytest.fixture
-def the_whole_card(tmp_path_factory):
+def the_whole_gpu(tmp_path_factory):
     with FileLock(tmp_path_factory.getbasetemp().parent / "large.lock"):
         yield
         gc.collect()
@@ -85,9 +85,9 @@ def test_a_thread_that_has_not_used_the_gpu():
 @trainable
 @pytest.mark.parametrize("regime", ["ordinary", "no decay"])
 @pytest.mark.parametrize("shape", [x._replace(Hk=16, Hv=16 * n) for n, x in enumerate(BASIC, 1)], ids=str)
-def test_a_full_card(op, regime, shape):
+def test_a_full_gpu(op, regime, shape):
     """Enough blocks to contend for every SM, over many chunks; the chunked fp64 reference stands in as oracle."""
-    inputs = op.inputs(shape, pack(700, 63, 0, 300, 64, 1), regime)
+    inputs = op.inputs(shape, varlen(700, 63, 0, 300, 64, 1), regime)
     cotangents = random_cotangents(op, inputs)
     got = run(op, "sm70", inputs, cotangents)
     for _ in range(10):
@@ -96,7 +96,7 @@ def test_a_full_card(op, regime, shape):
 
 
 def test_a_gradient_that_grows_with_the_length():
-    """Nothing fades or is erased, and every token asks the same: the state's gradient is 8,192 times that of o."""
+    """Nothing decays or is erased, and every token asks the same: the state's gradient is 8,192 times that of o."""
     inputs = RULE.inputs(FP16, dense(1, 8192), "no decay", states=False) | {"scale": 1.0}
     inputs["q"], inputs["beta"] = torch.zeros_like(inputs["q"]), torch.full_like(inputs["g"], 1e-4)
     inputs["q"][..., 0] = 1
@@ -108,32 +108,32 @@ def assert_the_last_equal_their_run_alone(op, shape, batch, first, backward):
     inputs, stop = op.inputs(shape, batch, states=False), len(batch.lengths)
     cotangents = random_cotangents(op, inputs, states=False) if backward else {}
     got = run(op, "sm70", inputs, cotangents)
-    share = batch.select(inputs, first, stop) | {"cu_seqlens": pack(*batch.lengths[first:]).cu_seqlens}
-    alone = run(op, "sm70", inputs | share, batch.select(cotangents, first, stop))
+    part = batch.select(inputs, first, stop) | {"cu_seqlens": varlen(*batch.lengths[first:]).cu_seqlens}
+    alone = run(op, "sm70", inputs | part, batch.select(cotangents, first, stop))
     assert_same(batch.select(got, first, stop), {name: alone[name] for name in batch.select(got, first, stop)})
     return got
 
 
 @pytest.mark.large
-def test_records_past_32_bit_offsets(the_whole_card):
+def test_records_past_32_bit_offsets(the_whole_gpu):
     """875 chunks of 64 heads, with 45,056 elements each."""
-    assert_the_last_equal_their_run_alone(MIXER, Shape(torch.float16, 16, 64), pack(*[2000] * 14), 13, True)
+    assert_the_last_equal_their_run_alone(MIXER, Shape(torch.float16, 16, 64), varlen(*[2000] * 14), 13, True)
 
 
 @pytest.mark.large
-def test_rows_past_32_bit_offsets(the_whole_card):
-    got = assert_the_last_equal_their_run_alone(MIXER, Shape(torch.float16, 16, 64), pack(*[16500] * 16), 15, False)
+def test_rows_past_32_bit_offsets(the_whole_gpu):
+    got = assert_the_last_equal_their_run_alone(MIXER, Shape(torch.float16, 16, 64), varlen(*[16500] * 16), 15, False)
     assert got["y"].numel() > LIMIT
 
 
 @pytest.mark.large
 @pytest.mark.parametrize("op", [MIXER, RECURRENT], ids=str)
-def test_states_past_32_bit_offsets(the_whole_card, op):
-    assert assert_the_last_equal_their_run_alone(op, FP16, pack(*[2] * 66000), 65500, False)["state"].numel() > LIMIT
+def test_states_past_32_bit_offsets(the_whole_gpu, op):
+    assert assert_the_last_equal_their_run_alone(op, FP16, varlen(*[2] * 66000), 65500, False)["state"].numel() > LIMIT
 
 
 @pytest.mark.large
-def test_slices_with_a_long_row_stride(the_whole_card):
+def test_slices_with_a_long_row_stride(the_whole_gpu):
     inputs = MIXER.inputs(FP16, dense(1, 60000))
     cotangents, sliced = random_cotangents(MIXER, inputs), as_slices(inputs, ("x", "z", "a", "b"), 16, 36864)
     assert sliced["x"].stride(1) * 59999 > LIMIT
@@ -141,7 +141,7 @@ def test_slices_with_a_long_row_stride(the_whole_card):
 
 
 @pytest.mark.large
-def test_pool_past_32_bit_offsets(the_whole_card):
+def test_pool_past_32_bit_offsets(the_whole_gpu):
     slots = [2099, 0, 2048]
     inputs = pool_inputs(Shape(torch.float16, 16, 64), slots, 2100)
     want, after = oracle.pool(**in_fp64(inputs | {"state": inputs["state"][slots], "state_indices": torch.arange(3)}))

@@ -9,16 +9,16 @@ import check_sm70
 from harness.cases import Shape, mixer_case
 from harness.report import Report
 from qwen_gdn.kernels.sm70 import chunked
-from tests.kernels import old_cards
+from tests.kernels import old_gpus
 from tests.kernels.harness import relative_error
 
 SMALL = Shape("2/16", "1x35")
 
 
-def test_a_torch_without_code_for_the_card_names_the_build_to_install(monkeypatch, tmp_path):
+def test_a_torch_without_code_for_the_gpu_names_the_build_to_install(monkeypatch, tmp_path):
     monkeypatch.setattr(sys, "argv", ["check_sm70.py", "--out", str(tmp_path)])
     monkeypatch.setattr(check_sm70, "DEVICE", torch.device("cuda"))
-    with old_cards.reported(70, "cu130"), pytest.raises(SystemExit, match=r"no code for this SM70.*CUDA 12\.6"):
+    with old_gpus.reported(70, "cu130"), pytest.raises(SystemExit, match=r"no code for this SM70.*CUDA 12\.6"):
         check_sm70.main()
 
 

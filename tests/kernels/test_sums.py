@@ -5,14 +5,14 @@ import torch
 
 from qwen_gdn.kernels import chunk_local_cumsum, group_reduce_vector
 from tests.kernels import oracle
-from tests.kernels.cases import DEVICE, DTYPES, as_slices, dense, normal, pack, transposed
+from tests.kernels.cases import DEVICE, DTYPES, as_slices, dense, full_for_kernels, normal, transposed, varlen
 from tests.kernels.harness import assert_close, evaluate, in_fp64
 
 both_directions = pytest.mark.parametrize("reverse", [False, True], ids=["forward", "reverse"])
 
 
 def assert_sums(function, expected, backend, inputs, dtype):
-    """Sums in fp32 that are rounded once: closer than the rule has to be."""
+    """Sums in fp32 that are rounded once: closer than the gated delta rule has to be."""
     shape = expected(**in_fp64(inputs)).shape
     cotangents = {"out": normal(1)(*shape, dtype=dtype)}
     got = evaluate(functools.partial(function, backend=backend), ["out"], inputs, cotangents)
@@ -33,9 +33,9 @@ def assert_group_sum(backend, inputs):
 
 
 @both_directions
-@pytest.mark.parametrize("dtype", DTYPES, ids=str)
+@pytest.mark.parametrize("dtype", [torch.bfloat16, full_for_kernels(torch.float16), torch.float32], ids=str)
 @pytest.mark.parametrize(
-    "batch", [dense(2, 1), dense(1, 64), dense(3, 130), pack(0, 63, 65, 0, 1, 0), dense(0, 4), dense(2, 0)], ids=str
+    "batch", [dense(2, 1), dense(1, 64), dense(3, 130), varlen(0, 63, 65, 0, 1, 0), dense(0, 4), dense(2, 0)], ids=str
 )
 def test_cumsum(backend, dtype, batch, reverse):
     g = normal(0)(*batch.axes, 3, dtype=dtype)
@@ -45,7 +45,7 @@ def test_cumsum(backend, dtype, batch, reverse):
 @both_directions
 @pytest.mark.parametrize(("chunk_size", "heads"), [(1, 1), (7, 32), (64, 70), (150, 2), (2**40, 2)])
 def test_cumsum_of_any_chunk_size_and_head_count(backend, chunk_size, heads, reverse):
-    batch = pack(3, 0, 9) if chunk_size == 1 else pack(170, 0, 9)
+    batch = varlen(3, 0, 9) if chunk_size == 1 else varlen(170, 0, 9)
     inputs = {"g": normal(0)(*batch.axes, heads), "cu_seqlens": batch.cu_seqlens.long()}
     assert_cumsum(backend, inputs | {"chunk_size": chunk_size, "reverse": reverse})
 

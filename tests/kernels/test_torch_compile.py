@@ -5,7 +5,7 @@ import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from tests.kernels.calls import CALLS
-from tests.kernels.cases import dense, pack
+from tests.kernels.cases import dense, full, full_for_kernels, varlen
 from tests.kernels.harness import TOLERANCE, assert_close, assert_same
 
 every_call = pytest.mark.parametrize("call", CALLS.values(), ids=str)
@@ -26,18 +26,21 @@ def eager_and_compiled(call, compiled, batch, backend):
     return sides
 
 
-@every_call
+@pytest.mark.parametrize(
+    "call", [call if name in ("mixer", "cumsum") else full_for_kernels(call) for name, call in CALLS.items()], ids=str
+)
 def test_one_graph_forward_and_backward(backend, call):
     compiled = torch.compile(call.function, fullgraph=True, backend="aot_eager")
     want, got = eager_and_compiled(call, compiled, dense(2, 3), backend)
     assert_close(got, want, TOLERANCE["ordinary"][torch.float32])
 
 
-@every_call
+# The mixer has the chunked rule's kernels, and test_hopper.py compiles that op's autograd function.
+@pytest.mark.parametrize("call", [full(call) if name == "rule" else call for name, call in CALLS.items()], ids=str)
 def test_one_graph_serves_every_length(triton_backend, call):
     compiled = torch.compile(call.function, fullgraph=True, dynamic=True, backend="aot_eager")
     # The first sizes equal no other size of the inputs, or the compiler would take them for one symbol.
-    first, second = (pack(5, 0, 6, 1, 1), pack(17, 2, 1)) if call.packs else (dense(3, 7), dense(5, 3))
+    first, second = (varlen(5, 0, 6, 1, 1), varlen(17, 2, 1)) if call.takes_cu_seqlens else (dense(3, 7), dense(5, 3))
     assert_same(*eager_and_compiled(call, compiled, first, triton_backend))
     with torch.compiler.set_stance("fail_on_recompile"):
         assert_same(*eager_and_compiled(call, compiled, second, triton_backend))
@@ -47,7 +50,7 @@ def test_one_graph_serves_every_length(triton_backend, call):
 @pytest.mark.parametrize("name", ["rule", "recurrent", "mixer", "pool", "norm_add"])
 def test_inductor(triton_backend, name):
     compiled = torch.compile(CALLS[name].function, fullgraph=True, options={"compile_threads": 1})
-    want, got = eager_and_compiled(CALLS[name], compiled, pack(5, 0, 6), triton_backend)
+    want, got = eager_and_compiled(CALLS[name], compiled, varlen(5, 0, 6), triton_backend)
     assert_same(got, want)
 
 
@@ -62,7 +65,7 @@ def test_custom_ops_match_their_schemas_and_shape_functions(triton_backend, call
                 recorded.append((function, [x.detach() if torch.is_tensor(x) else x for x in args]))
             return function(*args, **kwargs or {})
 
-    inputs = call.inputs(pack(3, 2) if packed else dense(2, 2))
+    inputs = call.inputs(varlen(3, 2) if packed else dense(2, 2))
     with Recorder():
         call.run(inputs, backend=triton_backend)
     assert recorded

@@ -12,7 +12,7 @@ from qwen_gdn import env
 from qwen_gdn.kernels import dispatch
 from qwen_gdn.kernels.sm70 import runtime
 from qwen_gdn.kernels.triton import runtime as triton_runtime
-from tests.kernels import emulation, old_cards
+from tests.kernels import emulation, old_gpus
 from tests.kernels.harness import relative_error
 from tests.modeling import tiny
 from tests.modeling.watch import Watch
@@ -75,7 +75,7 @@ def test_nothing_needs_a_newer_gpu(monkeypatch, capability, dtype):
     padded = (torch.arange(40, device="cuda") >= torch.tensor([[0], [9]], device="cuda")).long()
     packed = torch.cat([torch.arange(15), torch.arange(25)]).expand(2, -1).cuda()
     advice = pytest.warns(match="dtype=torch.float16") if dtype == torch.bfloat16 else contextlib.nullcontext()
-    with old_cards.reported(capability), sdpa_kernel(SDPBackend.EFFICIENT_ATTENTION), advice, Watch() as watch:
+    with old_gpus.reported(capability), sdpa_kernel(SDPBackend.EFFICIENT_ATTENTION), advice, Watch() as watch:
         for marks in ({}, {"attention_mask": padded}, {"position_ids": packed}):
             model.train()(batch, labels=batch, use_cache=False, **marks).loss.backward()
         with torch.no_grad():
@@ -94,7 +94,7 @@ def test_decoding_replays_a_graph_without_triton(monkeypatch, capability):
     options["attention_mask"][1, :9] = 0
     want = stock.generate(prompt, **options)
     no_triton = triton_runtime.tracing(lambda kernel, *_: pytest.fail(f"{kernel} was launched"))
-    with old_cards.reported(capability), no_triton:
+    with old_gpus.reported(capability), no_triton:
         assert torch.equal(ours.generate(prompt, **options), want)
         with mock.patch.object(runtime, "run", wraps=runtime.run) as launches:
             assert torch.equal(ours.generate(prompt, **options), want)
@@ -117,7 +117,7 @@ def test_a_prompt_and_its_steps_replay_in_fp16(monkeypatch, capability):
         steps = [ours(token, **tiny.with_cache(cache)).logits for token in row[:, 35:].split(1, 1)]
         return torch.cat([output.logits, *steps], 1)
 
-    with old_cards.reported(capability):
+    with old_gpus.reported(capability):
         first = logits()
         with mock.patch.object(runtime, "run", wraps=runtime.run) as launches:
             second = logits()

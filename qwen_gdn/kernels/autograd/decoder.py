@@ -1,4 +1,4 @@
-"""The small steps of a decoder layer, differentiable on every backend."""
+"""The elementwise ops of a decoder layer, differentiable on every backend."""
 
 import torch
 from torch import Tensor

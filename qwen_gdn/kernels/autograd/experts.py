@@ -1,4 +1,4 @@
-"""The steps around a mixture's grouped products, differentiable on every backend."""
+"""The ops around an MoE layer's grouped GEMMs, differentiable on every backend."""
 
 import torch
 from torch import Tensor

@@ -1,10 +1,11 @@
-"""The head's three products over blocks of tokens, around a backend's `softmax_loss`.
+"""The three GEMMs of the output head, over blocks of tokens, around a backend's `softmax_loss`.
 
-    logits = hidden weight^T      dlogits = share (softmax(logits) - onehot(label))
+    logits = hidden weight^T      dlogits = dloss (softmax(logits) - onehot(label))
     dhidden = dlogits weight      dweight = dlogits^T hidden
 
-A summed loss has the same share for every token, so its gradients are made in the forward, while a block's logits are
-at hand, and are kept in fp32 until the backward brings their factor. A loss for each token repeats the first product.
+A summed loss has the same dloss for every token. Its gradients are therefore computed in the forward pass, while a
+block's logits exist, and are saved in fp32 until the backward pass supplies their factor. A per-token loss repeats the
+first GEMM in its backward pass.
 """
 
 from collections.abc import Sequence
@@ -21,8 +22,8 @@ from qwen_gdn.kernels.autograd.registry import register
 
 # About 4,096 tokens of Qwen's vocabulary: with fewer, dhidden has too few tiles to fill an H100.
 _BLOCK_BYTES = 2**31
-# The largest share. It lifts probabilities of one in a million into the range where fp16 has all its digits.
-_BOOST = 2.0**14
+# dloss is scaled up to this, which lifts probabilities of one in a million into fp16's normal range.
+_GRADIENT_SCALE = 2.0**14
 
 _library = torch.library.Library("qwen_gdn", "FRAGMENT")
 _library.define(
@@ -35,7 +36,7 @@ def _results(
     backend: str, hidden: Tensor, weight: Tensor, labels: Tensor, dlosses: Tensor | None, dtype: torch.dtype,
     ignore_index: int, for_hidden: bool, for_weight: bool, labels_cpu: Tensor | None = None,
 ) -> tuple[Tensor, Tensor, Tensor]:  # fmt: skip
-    """Room for (each token's loss, dhidden, dweight). A gradient that is not wanted is empty."""
+    """Allocates (each token's loss, dhidden, dweight). A gradient that is not wanted is empty."""
     wide = torch.promote_types(dtype, torch.float32)
     return (
         hidden.new_zeros(labels.shape, dtype=wide),
@@ -58,20 +59,20 @@ def _by_blocks(
     if dlosses is not None:
         dlosses = dlosses.masked_fill(ignored, 0)
     elif for_hidden or for_weight:
-        dlosses = ~ignored * _BOOST
+        dlosses = ~ignored * _GRADIENT_SCALE
     labels, weight = labels.masked_fill(ignored, 0).long(), weight.to(dtype)
     most = max(_BLOCK_BYTES // (vocabulary * dtype.itemsize), 1)
     blocks = places.split(1 << (most.bit_length() - 1))
-    room = hidden.new_empty((len(blocks[0]), vocabulary), dtype=dtype)
+    buffer = hidden.new_empty((len(blocks[0]), vocabulary), dtype=dtype)
     for number, block in enumerate(blocks):
         rows = hidden.index_select(0, block).to(dtype)
-        logits = torch.mm(rows, weight.T, out=room[: len(block)])
+        logits = torch.mm(rows, weight.T, out=buffer[: len(block)])
         own = None if dlosses is None else dlosses.index_select(0, block)
         losses.index_copy_(0, block, dispatch.load(backend).softmax_loss(logits, labels.index_select(0, block), own))
         if for_hidden:
-            dhidden.index_copy_(0, block, _product(dhidden.new_empty(rows.shape), logits, weight, add=False))
+            dhidden.index_copy_(0, block, _matmul(dhidden.new_empty(rows.shape), logits, weight, add=False))
         if for_weight:
-            _product(dweight, logits.T, rows, add=number > 0)
+            _matmul(dweight, logits.T, rows, add=number > 0)
     return losses.masked_fill_(ignored, 0), dhidden, dweight
 
 
@@ -89,7 +90,7 @@ def _places(labels: Tensor, labels_cpu: Tensor | None, ignore_index: int, vocabu
     return (places.pin_memory() if labels.is_cuda else places).to(labels.device, non_blocking=True)
 
 
-def _product(out: Tensor, left: Tensor, right: Tensor, add: bool) -> Tensor:
+def _matmul(out: Tensor, left: Tensor, right: Tensor, add: bool) -> Tensor:
     """out = left right (+ out), with no rounding to the operands' dtype."""
     if left.dtype != out.dtype and left.is_cuda and (left.dtype == torch.float16 or _has_bfloat16(left.device)):
         return torch.addmm(out, left, right, out_dtype=out.dtype, beta=int(add), out=out)
@@ -127,7 +128,7 @@ class _Summed(torch.autograd.Function):
         hidden, weight, labels, *grads = ctx.saved_tensors
         if torch.is_grad_enabled():
             return _differentiable_gradients(ctx, hidden, weight, labels, dloss)
-        return _gradients(ctx, hidden, weight, grads, dloss / _BOOST)
+        return _gradients(ctx, hidden, weight, grads, dloss / _GRADIENT_SCALE)
 
 
 class _EachToken(torch.autograd.Function):
@@ -143,15 +144,15 @@ class _EachToken(torch.autograd.Function):
         if torch.is_grad_enabled():
             return _differentiable_gradients(ctx, hidden, weight, labels, dlosses)
         sizes = F.pad(dlosses.masked_fill(labels == ctx.options[1], 0).abs(), (0, 1), value=1e-30)
-        unit = sizes.max() / _BOOST
+        unit = sizes.max() / _GRADIENT_SCALE
         grads = _compute(ctx.backend, hidden, weight, labels, dlosses / unit, *ctx.options)[1:]
         return _gradients(ctx, hidden, weight, grads, unit)
 
 
 def _gradients(
-    ctx: Context, hidden: Tensor, weight: Tensor, boosted: Sequence[Tensor], factor: Tensor
+    ctx: Context, hidden: Tensor, weight: Tensor, scaled: Sequence[Tensor], factor: Tensor
 ) -> tuple[Tensor | None, ...]:
-    parts = zip(boosted, (hidden.dtype, weight.dtype), ctx.options[2:], strict=True)
+    parts = zip(scaled, (hidden.dtype, weight.dtype), ctx.options[2:], strict=True)
     grads = [_scaled(ctx.backend, grad, factor, dtype) if wanted else None for grad, dtype, wanted in parts]
     return None, *grads, *[None] * 6
 
@@ -173,7 +174,7 @@ def linear_cross_entropy(
     backend: str, hidden: Tensor, weight: Tensor, labels: Tensor, labels_cpu: Tensor | None, dtype: torch.dtype,
     ignore_index: int, summed: bool,
 ) -> Tensor:  # fmt: skip
-    """The loss of each row of `hidden` [tokens, D], or their sum. The products read their operands in `dtype`."""
+    """The loss of each row of `hidden` [tokens, D], or their sum. The GEMMs read their operands in `dtype`."""
     wanted = [torch.is_grad_enabled() and tensor.requires_grad for tensor in (hidden, weight)]
     if any(wanted):
         function = _Summed if summed else _EachToken

@@ -16,15 +16,15 @@ from qwen_gdn import env
 _DIGEST_BYTES = 32
 
 
-def path_of(name: str, ingredients: object) -> Path:
-    """The place of a file that is made from `ingredients`."""
+def path_of(name: str, inputs: object) -> Path:
+    """The cache path of a file that is built from `inputs`."""
     home = Path(os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache"))
-    key = hashlib.sha256(repr(ingredients).encode()).hexdigest()[:24]
+    key = hashlib.sha256(repr(inputs).encode()).hexdigest()[:24]
     return Path(env.read(env.CACHE_DIR) or home / "qwen_gdn") / f"{name}-{key}.bin"
 
 
 def read(path: Path) -> bytes | None:
-    """What was written, or None if the file is missing or damaged."""
+    """Returns the file's content, or None if the file is missing or damaged."""
     try:
         stored = path.read_bytes()
     except OSError:
@@ -34,7 +34,7 @@ def read(path: Path) -> bytes | None:
 
 
 def write(path: Path, content: bytes) -> None:
-    """Warns if it cannot."""
+    """Writes the file atomically, or warns if it cannot."""
     partial = path.with_suffix(f".{uuid.uuid4().hex}.partial")
     try:
         path.parent.mkdir(parents=True, exist_ok=True)

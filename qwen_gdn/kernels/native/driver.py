@@ -12,7 +12,6 @@ import os
 import struct
 from collections.abc import Iterator
 from ctypes import byref, c_char_p, c_int, c_size_t, c_uint, c_uint64, c_void_p
-from typing import Any
 
 _MAX_DYNAMIC_SHARED_BYTES = 8  # a CUfunction_attribute
 _BUFFER_POINTER, _BUFFER_SIZE, _END = 1, 2, 0  # the keys of cuLaunchKernel's `extra`
@@ -34,7 +33,7 @@ def _library() -> ctypes.CDLL:
     return library
 
 
-def _call(name: str, *args: Any) -> None:
+def _call(name: str, *args: object) -> None:
     if status := getattr(_library(), name)(*args):
         text = c_char_p()
         _library().cuGetErrorString(status, byref(text))
@@ -60,7 +59,7 @@ def _on(index: int) -> Iterator[None]:
         _call("cuCtxPopCurrent_v2", byref(c_void_p()))
 
 
-def _call_on(index: int, name: str, *args: Any) -> None:
+def _call_on(index: int, name: str, *args: object) -> None:
     current = c_void_p()
     _call("cuCtxGetCurrent", byref(current))
     with contextlib.nullcontext() if current.value == _primary_context(index).value else _on(index):
@@ -103,7 +102,7 @@ def launch_clusters(
 def tensor_map(
     index: int, element: str, address: int, sizes: tuple[int, ...], strides: tuple[int, ...], box: tuple[int, ...]
 ) -> bytes:
-    """Describes f16 or bf16 elements to the copy engine, with the 128-byte swizzle and zeros outside of `sizes`.
+    """Describes f16 or bf16 elements for TMA, with the 128-byte swizzle and zeros outside of `sizes`.
 
     `strides` are in bytes, and leave out the first axis, which is dense.
     """

@@ -12,8 +12,8 @@ FLOATS = (torch.bfloat16, torch.float16, torch.float32, torch.float64)
 INTEGERS = (torch.int32, torch.int64)
 
 
-def check_lead(name: str, tensor: Tensor, layout: str, rank: int | None) -> None:
-    """Checks a floating tensor from which the op takes its sizes. A rank of None is any but 0."""
+def check_float(name: str, tensor: Tensor, layout: str, rank: int | None) -> None:
+    """Checks a floating-point tensor from which the op takes its sizes. A rank of None allows any rank but 0."""
     if not isinstance(tensor, Tensor):
         _not_a_tensor(name, tensor, layout)
     if tensor.ndim != rank if rank else tensor.ndim == 0:
@@ -54,7 +54,7 @@ def check_eps(eps: float) -> None:
 
 
 def checked_scale(scale: float | None, key_dim: int) -> float:
-    """The factor of q."""
+    """Returns the factor of q."""
     if scale is None:
         return key_dim**-0.5
     if isinstance(scale, bool) or not isinstance(scale, (int, float)):
@@ -67,7 +67,7 @@ def checked_sequences(
 ) -> tuple[Tensor | None, int]:
     """`cu_seqlens` on the device of the [B, T, ...] tensor `batch`, and the number of sequences.
 
-    Values are checked only where they lie on the host, and not while compiling, when they are unknown.
+    Values are checked only if they are on the host. Under torch.compile they are unknown, and are not checked.
     """
     rows, tokens = batch.shape[:2]
     if cu_seqlens is None:

@@ -4,7 +4,7 @@ from torch import Tensor
 
 from qwen_gdn.kernels import dispatch
 from qwen_gdn.kernels.autograd.sums import chunk_cumsum
-from qwen_gdn.kernels.ops.checks import check_count, check_lead, checked_sequences
+from qwen_gdn.kernels.ops.checks import check_count, check_float, checked_sequences
 
 
 def chunk_local_cumsum(
@@ -23,12 +23,12 @@ def chunk_local_cumsum(
         cu_seqlens: [N + 1], int32 or int64: the boundaries of the sequences packed in one row (B = 1). Tokens before
             the first boundary and from the last one on are padding, with zero outputs and gradients.
         reverse: sum from each token to the end of its chunk instead.
-        backend: the name of a backend, which then runs or raises; None chooses one.
+        backend: the backend to use, which raises if it cannot run the call. None chooses the fastest.
 
     Returns:
         The sums, accumulated in fp32 (fp64 for fp64), with the shape and dtype of g. Differentiable.
     """
-    check_lead("g", g, "[B, T, H]", 3)
+    check_float("g", g, "[B, T, H]", 3)
     check_count("chunk_size", chunk_size)
     cu_seqlens, _ = checked_sequences(cu_seqlens, g)
     backend = dispatch.choose(backend, "chunk_local_cumsum", g.device, g.dtype)

@@ -4,15 +4,15 @@ import operator
 
 from torch import Tensor
 
-from qwen_gdn.kernels.ops.checks import check, check_lead
+from qwen_gdn.kernels.ops.checks import check, check_float
 
 
 def checked_heads(
     mixed_qkv: Tensor, a: Tensor, b: Tensor, A_log: Tensor, dt_bias: Tensor, state: Tensor, output: Tensor | None
 ) -> tuple[int, int]:
     """K and V, once the rows, their gates, the pool and the output agree."""
-    check_lead("mixed_qkv", mixed_qkv, "[T, 2 Hk K + Hv V]", 2)
-    check_lead("state", state, "[slots, Hv, V, K]", 4)
+    check_float("mixed_qkv", mixed_qkv, "[T, 2 Hk K + Hv V]", 2)
+    check_float("state", state, "[slots, Hv, V, K]", 4)
     device, dtype = mixed_qkv.device, mixed_qkv.dtype
     T, width = mixed_qkv.shape
     slots, Hv, V, K = state.shape

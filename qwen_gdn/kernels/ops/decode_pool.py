@@ -36,7 +36,7 @@ def gdn_decode_pool(
         output: a contiguous [T, Hv, V] in the dtype of `mixed_qkv`, to fill; allocated if None.
         scale: K ** -0.5 if None.
         use_qk_l2norm_in_kernel: first multiply q and k by rsqrt(sum(x^2) + 1e-6).
-        backend: the name of a backend, which then runs or raises; None chooses one.
+        backend: the backend to use, which raises if it cannot run the call. None chooses the fastest.
 
     Returns:
         `output`. No gated norm is applied.

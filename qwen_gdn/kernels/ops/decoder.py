@@ -1,6 +1,6 @@
-"""The small steps of a decoder layer. They serve `qwen_gdn.modeling` alone, so their arguments are not checked.
+"""The elementwise ops of a decoder layer. Only this package's layers call them, so their arguments are not checked.
 
-Each takes the backend of `norm`. Their norms are RMS norms that scale by 1 + weight.
+Each runs on the backend of `norm`. Their norms are RMS norms that scale by 1 + weight.
 """
 
 import torch
@@ -8,15 +8,17 @@ from torch import Tensor
 
 from qwen_gdn.kernels import dispatch
 from qwen_gdn.kernels.autograd import decoder
-from qwen_gdn.kernels.ops.loss import product_dtype
+from qwen_gdn.kernels.ops.loss import matmul_dtype
 
-__all__ = ["add_norm", "gated", "norm_rotate", "product_dtype"]
+__all__ = ["add_norm", "gated", "matmul_dtype", "norm_rotate"]
+
+product_dtype = matmul_dtype  # the name that the layers and the model use
 
 
 def add_norm(x: Tensor, update: Tensor | None, weight: Tensor, eps: float, dtype: torch.dtype) -> tuple[Tensor, Tensor]:
     """(x + update in the dtype of x, its norm in `dtype`), for rows of up to spec.WIDEST_RESIDUAL.
 
-    Go on with the first result even without an update: its gradient then joins the norm's in one pass.
+    Use the first result even if there is no update. Its gradient is then added to the norm's in the same kernel.
     """
     return decoder.add_norm(dispatch.choose(None, "norm", x.device, x.dtype), x, update, weight, eps, dtype)
 
@@ -27,6 +29,6 @@ def gated(value: Tensor, gate: Tensor, silu: bool) -> Tensor:
 
 
 def norm_rotate(heads: Tensor, weight: Tensor, cos: Tensor, signed_sin: Tensor, eps: float) -> Tensor:
-    """The norm of `heads` [B, T, H, D], with its first R columns turned by the constant tables [B or 1, T, 1, R]."""
+    """The norm of `heads` [B, T, H, D], with RoPE on its first R columns. The tables are [B or 1, T, 1, R]."""
     backend = dispatch.choose(None, "norm", heads.device, heads.dtype)
     return decoder.norm_rotate(backend, heads, weight, cos, signed_sin, eps)

@@ -1,6 +1,6 @@
-"""The steps around a mixture's grouped products. They serve `qwen_gdn.modeling` alone, so nothing is checked.
+"""The ops around an MoE layer's grouped GEMMs. Only this package's layers call them, so nothing is checked.
 
-A route is one token's visit to one expert. The products want a row for each route, sorted by expert. Each step takes
+A route is one token's assignment to one expert. The GEMMs take a row for each route, sorted by expert. Each op runs on
 the backend of `norm`.
 """
 
@@ -24,7 +24,7 @@ class Routes(NamedTuple):
 
 def sort_routes(chosen: Tensor, count: int) -> Routes:
     """Sorts the choices [N, k] among `count` experts. Never waits for the device."""
-    keys = chosen.flatten().to(torch.int16 if count < 2**15 else torch.int32)  # a radix sort's passes follow the width
+    keys = chosen.flatten().to(torch.int16 if count < 2**15 else torch.int32)  # narrow keys sort faster
     keys, order = keys.sort(stable=True)
     places = torch.empty_like(order).scatter_(0, order, torch.arange(len(order), device=order.device))
     numbers = torch.arange(count, dtype=keys.dtype, device=keys.device)
@@ -33,7 +33,7 @@ def sort_routes(chosen: Tensor, count: int) -> Routes:
 
 
 def spread(x: Tensor, routes: Routes) -> Tensor:
-    """From a row for each token, [N, D], to one for each route."""
+    """Copies each token's row of x [N, D] to each of its routes."""
     return experts.Spread.apply(dispatch.choose(None, "norm", x.device, x.dtype), x, routes.tokens, routes.places)
 
 
@@ -44,10 +44,9 @@ def collect(rows: Tensor, routes: Routes) -> Tensor:
 
 
 def weighted_swiglu(gate_up: Tensor, routing_weights: Tensor) -> Tensor:
-    """weight silu(gate) up, for rows that hold gate and then up.
+    """routing_weights silu(gate) up, for rows that hold gate and then up.
 
-    With the routing_weights applied before the last product, a backward pass does not need that product's result.
+    Applying the routing weights before the last GEMM means that the backward pass does not need that GEMM's result.
     """
-    return experts.weighted_swiglu(
-        dispatch.choose(None, "norm", gate_up.device, gate_up.dtype), gate_up, routing_weights
-    )
+    backend = dispatch.choose(None, "norm", gate_up.device, gate_up.dtype)
+    return experts.weighted_swiglu(backend, gate_up, routing_weights)

@@ -7,7 +7,7 @@ from torch import Tensor
 
 from qwen_gdn.kernels import dispatch
 from qwen_gdn.kernels.autograd.loss import linear_cross_entropy
-from qwen_gdn.kernels.ops.checks import INTEGERS, check, check_lead
+from qwen_gdn.kernels.ops.checks import INTEGERS, check, check_float
 
 _REDUCTIONS = ("mean", "sum", "none")
 
@@ -34,14 +34,14 @@ def fused_linear_cross_entropy(
         labels: [...], int32 or int64: the class that each row of `hidden` should predict. Nothing is shifted.
         ignore_index: the label of rows that do not count.
         reduction: "mean" over the rows that count (NaN, with zero gradients, if there is none), "sum" or "none".
-        backend: the name of a backend, which then runs or raises; None chooses one.
-        labels_cpu: a copy of `labels` on the host, which spares the forward its wait for the device.
+        backend: the backend to use, which raises if it cannot run the call. None chooses the fastest.
+        labels_cpu: a copy of `labels` on the host, which avoids a host synchronization.
 
     Returns:
         The loss in fp32 (fp64 for fp64): a scalar, or with "none" one for each label.
     """
-    check_lead("hidden", hidden, "[..., D]", None)
-    check_lead("weight", weight, "[vocabulary, D]", 2)
+    check_float("hidden", hidden, "[..., D]", None)
+    check_float("weight", weight, "[vocabulary, D]", 2)
     device, size = hidden.device, hidden.shape[-1]
     check("weight", weight, "[vocabulary, D]", (weight.shape[0], size), device)
     check("labels", labels, "hidden's without the last axis", hidden.shape[:-1], device, INTEGERS)
@@ -54,8 +54,8 @@ def fused_linear_cross_entropy(
         raise ValueError(f"reduction is {reduction!r}, but must be one of {', '.join(_REDUCTIONS)}.")
     if isinstance(ignore_index, bool) or not isinstance(ignore_index, int):
         raise ValueError(f"ignore_index is {ignore_index!r}, but must be an int.")
-    dtype = product_dtype(hidden)
-    if product_dtype(weight) != dtype:
+    dtype = matmul_dtype(hidden)
+    if matmul_dtype(weight) != dtype:
         raise ValueError(f"weight has dtype {weight.dtype}, but must be cast to that of hidden, {hidden.dtype}.")
 
     backend = dispatch.choose(backend, "fused_linear_cross_entropy", device, dtype)
@@ -67,7 +67,7 @@ def fused_linear_cross_entropy(
     return torch.where(count > 0, loss / count.clamp_min(1), math.nan)
 
 
-def product_dtype(tensor: Tensor) -> torch.dtype:
+def matmul_dtype(tensor: Tensor) -> torch.dtype:
     """The dtype in which a linear layer would read `tensor`."""
     kind = "cuda" if tensor.is_cuda else tensor.device.type
     if kind != "meta" and torch.is_autocast_enabled(kind) and tensor.dtype != torch.float64:

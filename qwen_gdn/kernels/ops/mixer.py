@@ -7,7 +7,7 @@ from torch import Tensor
 from qwen_gdn.kernels import dispatch
 from qwen_gdn.kernels.autograd.crossover import faster_backend
 from qwen_gdn.kernels.autograd.mixer import mixer
-from qwen_gdn.kernels.ops.checks import check, check_count, check_eps, check_lead, checked_sequences
+from qwen_gdn.kernels.ops.checks import check, check_count, check_eps, check_float, checked_sequences
 from qwen_gdn.kernels.spec import GATES, MixerArgs, needs_gradient
 
 
@@ -34,7 +34,7 @@ def gated_delta_mixer(
     """Convolution, L2 norm, gates, the gated delta rule and the gated norm, with gradients for every floating input.
 
         q, k, v = silu(causal_conv(x))        g = -exp(A_log) softplus(a + dt_bias)        beta = beta_scale sigmoid(b)
-        o = rule(l2norm(q), l2norm(k), v, g, beta)        y = norm_weight o rsqrt(mean(o^2) + eps) gate(z)
+        o = gated_delta_rule(l2norm(q), l2norm(k), v, g, beta)        y = norm_weight o rsqrt(mean(o^2) + eps) gate(z)
 
     x, z, a and b may be slices of one wider tensor, and are then read in place. z has the dtype of x; every other
     tensor may have any float dtype. The states that are passed in are not changed.
@@ -57,13 +57,13 @@ def gated_delta_mixer(
         conv_state: [N, channels, width], each sequence's last rows of x, newest last; zeros if None.
         initial_state: [N, Hv, K, V]; zeros if None.
         output_final_state: whether to return both states after each sequence.
-        backend: the name of a backend, which then runs or raises; None chooses one.
+        backend: the backend to use, which raises if it cannot run the call. None chooses the fastest.
 
     Returns:
         y, like z; the convolution state in the dtype of x, or None; the state in fp32 (fp64 for fp64 x), or None.
     """
-    check_lead("x", x, "[B, T, 2 Hk K + Hv V]", 3)
-    check_lead("z", z, "[B, T, Hv, V]", 4)
+    check_float("x", x, "[B, T, 2 Hk K + Hv V]", 3)
+    check_float("z", z, "[B, T, Hv, V]", 4)
     device, dtype = x.device, x.dtype
     B, T, channels = x.shape
     Hv, V = z.shape[2:]
@@ -84,7 +84,7 @@ def gated_delta_mixer(
         raise ValueError(f"z has {Hv} heads, but must have a multiple of the {Hk} key heads of size {K} in x.")
     check("a", a, "[B, T, Hv]", (B, T, Hv), device)
     check("b", b, "[B, T, Hv]", (B, T, Hv), device)
-    check_lead("conv_weight", conv_weight, "[channels, width]", 2)
+    check_float("conv_weight", conv_weight, "[channels, width]", 2)
     width = operator.index(conv_weight.shape[1])
     check("conv_weight", conv_weight, "[channels, width]", (channels, max(width, 1)), device)
     check("A_log", A_log, "[Hv]", (Hv,), device)

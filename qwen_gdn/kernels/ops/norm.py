@@ -5,7 +5,7 @@ from torch import Tensor
 
 from qwen_gdn.kernels import dispatch
 from qwen_gdn.kernels.autograd.norm import normalize
-from qwen_gdn.kernels.ops.checks import check, check_eps, check_lead
+from qwen_gdn.kernels.ops.checks import check, check_eps, check_float
 
 _ADDENDS = "[1], [D], [B, D], [B, S, D] or [B, F, 1, D] with F dividing S; any size but F may also be 1"
 
@@ -31,12 +31,12 @@ def norm(
         norm_type: "rms" or "layer".
         eps: added under the square root.
         zero_centered: multiply by 1 + weight, as the norms of Qwen3.5 do.
-        backend: the name of a backend, which then runs or raises; None chooses one.
+        backend: the backend to use, which raises if it cannot run the call. None chooses the fastest.
 
     Returns:
         The result, computed in fp32 (fp64 for fp64) and rounded once, with the shape and dtype of x.
     """
-    check_lead("x", x, "[..., D]", None)
+    check_float("x", x, "[..., D]", None)
     return _run(x, None, weight, bias, norm_type, eps, zero_centered, backend)
 
 
@@ -62,7 +62,7 @@ def norm_add(
 
     The other arguments are those of `norm`.
     """
-    check_lead("x", x, "[B, S, D]", 3)
+    check_float("x", x, "[B, S, D]", 3)
     if isinstance(y, (int, float)):
         y = x.new_full((1,), y, dtype=torch.promote_types(x.dtype, torch.float32))
     return _run(x, None if y is None else _as_frames(y, x), weight, bias, norm_type, eps, zero_centered, backend)
@@ -70,7 +70,7 @@ def norm_add(
 
 def _as_frames(y: Tensor, x: Tensor) -> Tensor:
     """Every form of y as one view, [B or 1, F, D or 1]: a row for each frame."""
-    check_lead("y", y, _ADDENDS, None)
+    check_float("y", y, _ADDENDS, None)
     check("y", y, _ADDENDS, y.shape, x.device)
     B, S, D = x.shape
     frames = None

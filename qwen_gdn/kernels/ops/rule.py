@@ -11,8 +11,8 @@ from qwen_gdn.kernels import dispatch
 from qwen_gdn.kernels.autograd.crossover import faster_backend
 from qwen_gdn.kernels.autograd.recurrent import recurrent_rule
 from qwen_gdn.kernels.autograd.rule import chunk_rule
-from qwen_gdn.kernels.ops import peer_keywords
-from qwen_gdn.kernels.ops.checks import check, check_lead, checked_scale, checked_sequences
+from qwen_gdn.kernels.ops import fla_keywords
+from qwen_gdn.kernels.ops.checks import check, check_float, checked_scale, checked_sequences
 from qwen_gdn.kernels.spec import Op, RuleArgs, needs_gradient
 
 
@@ -52,7 +52,7 @@ def chunk_gated_delta_rule(
             Sequences may be empty. Values on the host are checked; a kernel backend never reads back those on a GPU.
         cu_seqlens_cpu: a host copy of `cu_seqlens`, to have it checked.
         state_v_first: both states are [N, Hv, V, K].
-        backend: the name of a backend, which then runs or raises; None chooses one.
+        backend: the backend to use, which raises if it cannot run the call. None chooses the fastest.
         **keywords: those of flash-linear-attention and FlashQLA. `use_gate_in_kernel` (with `A_log` and `dt_bias`),
             `use_beta_sigmoid_in_kernel`, `allow_neg_eigval` and `transpose_state_layout` work. Hints about scheduling
             are accepted. Any other raises.
@@ -113,10 +113,10 @@ def _run(
     keywords: dict[str, Any],
 ) -> tuple[Tensor, Tensor | None]:
     if keywords:
-        peer_keywords.check_names(op, keywords)
+        fla_keywords.check_names(op, keywords)
         state_v_first = state_v_first or keywords.get("transpose_state_layout", False)
-    check_lead("q", q, "[B, T, Hk, K]", 4)
-    check_lead("v", v, "[B, T, Hv, V]", 4)
+    check_float("q", q, "[B, T, Hk, K]", 4)
+    check_float("v", v, "[B, T, Hv, V]", 4)
     device, output_dtype = q.device, v.dtype
     B, T, Hk, K = q.shape
     Hv, V = v.shape[2:]
@@ -137,8 +137,8 @@ def _run(
         check("initial_state", initial_state, "[N, Hv, K, V] for N sequences", (N, Hv, K, V), device)
     scale = checked_scale(scale, K)
     if keywords:
-        peer_keywords.check_gates(g, keywords)
-        g, beta = peer_keywords.apply_gates(g, beta, keywords)
+        fla_keywords.check_gates(g, keywords)
+        g, beta = fla_keywords.apply_gates(g, beta, keywords)
     promoted = q.dtype != output_dtype or k.dtype != output_dtype
     if promoted:
         dtype = torch.promote_types(torch.promote_types(q.dtype, k.dtype), v.dtype)

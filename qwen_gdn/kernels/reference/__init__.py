@@ -30,5 +30,5 @@ __all__ = [
 
 
 def decline(signature: OpSignature) -> str | None:
-    """The reference serves every signature."""
+    """The reference runs every call."""
     return None

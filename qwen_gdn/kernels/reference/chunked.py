@@ -1,4 +1,4 @@
-"""The gated delta rule in chunks of matrix products, which autograd differentiates.
+"""The gated delta rule as matmuls over chunks, which autograd differentiates.
 
 Within a chunk, rows are tokens and * broadcasts a per-token vector along its row:
 
@@ -19,7 +19,7 @@ from qwen_gdn.kernels.spec import RuleArgs
 
 CHUNK = 64
 
-# Smaller decays count as zero. They are far below rounding, and would breed subnormals, on which a CPU crawls.
+# Smaller decays count as zero. They are far below rounding, and would make subnormals, which are slow on a CPU.
 _LEAST_EXPONENT = {torch.float32: -60.0, torch.float64: -600.0}
 
 

@@ -1,4 +1,7 @@
-"""The small steps of a decoder layer. Cards without Triton train on these, so the gates stay in their own dtype."""
+"""The elementwise ops of a decoder layer.
+
+GPUs without Triton train on these, so the gates are computed in their own dtype rather than in fp32.
+"""
 
 import torch
 import torch.nn.functional as F
@@ -26,9 +29,9 @@ def gated(value: Tensor, gate: Tensor, silu: bool) -> Tensor:
 def norm_rotate(heads: Tensor, weight: Tensor, cos: Tensor, signed_sin: Tensor, eps: float) -> Tensor:
     """Takes the arguments of `norm_rotate_forward` in `spec`."""
     size = cos.shape[-1]
-    turning, still = _norm(heads, weight, eps).split([size, heads.shape[-1] - size], dim=-1)
-    turned = turning * cos + turning.roll(size // 2, -1) * signed_sin
-    return torch.cat((turned.to(heads.dtype), still.to(heads.dtype)), dim=-1)
+    rotary, passthrough = _norm(heads, weight, eps).split([size, heads.shape[-1] - size], dim=-1)
+    rotated = rotary * cos + rotary.roll(size // 2, -1) * signed_sin
+    return torch.cat((rotated.to(heads.dtype), passthrough.to(heads.dtype)), dim=-1)
 
 
 def weighted_swiglu(gate_up: Tensor, routing_weights: Tensor) -> Tensor:

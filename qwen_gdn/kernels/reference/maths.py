@@ -1,4 +1,4 @@
-"""The precision of the reference, and the steps around the rule that its forms share."""
+"""The precision of the reference, and what the chunked and recurrent forms share."""
 
 import contextlib
 from collections.abc import Callable
@@ -17,7 +17,7 @@ def working_dtype(tensor: Tensor) -> torch.dtype:
 
 
 def without_autocast(tensor: Tensor) -> contextlib.AbstractContextManager[object]:
-    """Keeps products on the device of `tensor` in the dtype of their operands."""
+    """Keeps matmuls on the device of `tensor` in the dtype of their operands."""
     return contextlib.nullcontext() if tensor.is_meta else torch.autocast(tensor.device.type, enabled=False)
 
 

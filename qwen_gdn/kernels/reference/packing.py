@@ -1,4 +1,4 @@
-"""Runs a function of dense batches on a pack, by batching the sequences of like length."""
+"""Runs a function of dense batches on a packed batch, by grouping the sequences of similar length."""
 
 import itertools
 from collections.abc import Callable, Sequence
@@ -70,12 +70,12 @@ def by_length(
     order = torch.tensor([n for members in batches.values() for n in members], device=device)
     counts = [len(members) for members in batches.values()]
     sizes = [width * len(members) for width, members in batches.items()]
-    pieces = [_with_zero_row(tensor[0]).index_select(0, source).split(sizes) for tensor in tensors]
+    parts = [_with_zero_row(tensor[0]).index_select(0, source).split(sizes) for tensor in tensors]
     states = [None] * len(counts) if state is None else state.index_select(0, order).split(counts)
 
     results, finals = [], []
-    for width, count, first, *batch in zip(batches, counts, states, *pieces, strict=True):
-        result, last = dense(*(piece.unflatten(0, (count, width)) for piece in batch), first, final)
+    for width, count, first, *batch in zip(batches, counts, states, *parts, strict=True):
+        result, last = dense(*(part.unflatten(0, (count, width)) for part in batch), first, final)
         results.append(result.flatten(0, 1))
         if last is not None:
             finals.append(last)

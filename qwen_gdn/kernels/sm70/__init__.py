@@ -1,6 +1,6 @@
-"""The CUDA C backend, for V100 (SM70) and T4 (SM75). It also runs on every later NVIDIA card.
+"""The CUDA C backend, for V100 (SM70) and T4 (SM75). It also runs on every later NVIDIA GPU.
 
-Besides the contract in `spec`, it exports the direct entry points that V100 serving code calls. Importing it compiles
+Besides the functions of `spec`, it exports the direct entry points that V100 serving code calls. Importing it compiles
 nothing: NVRTC builds each file in `cuda/` on first use.
 """
 
@@ -15,7 +15,7 @@ from qwen_gdn.kernels.sm70.mixer import mixer_backward, mixer_forward, mixer_inf
 from qwen_gdn.kernels.sm70.recurrent import decode_pool, decode_tree, recurrent_rule
 from qwen_gdn.kernels.sm70.rule import rule_backward, rule_forward
 from qwen_gdn.kernels.sm70.runtime import tracing
-from qwen_gdn.kernels.sm70.support import OPS, decline, is_home, wrong_torch
+from qwen_gdn.kernels.sm70.support import OPS, decline, is_volta_or_turing, wrong_torch
 
 __all__ = [
     "OPS",
@@ -26,7 +26,7 @@ __all__ = [
     "decode_tree",
     "gdn_decode_mixed_qkv_ddtree_state_sm70",
     "gdn_decode_mixed_qkv_global_state_sm70",
-    "is_home",
+    "is_volta_or_turing",
     "mixer_backward",
     "mixer_forward",
     "mixer_infer",

@@ -63,20 +63,20 @@ def sources(name: str) -> dict[str, str]:
 
 
 def target_for(capability: int) -> str:
-    """The card's own architecture, unless the environment names an older one whose PTX the driver is to translate."""
+    """The GPU's own architecture, unless the environment names an older one whose PTX the driver is to translate."""
     target = env.read(env.SM70_TARGET)
     if not target:
         return f"sm_{capability}"
     if not (match := re.fullmatch(r"compute_(\d+)", target)) or not 70 <= int(match[1]) <= capability:
         raise ValueError(
-            f"{env.SM70_TARGET} is {target!r}, but must be unset, or from compute_70 to this card's "
+            f"{env.SM70_TARGET} is {target!r}, but must be unset, or from compute_70 to this GPU's "
             f"compute_{capability}."
         )
     return target
 
 
 def cache_path(name: str, dtype: torch.dtype, target: str) -> Path:
-    """Where an image is kept. Any compiler's will do, so a cache can be filled on another machine."""
+    """Where an image is cached. The key omits the compiler's version, so another machine can fill the cache."""
     return cache.path_of(f"{Path(name).stem}-{ELEMENTS[dtype]}-{target}", (sources(name), options(name, dtype)))
 
 

@@ -1,4 +1,4 @@
-"""Launches the chunked kernels that the rule and the mixer share. `cuda/chunks.cuh` describes their buffers."""
+"""Launches the chunked kernels of the gated delta rule. `cuda/chunks.cuh` describes their buffers."""
 
 from typing import NamedTuple
 
@@ -11,17 +11,17 @@ from qwen_gdn.kernels.sm70.support import HEAD_SIZE
 
 _FACTORS = 4
 _RECORD = 2 * HEAD_SIZE + 3 * CHUNK
-_WALKS_PER_HEAD = 2
+_BLOCKS_PER_HEAD = 2
 
 
 def _new_operands(ops: Operands, *shape: int) -> Tensor:
-    """An unwritten buffer for each chunk and value head, in the dtype that the products take."""
+    """An unwritten buffer for each chunk and value head, in the dtype that the matmuls take."""
     dtype = torch.float16 if ops.like.dtype == torch.float16 else torch.float32
     return ops.like.new_empty((ops.sequences.slots, ops.value_heads, *shape), dtype=dtype)
 
 
 def _prepare(ops: Operands) -> tuple[Tensor, Tensor]:
-    """(factors, squares). The backward pass runs this again, so that neither is kept in between."""
+    """(factors, squares). The backward pass runs this again, so that neither has to be saved."""
     factors = ops.new_fp32(ops.sequences.slots, ops.value_heads, _FACTORS, CHUNK)
     squares = _new_operands(ops, 2 * CHUNK, CHUNK)
     blocks = ops.sequences.slots * ops.key_heads
@@ -30,7 +30,7 @@ def _prepare(ops: Operands) -> tuple[Tensor, Tensor]:
 
 
 def _find_peaks(ops: Operands, rows: Fields, scale: float, state: Tensor | None) -> Tensor | None:
-    """What the kernels choose their gains from. Only fp16 has any."""
+    """The largest magnitudes, from which the fp16 kernels choose their scale factors. Other dtypes need none."""
     if ops.like.dtype != torch.float16:
         return None
     peaks = ops.new_fp32(ops.sequences.total, ops.value_heads).zero_()
@@ -43,7 +43,7 @@ def forward(ops: Operands, o: Tensor, initial: Tensor | None, final: bool) -> Te
     initial, state = dense_fp32(initial), ops.new_state() if final else None
     peaks = _find_peaks(ops, floats(*ops.v), 1.0, initial)
     launch(
-        "scan", ops.like, ops.sequences.total * ops.value_heads * _WALKS_PER_HEAD, 128,
+        "scan", ops.like, ops.sequences.total * ops.value_heads * _BLOCKS_PER_HEAD, 128,
         *ops.layout, *ops.q, *ops.k, *_prepare(ops), *ops.v, initial, peaks, ops.scale, *ops.values(o), state,
     )  # fmt: skip
     return state
@@ -57,7 +57,7 @@ class Gradients(NamedTuple):
     v: Tensor
     decay: Tensor
     write: Tensor
-    parameters: Tensor | None  # for raw gates, zeros [slots, 2, Hv]: each chunk's share of dA_log and d dt_bias
+    parameters: Tensor | None  # for raw gates, zeros [slots, 2, Hv]: each chunk's partial dA_log and d dt_bias
 
 
 def backward(
@@ -70,7 +70,7 @@ def backward(
     (factors, squares), records = _prepare(ops), _new_operands(ops, _RECORD, HEAD_SIZE)
     dq, dk, dv = (floats(grad, grad.stride(1)) for grad in (grads.q, grads.k, grads.v))
     launch(
-        "scan_backward", ops.like, 2 * ops.sequences.total * ops.value_heads * _WALKS_PER_HEAD, 128,
+        "scan_backward", ops.like, 2 * ops.sequences.total * ops.value_heads * _BLOCKS_PER_HEAD, 128,
         *ops.layout, *ops.q, *ops.k, factors, squares, *ops.v, start, peaks, do, dfinal, dpeaks, ops.scale,
         records, *dv, dinitial,
     )  # fmt: skip

@@ -1,6 +1,6 @@
 """The direct entry points, under the names that V100 serving code calls. They are for inference, and compute in fp32.
 
-All tensors lie on one NVIDIA GPU and are contiguous, and heads have 128 columns. "Float" is fp16, bf16 or fp32.
+All tensors are on one NVIDIA GPU and are contiguous, and heads have 128 columns. "Float" is fp16, bf16 or fp32.
 """
 
 import torch

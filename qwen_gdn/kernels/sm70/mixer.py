@@ -1,4 +1,7 @@
-"""The whole layer between its projections. o, its gradient and those of q, k and v stay in fp32, where they fit."""
+"""The whole Gated DeltaNet layer between its projections.
+
+o, its gradient and the gradients of q, k and v stay in fp32, because they can overflow fp16.
+"""
 
 import torch
 from torch import Tensor

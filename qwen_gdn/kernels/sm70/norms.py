@@ -12,16 +12,16 @@ _SPAN = 2  # rows of a warp
 _SUMMED_SPAN = 32  # the same where each warp leaves a partial sum
 
 
-def _share(x: Tensor, span: int) -> tuple[int, int, Fields]:
-    """The blocks, threads and `Share` for the rows of a [B, T, heads, 128] tensor."""
+def _row_span(x: Tensor, span: int) -> tuple[int, int, Fields]:
+    """The blocks, threads and `RowSpan` for the rows of a [B, T, heads, 128] tensor."""
     count = x.shape[0] * x.shape[1] * x.shape[2]
     return cdiv(count, _WARPS * span), 32 * _WARPS, (count, x.shape[2], span)
 
 
 def gated_norm(o: Tensor, z: Tensor, weight: Tensor, eps: float, gate: str) -> Tensor:
     """y, from a dense fp32 `o`."""
-    y, (blocks, threads, share) = z.new_empty(z.shape), _share(z, _SPAN)
-    launch("gated_norm", z, blocks, threads, *share, o, *aligned_rows(z), *parameter(weight), eps, gate == "silu", y)
+    y, (blocks, threads, rows) = z.new_empty(z.shape), _row_span(z, _SPAN)
+    launch("gated_norm", z, blocks, threads, *rows, o, *aligned_rows(z), *parameter(weight), eps, gate == "silu", y)
     return y
 
 
@@ -29,24 +29,24 @@ def gated_norm_backward(
     sequences: Sequences, o: Tensor, z: Tensor, weight: Tensor, eps: float, gate: str, dy: Tensor
 ) -> tuple[Tensor, Tensor, Tensor]:
     """(do in fp32, dz, the weight's gradient)."""
-    blocks, threads, share = _share(z, _SUMMED_SPAN)
-    do, dz, shares = torch.empty_like(o), z.new_empty(z.shape), o.new_empty((blocks * _WARPS, HEAD_SIZE))
+    blocks, threads, rows = _row_span(z, _SUMMED_SPAN)
+    do, dz, partials = torch.empty_like(o), z.new_empty(z.shape), o.new_empty((blocks * _WARPS, HEAD_SIZE))
     launch(
         "gated_norm_backward", z, blocks, threads,
-        *share, o, *aligned_rows(z), *parameter(weight), eps, gate == "silu", *sequences, dense(dy), do, dz, shares,
+        *rows, o, *aligned_rows(z), *parameter(weight), eps, gate == "silu", *sequences, dense(dy), do, dz, partials,
     )  # fmt: skip
-    return do, dz, shares.sum(0).to(weight.dtype)
+    return do, dz, partials.sum(0).to(weight.dtype)
 
 
 def l2norm(x: Tensor) -> Tensor:
     """The unit rows of a [B, T, heads, 128] tensor."""
-    out, (blocks, threads, share) = x.new_empty(x.shape), _share(x, _SPAN)
-    launch("l2norm", x, blocks, threads, *share, *aligned_rows(x), out)
+    out, (blocks, threads, rows) = x.new_empty(x.shape), _row_span(x, _SPAN)
+    launch("l2norm", x, blocks, threads, *rows, *aligned_rows(x), out)
     return out
 
 
 def l2norm_backward(x: Tensor, dout: Tensor) -> Tensor:
     """dx, from a dense fp32 `dout`."""
-    dx, (blocks, threads, share) = x.new_empty(x.shape), _share(x, _SPAN)
-    launch("l2norm_backward", x, blocks, threads, *share, *aligned_rows(x), dout, dx)
+    dx, (blocks, threads, rows) = x.new_empty(x.shape), _row_span(x, _SPAN)
+    launch("l2norm_backward", x, blocks, threads, *rows, *aligned_rows(x), dout, dx)
     return dx

@@ -1,4 +1,4 @@
-"""The chunked gated delta rule. Only the inputs are kept between forward and backward."""
+"""The chunked gated delta rule. Only the inputs are saved for the backward pass."""
 
 import torch
 from torch import Tensor

@@ -1,4 +1,4 @@
-"""The one way in which this backend launches a kernel."""
+"""Launches this backend's kernels."""
 
 import contextlib
 import contextvars
@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 
 from qwen_gdn.compat.torch import current_stream
-from qwen_gdn.kernels.launch import card
+from qwen_gdn.kernels.launch import gpu_info
 from qwen_gdn.kernels.native import driver
 from qwen_gdn.kernels.sm70 import build
 
@@ -23,7 +23,7 @@ _observer: contextvars.ContextVar[Observer | None] = contextvars.ContextVar("obs
 
 @contextlib.contextmanager
 def tracing(observer: Observer = lambda kernel, args: None) -> Iterator[None]:
-    """Hands each launch to `observer` in place of the device, so that launchers run on tensors without data."""
+    """Sends each launch to `observer` instead of the device, so that launchers run on tensors without data."""
     token = _observer.set(observer)
     try:
         yield
@@ -69,12 +69,12 @@ _images = functools.cache(build.build_pass)
 
 @functools.cache
 def _loaded(name: str, dtype: torch.dtype, index: int) -> tuple[dict[str, c_void_p], int]:
-    target = build.target_for(card(torch.device("cuda", index)).capability)
+    target = build.target_for(gpu_info(torch.device("cuda", index)).capability)
     kernels, shared_bytes = build.FILES[name].kernels, build.shared_bytes(name, dtype)
     image = _images(next(names for names in build.PASSES if name in names), dtype, target)[name]
     try:
         return driver.load(index, image, kernels, shared_bytes), shared_bytes
-    except driver.DriverError:  # a shared cache may hold the work of a compiler newer than this driver
+    except driver.DriverError:  # a shared cache may hold an image from a compiler newer than this driver
         return driver.load(index, build.build(name, dtype, target), kernels, shared_bytes), shared_bytes
 
 

@@ -1,11 +1,11 @@
-"""Which devices and requests this backend serves."""
+"""Which devices and calls this backend supports."""
 
 import functools
 import re
 
 import torch
 
-from qwen_gdn.kernels.launch import card
+from qwen_gdn.kernels.launch import gpu_info
 from qwen_gdn.kernels.spec import OpSignature, unsupported
 
 HEAD_SIZE = 128
@@ -23,15 +23,15 @@ def _is_nvidia(device: torch.device) -> bool:
 
 
 @functools.cache
-def is_home(device: torch.device) -> bool:
-    """Whether `device` is a Volta or Turing card, where no other backend has kernels."""
-    return _is_nvidia(device) and 70 <= card(device).capability < 80
+def is_volta_or_turing(device: torch.device) -> bool:
+    """Whether `device` is a Volta or Turing GPU, where no other backend has kernels."""
+    return _is_nvidia(device) and 70 <= gpu_info(device).capability < 80
 
 
 @functools.cache
 def wrong_torch(device: torch.device) -> str | None:
-    """What to install if this build of torch has no code for the Volta or Turing card `device`."""
-    capability = card(device).capability
+    """What to install if this build of torch has no code for the Volta or Turing GPU `device`."""
+    capability = gpu_info(device).capability
     builds = re.findall(r"(sm|compute)_(\d+)", " ".join(torch.cuda.get_arch_list()))
     if not builds or any((70 if kind == "sm" else 0) <= int(number) <= capability for kind, number in builds):
         return None
@@ -46,17 +46,17 @@ def unusable(device: torch.device) -> str | None:
     """Why no kernel of this backend runs on `device`, or None."""
     if not _is_nvidia(device):
         return "it needs an NVIDIA GPU"
-    if (capability := card(device).capability) < 70:
-        return f"it needs SM70 or later, and this card is SM{capability}"
-    return wrong_torch(device) if is_home(device) else None
+    if (capability := gpu_info(device).capability) < 70:
+        return f"it needs SM70 or later, and this GPU is SM{capability}"
+    return wrong_torch(device) if is_volta_or_turing(device) else None
 
 
 def decline(signature: OpSignature) -> str | None:
-    """Why this backend cannot serve `signature`, or None if it can."""
+    """Why this backend cannot run such a call, or None if it can."""
     if reason := unusable(signature.device):
         return reason
     if signature.op not in OPS:
-        return "it has kernels only for the rule, the mixer and the decode ops"
+        return "it has kernels only for the gated delta rule, the mixer and the decode ops"
     if reason := unsupported(signature):
         return reason
     if (signature.key_dim, signature.value_dim) != (HEAD_SIZE, HEAD_SIZE):

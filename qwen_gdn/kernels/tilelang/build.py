@@ -27,7 +27,7 @@ SUMS = ("cumsum", "group_sum")
 RULE = ("backward", "scan", "replay", "summary", "summary_backward")  # the slowest to compile first
 
 _COMPILER = "qwen_gdn.kernels.tilelang.compiler"
-_PATIENCE = 1200  # seconds; a compile takes about 20
+_TIMEOUT = 1200  # seconds; a compile takes about 20
 
 
 class Image(NamedTuple):
@@ -97,7 +97,7 @@ class _Compile:
 
     def wait(self) -> None:
         try:
-            self.process.wait(_PATIENCE)
+            self.process.wait(_TIMEOUT)
         except subprocess.TimeoutExpired:
             self.process.kill()
             self.process.wait()
@@ -121,14 +121,14 @@ def _content(file: IO[bytes]) -> bytes:
 
 
 def is_ready(dtype: torch.dtype) -> bool:
-    """Whether the kernels are at hand. Once this process has started a compile, only `images` takes up its result."""
+    """Whether the kernels are loaded. Once this process has started a compile, only `images` loads its result."""
     if dtype not in _loaded and dtype not in _started and (content := cache.read(cache_path(dtype))) is not None:
         _loaded[dtype] = _from_bytes(content)
     return dtype in _loaded
 
 
-def obstacle(dtype: torch.dtype) -> str | None:
-    """Why the kernels cannot be had, as far as is known without waiting."""
+def unavailable_reason(dtype: torch.dtype) -> str | None:
+    """Why the kernels are unavailable, as far as is known without waiting."""
     if is_ready(dtype):
         return None
     if dtype in _started:
@@ -143,7 +143,7 @@ def obstacle(dtype: torch.dtype) -> str | None:
 def start(dtype: torch.dtype) -> None:
     """Starts a compile if one is needed, and does not wait for it."""
     with _starting:
-        if not is_ready(dtype) and dtype not in _started and not obstacle(dtype):
+        if not is_ready(dtype) and dtype not in _started and not unavailable_reason(dtype):
             try:
                 _started[dtype] = _Compile(dtype)
             except OSError as error:
@@ -156,7 +156,7 @@ def images(dtype: torch.dtype) -> dict[str, Image]:
     if dtype not in _loaded:
         if dtype in _started:
             _started[dtype].wait()
-        if reason := obstacle(dtype):
+        if reason := unavailable_reason(dtype):
             raise Unavailable(reason)
         content = _content(_started[dtype].result)
         _loaded[dtype] = _from_bytes(content)

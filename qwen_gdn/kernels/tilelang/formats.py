@@ -9,9 +9,9 @@ TABLE_WIDTH = 8
 # EXTENT is the count of tokens, plus these for a sequence's first chunk and for its last.
 OPENS, CLOSES = 128, 256
 
-# A row of `cuts`. Range r of each head is the chunks from cut r up to cut r + 1.
-CUT_CHUNK, CUT_SLOT, CUT_BEFORE, CUT_AFTER = range(4)  # CUT_BEFORE is 0 for a cut between sequences
-CUT_WIDTH = 4
+# A row of `splits`. Range r of each head is the chunks from split r up to split r + 1.
+SPLIT_CHUNK, SPLIT_SLOT, SPLIT_BEFORE, SPLIT_AFTER = range(4)  # SPLIT_BEFORE is 0 for a split between sequences
+SPLIT_WIDTH = 4
 
 # The rows of `records` [slots, Hv, RECORD_ROWS, CHUNK]. Tokens past a sequence's end have beta = g = 0.
 G = 0  # the running sum of g, in base 2

@@ -1,4 +1,4 @@
-"""The rule's two passes over operands that the rule and the mixer set up."""
+"""The forward and backward passes of the gated delta rule, which the plain op and the mixer share."""
 
 import math
 from typing import Any, NamedTuple
@@ -17,87 +17,87 @@ from qwen_gdn.kernels.triton.gated_norm import GatedNorm
 from qwen_gdn.kernels.triton.operands import Operands
 from qwen_gdn.kernels.triton.runtime import is_tracing
 
-_FADED = -16 * math.log2(math.e)  # what has decayed by exp(-16) is below fp32's rounding
+_CUTOFF = -16 * math.log2(math.e)  # what has decayed by exp(-16) is below fp32's rounding
 
 
-class Kept(NamedTuple):
-    """The schedule; then for each cut and head the state that crosses it, M, and whether M was needed."""
+class Saved(NamedTuple):
+    """The schedule, and for each split and head: the state there, M, and whether M was needed."""
 
     records: Tensor
     table: Tensor
-    cuts: Tensor
-    carried: Tensor
+    splits: Tensor
+    split_states: Tensor
     links: Tensor
     linked: Tensor
 
 
 def decay_cutoff() -> float:
-    """The log decay, in base 2, beyond which a state is not propagated across a cut."""
-    return -math.inf if env.flag(env.EXACT, False) else _FADED
+    """The log decay, in base 2, beyond which a state is not propagated across a split."""
+    return -math.inf if env.flag(env.EXACT, False) else _CUTOFF
 
 
-def _arguments(ops: Operands, kept: Kept, faded: float) -> dict[str, Any]:
+def _arguments(ops: Operands, saved: Saved, cutoff: float) -> dict[str, Any]:
     heads = ops.layout["HV"]
-    shared = {"heads": heads, "group": heads // ops.layout["HK"], "ranges": count_ranges(ops)[0], "faded": faded}
-    return shared | kept._asdict() | {"q": tiles(ops.q), "k": tiles(ops.k), "values": tiles(ops.v)}
+    shared = {"heads": heads, "group": heads // ops.layout["HK"], "ranges": count_ranges(ops)[0], "cutoff": cutoff}
+    return shared | saved._asdict() | {"q": tiles(ops.q), "k": tiles(ops.k), "values": tiles(ops.v)}
 
 
 def _given(state: Tensor | None) -> dict[str, Any]:
     return {"given": 0, "has_given": 0} if state is None else {"given": state.float().contiguous(), "has_given": 1}
 
 
-def _cross_cuts(ops: Operands, arguments: dict[str, Any], reverse: bool) -> None:
-    """Fills `carried`."""
-    if is_tracing():  # the count of cuts may be symbolic
+def _compute_split_states(ops: Operands, arguments: dict[str, Any], reverse: bool) -> None:
+    """Fills `split_states`."""
+    if is_tracing():  # the count of splits may be symbolic
         return
-    cuts, heads = count_ranges(ops)[1], ops.layout["HV"]
-    launch("summary_backward" if reverse else "summary", ops.v, cuts * heads * (1 if reverse else 2), **arguments)
-    chain(arguments["carried"], arguments["links"], arguments["linked"], cuts, heads, reverse)
+    splits, heads = count_ranges(ops)[1], ops.layout["HV"]
+    launch("summary_backward" if reverse else "summary", ops.v, splits * heads * (1 if reverse else 2), **arguments)
+    chain(arguments["split_states"], arguments["links"], arguments["linked"], splits, heads, reverse)
 
 
 def forward(
-    ops: Operands, initial: Tensor | None, final: bool, faded: float, o: Tensor | None,
+    ops: Operands, initial: Tensor | None, final: bool, cutoff: float, o: Tensor | None,
     norm: GatedNorm | None = None, y: Tensor | None = None,
-) -> tuple[Tensor, Kept]:  # fmt: skip
+) -> tuple[Tensor, Saved]:  # fmt: skip
     """Fills `o` and the gated norm's result `y`, where they are given. Returns the final state or an absent tensor."""
     (ranges, inner), heads = count_ranges(ops), ops.layout["HV"]
     planned, weight = schedule(ops, norm and norm.weight)
-    # Flat and never empty, or torch.compile would tell the lengths that have cuts from those that have none.
+    # Flat and never empty, or torch.compile would tell the lengths that have splits from those that have none.
     pairs = inner * heads
-    kept = Kept(
+    saved = Saved(
         *planned,
-        carried=ops.v.new_empty(pairs * HEAD_SIZE**2 + 2, dtype=torch.float32),
+        split_states=ops.v.new_empty(pairs * HEAD_SIZE**2 + 2, dtype=torch.float32),
         links=ops.v.new_empty(pairs * 2 * HEAD_SIZE**2 + 2),
         linked=ops.v.new_empty(pairs + 2, dtype=torch.int32),
     )
     state = ops.new_state(final)
-    arguments = _arguments(ops, kept, faded) | _given(initial)
-    _cross_cuts(ops, arguments, False)
+    arguments = _arguments(ops, saved, cutoff) | _given(initial)
+    _compute_split_states(ops, arguments, False)
     if o is not None:
         arguments |= {"result": tiles(o), "wants_result": 1}
     if norm is not None:
         arguments |= {"gated": 1, "z": tiles(norm.z), "weight": weight, "y": y}
         arguments |= {"eps": norm.eps, "silu": int(norm.gate == "silu")}
     launch("scan", ops.v, ranges * heads, last=state, wants_last=int(final), **arguments)
-    return state, kept
+    return state, saved
 
 
 def backward(
-    ops: Operands, kept: Kept, do: Tensor, initial: Tensor | None, dfinal: Tensor | None, faded: float,
+    ops: Operands, saved: Saved, do: Tensor, initial: Tensor | None, dfinal: Tensor | None, cutoff: float,
     dq: Tensor, dk: Tensor, dv: Tensor,
 ) -> tuple[Tensor, Tensor]:  # fmt: skip
     """Fills `dq`, `dk` and `dv`. Returns the gates' partial sums, and the initial state's gradient if any."""
     slots, heads, key_heads = ops.slots, ops.layout["HV"], ops.layout["HK"]
     blocks, dout, dvalues = count_ranges(ops)[0] * heads, tiles(do), tiles(dv)
-    arguments: dict[str, Any] = _arguments(ops, kept, faded) | {
+    arguments: dict[str, Any] = _arguments(ops, saved, cutoff) | {
         "states": do.new_empty((slots, heads, HEAD_SIZE, HEAD_SIZE)),
         "systems": do.new_empty((slots, heads, CHUNK, CHUNK), dtype=torch.float16),
         "progress": do.new_empty(blocks, dtype=torch.int32),
     }
     launch("replay", ops.v, blocks, result=dvalues, wants_result=1, **arguments, **_given(initial))
 
-    arguments |= {"values": dout, "carried": torch.empty_like(kept.carried), **_given(dfinal)}
-    _cross_cuts(ops, arguments, True)
+    arguments |= {"values": dout, "split_states": torch.empty_like(saved.split_states), **_given(dfinal)}
+    _compute_split_states(ops, arguments, True)
     sums = do.new_empty((slots, heads, formats.PARTS, formats.SUMS, CHUNK), dtype=torch.float32)
     dinitial = ops.new_state(initial is not None)
     cluster = 1 if heads // key_heads % 2 else 2  # two heads of a group sum their dq and dk as they go

@@ -1,4 +1,4 @@
-"""The chunked gated delta rule. The inputs, the schedule and the states at the cuts are kept for the backward pass."""
+"""The chunked gated delta rule. It saves its inputs, its schedule and the states at the splits."""
 
 from torch import Tensor
 
@@ -10,19 +10,19 @@ from qwen_gdn.kernels.triton.rule import finish_backward, rule_operands
 
 
 @planned
-def _forward(args: RuleArgs, faded: float) -> list[Tensor]:
+def _forward(args: RuleArgs, cutoff: float) -> list[Tensor]:
     ops = rule_operands(args)
     o = ops.new_values()
-    state, saved = passes.forward(ops, args.initial_state, args.output_final_state, faded, o)
+    state, saved = passes.forward(ops, args.initial_state, args.output_final_state, cutoff, o)
     zero_padding_(ops.sequences, o)
     return [o, state, *saved]
 
 
 @planned
-def _backward(do: Tensor, dstate: Tensor | None, saved: list[Tensor], args: RuleArgs, faded: float) -> list[Tensor]:
+def _backward(do: Tensor, dstate: Tensor | None, saved: list[Tensor], args: RuleArgs, cutoff: float) -> list[Tensor]:
     ops = rule_operands(args)
     dq, dk, dv = (x.new_empty(x.shape) for x in (args.q, args.k, args.v))
-    sums, dinitial = passes.backward(ops, passes.Kept(*saved), do, args.initial_state, dstate, faded, dq, dk, dv)
+    sums, dinitial = passes.backward(ops, passes.Saved(*saved), do, args.initial_state, dstate, cutoff, dq, dk, dv)
     return [*finish_backward(args, ops, sums, dq, dk, dv), dinitial]
 
 

@@ -1,9 +1,9 @@
-"""The one way in which this backend launches a TileLang kernel.
+"""Launches the TileLang kernels.
 
-A tensor map makes the copy engine stop at a sequence's end. It has an axis of 2^30 rows and an axis of offsets with the
-same spacing. `count` tokens from `first` on are the last `count` of those rows at the offset first + count, so the rest
-of the tile lies past the axis' end: it is loaded as zeros and is not stored. A last axis takes the 2^30 rows off again,
-by wrapping around in 64 bits. A base before the tensor would be simpler, but the engine needs memory at the base.
+A tensor map makes TMA stop at a sequence's end. It has an axis of 2^30 rows and an axis of offsets with the same
+stride. `count` tokens from `first` on are the last `count` of those rows at the offset first + count, so the rest of
+the tile is past the end of the axis: it is loaded as zeros and is not stored. A last axis subtracts the 2^30 rows
+again, by wrapping around in 64 bits. A base address before the tensor would be simpler, but TMA needs memory there.
 """
 
 import ctypes
@@ -29,7 +29,7 @@ _NOTHING = {"map": bytes(driver.TENSOR_MAP_BYTES), "pointer": 0, "int": 0, "floa
 
 
 class Tiles(NamedTuple):
-    """A 16-bit [B, T, ...] tensor of heads of 128, for the copy engine."""
+    """A 16-bit [B, T, ...] tensor of heads of 128, for TMA."""
 
     tensor: Tensor
     shape: tuple[int, int, int]  # tokens, elements in a row, and the rows' spacing

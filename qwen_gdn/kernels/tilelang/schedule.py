@@ -1,6 +1,6 @@
-"""Plans a call on the device, in one Triton kernel: each chunk's gates, the table of chunks, and its cuts.
+"""Plans a call on the device, in one Triton kernel: each chunk's gates, the table of chunks, and its splits.
 
-Each head's chunks, over all sequences, are cut into ranges of equal length, and each range goes to one block. A cut
+Each head's chunks, over all sequences, are split into ranges of equal length, and each range goes to one block. A split
 may fall inside a sequence. `formats.py` has the layout of the results.
 """
 
@@ -20,20 +20,22 @@ from qwen_gdn.kernels.triton.runtime import cdiv, launch
 from qwen_gdn.kernels.triton.sequences import SIZES, find_chunk
 
 _SHORTEST_RANGE = 4  # chunks
-_MOST_RANGES = 32  # the states that cross the cuts are chained one after the other
+_MOST_RANGES = 32  # the states at the splits are chained serially
 _HEADS = 8  # to a program
 
 C, K = tl.constexpr(formats.CHUNK), tl.constexpr(formats.HEAD_SIZE)
-TABLE_WIDTH, CUT_WIDTH, RECORD_ROWS = map(tl.constexpr, (formats.TABLE_WIDTH, formats.CUT_WIDTH, formats.RECORD_ROWS))
+TABLE_WIDTH, SPLIT_WIDTH, RECORD_ROWS = map(
+    tl.constexpr, (formats.TABLE_WIDTH, formats.SPLIT_WIDTH, formats.RECORD_ROWS)
+)
 FIRST, EXTENT, SEQUENCE = map(tl.constexpr, (formats.FIRST, formats.EXTENT, formats.SEQUENCE))
 SLOT, BEFORE, AFTER, OPENS, CLOSES = map(
     tl.constexpr, (formats.SLOT, formats.BEFORE, formats.AFTER, formats.OPENS, formats.CLOSES)
 )
-CUT_CHUNK, CUT_SLOT, CUT_BEFORE, CUT_AFTER = map(
-    tl.constexpr, (formats.CUT_CHUNK, formats.CUT_SLOT, formats.CUT_BEFORE, formats.CUT_AFTER)
+SPLIT_CHUNK, SPLIT_SLOT, SPLIT_BEFORE, SPLIT_AFTER = map(
+    tl.constexpr, (formats.SPLIT_CHUNK, formats.SPLIT_SLOT, formats.SPLIT_BEFORE, formats.SPLIT_AFTER)
 )
 G, STRENGTH, Q_SCALE, K_SCALE = map(tl.constexpr, (formats.G, formats.STRENGTH, formats.Q_SCALE, formats.K_SCALE))
-LISTED, CUTS = tl.constexpr(1024), tl.constexpr(2 * _MOST_RANGES)  # slots listed at once; room for the cuts
+LISTED, SPLITS = tl.constexpr(1024), tl.constexpr(2 * _MOST_RANGES)  # slots listed at once; the capacity for splits
 
 
 @triton.jit
@@ -74,8 +76,8 @@ def _list_chunks(table, slots, cu, sequences, tokens, length):
 
 
 @triton.jit
-def _even_cuts(table, total, ranges, index):
-    """(chunk, slot, chunks before, chunks after) of evenly spaced cuts, and the nearest ends of sequences."""
+def _even_splits(table, total, ranges, index):
+    """(chunk, slot, chunks before, chunks after) of evenly spaced splits, and the nearest ends of sequences."""
     chunk = (total.to(tl.int64) * tl.minimum(index, ranges) // ranges).to(tl.int32)
     row, inner = table + chunk.to(tl.int64) * TABLE_WIDTH, (chunk > 0) & (chunk < total)
     before = tl.load(row + BEFORE, mask=inner, other=0)
@@ -85,20 +87,20 @@ def _even_cuts(table, total, ranges, index):
 
 
 @triton.jit
-def _cut(table, cuts, total, ranges):
-    """A cut inside a sequence costs a summary. If ranges up to 30% longer avoid all such cuts, those are taken."""
-    index = tl.arange(0, CUTS)
+def _place_splits(table, splits, total, ranges):
+    """A split inside a sequence needs a summary, so ranges may be up to 30% longer if that avoids all of them."""
+    index = tl.arange(0, SPLITS)
     # The kernels cannot pass a state through an empty range. If padding leaves fewer chunks than ranges, the spare
     # ranges therefore go after the last sequence.
     used = tl.minimum(ranges, tl.maximum(total, 1))
-    chunk, slot, before, after, nearest = _even_cuts(table, total, used, index)
-    _, _, _, _, following = _even_cuts(table, total, used, index + 1)
+    chunk, slot, before, after, nearest = _even_splits(table, total, used, index)
+    _, _, _, _, following = _even_splits(table, total, used, index + 1)
     whole = tl.max(following - nearest).to(tl.int64) * 10 <= tl.cdiv(total, used).to(tl.int64) * 13 + 20
-    row, exists = cuts + index * CUT_WIDTH, index <= ranges
-    tl.store(row + CUT_CHUNK, tl.where(whole, nearest, chunk), mask=exists)
-    tl.store(row + CUT_SLOT, slot, mask=exists)
-    tl.store(row + CUT_BEFORE, tl.where(whole, 0, before), mask=exists)
-    tl.store(row + CUT_AFTER, tl.where(whole, 0, after), mask=exists)
+    row, exists = splits + index * SPLIT_WIDTH, index <= ranges
+    tl.store(row + SPLIT_CHUNK, tl.where(whole, nearest, chunk), mask=exists)
+    tl.store(row + SPLIT_SLOT, slot, mask=exists)
+    tl.store(row + SPLIT_BEFORE, tl.where(whole, 0, before), mask=exists)
+    tl.store(row + SPLIT_AFTER, tl.where(whole, 0, after), mask=exists)
 
 
 @triton.jit
@@ -110,7 +112,7 @@ def _row_scales(rows, STRIDE: tl.constexpr, count):
 
 @triton.jit(do_not_specialize=["decay", "write", "A_log", "dt_bias", "weight", "slots", "ranges", *SIZES])
 def _schedule(
-    q, k, decay, write, A_log, dt_bias, beta_scale, scale, weight, wide_weight, records, table, cuts, slots, ranges,
+    q, k, decay, write, A_log, dt_bias, beta_scale, scale, weight, wide_weight, records, table, splits, slots, ranges,
     cu, sequences, tokens, length,
     HK: tl.constexpr, HV: tl.constexpr, HEADS: tl.constexpr, L2NORM: tl.constexpr,
     Q_STRIDE: tl.constexpr, K_STRIDE: tl.constexpr, DECAY_STRIDE: tl.constexpr, WRITE_STRIDE: tl.constexpr,
@@ -118,7 +120,7 @@ def _schedule(
     if tl.program_id(0) == 0:
         total = _list_chunks(table, slots, cu, sequences, tokens, length)
         tl.debug_barrier()
-        _cut(table, cuts, total, ranges)
+        _place_splits(table, splits, total, ranges)
         if weight is not None:
             tl.store(wide_weight + tl.arange(0, K), tl.load(weight + tl.arange(0, K)).to(tl.float32))
         return
@@ -152,7 +154,7 @@ class Schedule(NamedTuple):
 
     records: Tensor
     table: Tensor
-    cuts: Tensor
+    splits: Tensor
 
 
 @functools.cache
@@ -165,7 +167,7 @@ def _ranges_to_fill(heads: int, processors: int) -> int:
 
 
 def count_ranges(ops: Operands) -> tuple[int, int]:
-    """How many ranges each head has, and how many of the cuts between them may fall inside a sequence."""
+    """How many ranges each head has, and how many of the splits between them may fall inside a sequence."""
     most = _ranges_to_fill(ops.layout["HV"], ops.settings.processors)
     if ops.sequences.length >= 0 and ops.sequences.sequences % most == 0:
         return most, 0
@@ -179,7 +181,7 @@ def schedule(ops: Operands, weight: Tensor | None = None) -> tuple[Schedule, Ten
     planned = Schedule(
         ops.v.new_empty((slots, ops.layout["HV"], formats.RECORD_ROWS, formats.CHUNK), dtype=torch.float32),
         ops.v.new_empty((slots, formats.TABLE_WIDTH), dtype=torch.int32),
-        ops.v.new_empty((_MOST_RANGES + 1, formats.CUT_WIDTH), dtype=torch.int32),
+        ops.v.new_empty((_MOST_RANGES + 1, formats.SPLIT_WIDTH), dtype=torch.int32),
     )
     wide_weight = None if weight is None else weight.new_empty(weight.shape, dtype=torch.float32)
     layout = {name: ops.layout[name] for name in ("HK", "HV", "Q_STRIDE", "K_STRIDE")}

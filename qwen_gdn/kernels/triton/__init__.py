@@ -11,7 +11,7 @@ from typing import Any
 
 import torch
 
-from qwen_gdn.kernels.launch import card
+from qwen_gdn.kernels.launch import gpu_info
 from qwen_gdn.kernels.spec import OpSignature, unsupported
 
 HEAD_SIZES = range(64, 257)
@@ -67,7 +67,7 @@ def _wrong_device(device: torch.device) -> str | None:
                 "and triton-windows (untested)"
             )
         return "it needs an NVIDIA GPU"
-    if (capability := card(device).capability) < 80:
+    if (capability := gpu_info(device).capability) < 80:
         return f"it needs SM80 or later, and this GPU is SM{capability}"
     return None
 

@@ -36,7 +36,7 @@ from qwen_gdn.kernels.triton.prepare import (
     decay_matrix,
 )
 from qwen_gdn.kernels.triton.runtime import cdiv, launch
-from qwen_gdn.kernels.triton.scan import Walks
+from qwen_gdn.kernels.triton.scan import ScanResults
 from qwen_gdn.kernels.triton.sequences import SIZES, find_chunk
 
 # The rows of `sums` [slots, Hv, parts, SUMS, C]. Part 0 is the chunk's own; then comes one part for each tile of K.
@@ -147,7 +147,7 @@ def _through_states(
             fv = dot(load_tile(dv + h * V, DV_STRIDE, t, live, vs, V), state, fv)
             fr = dot(load_tile(residuals + h * V, HV * V, t, live, vs, V), dstate, fr)
             # <S, dS'> as a trace. Taken elementwise, Triton 3.6 gives these tiles one buffer too few on Hopper,
-            # and the next load overwrites them under a running product.
+            # and the next load overwrites them under a running matmul.
             overlap = dot(tl.trans(state), dstate, overlap)
         trace = tl.sum(tl.sum(tl.where(ks[:, None] == ks[None, :], overlap, 0.0), 1))
         dqueries += fq * read[:, None]
@@ -165,20 +165,22 @@ def _through_states(
     store_tile(dk + place, DQ_STRIDE, t, live, ks, K, dot(tl.trans(x), q_tile, dot(y, k_tile, dkeys)))
 
 
-def chunk_grads(ops: Operands, chunks: Chunks, walks: Walks, do: Tensor, dq: Tensor, dk: Tensor, dv: Tensor) -> Tensor:
+def chunk_grads(
+    ops: Operands, chunks: Chunks, scanned: ScanResults, do: Tensor, dq: Tensor, dk: Tensor, dv: Tensor
+) -> Tensor:
     """Fills `dq` and `dk`, given `dv`; returns the gates' partial sums."""
     chunk, slots, key_heads = ops.settings.chunk, ops.slots, ops.layout["HK"]
     tiles = cdiv(ops.layout["K"], ops.settings.through_states["BK"])
     sums = do.new_empty((slots, ops.layout["HV"], 1 + tiles, SUMS.value, chunk), dtype=torch.float32)
     squares = do.new_empty((slots, key_heads, 2, chunk, chunk))
-    tensors = (ops.q, ops.k, do, walks.residuals, dv, chunks.factors, squares, sums)
+    tensors = (ops.q, ops.k, do, scanned.residuals, dv, chunks.factors, squares, sums)
     constants = {"C": chunk, "PARTS": 1 + tiles, "DV_STRIDE": dv.stride(1), **ops.layout}
     launch(
         _within_chunk, slots * key_heads, *tensors, *ops.sequences,
         L2NORM=ops.l2norm, **constants, **ops.settings.within_chunk,
     )  # fmt: skip
     launch(
-        _through_states, slots * key_heads * tiles, *tensors, walks.states, walks.dstates, dq, dk, *ops.sequences,
+        _through_states, slots * key_heads * tiles, *tensors, scanned.states, scanned.dstates, dq, dk, *ops.sequences,
         DQ_STRIDE=dq.stride(1), **constants, **ops.settings.through_states,
     )  # fmt: skip
     return sums

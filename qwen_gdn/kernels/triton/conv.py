@@ -1,10 +1,10 @@
-"""The mixer's causal convolution, SiLU and the L2 norm of q and k; a program walks a span of tokens for a few heads.
+"""The mixer's causal convolution, SiLU and the L2 norm of q and k; a program owns a span of tokens of a few heads.
 
     p_t = w_0 x_{t-3} + w_1 x_{t-2} + w_2 x_{t-1} + w_3 x_t    s = silu(p)    out = r s,  r = rsqrt(|s|^2 + eps) or 1
     ds = r (dout - out <out, dout>)    dp = silu'(p) ds    dx_t = sum_j w_j dp_{t+3-j}    dw_j = sum_t dp_t x_{t-3+j}
 
 The last three rows stay in registers, so each row is read once and each SiLU is taken once, in both directions.
-Before a sequence's start stands its convolution state, or zeros.
+The rows before a sequence's start are its convolution state, or zeros.
 """
 
 import torch
@@ -98,7 +98,7 @@ def _backward_span(
     NORM_SIZE: tl.constexpr, CHANNELS: tl.constexpr, STRIDE: tl.constexpr,
     SPAN: tl.constexpr, STAGES: tl.constexpr,
 ):  # fmt: skip
-    """Step t makes dp_t and with it dx_{t-3}, so the walk runs three tokens past the span."""
+    """Step t makes dp_t and with it dx_{t-3}, so the loop runs three tokens past the span."""
     w0, w1, w2, w3 = _taps(weight, channels, exists)
     x0 = _input(x, history, has_history, -3, before, channels, exists, STRIDE)
     x1 = _input(x, history, has_history, -2, before, channels, exists, STRIDE)
@@ -133,7 +133,7 @@ def _backward_span(
             tl.store(dx + (t - 3) * CHANNELS + channels, grad.to(dx.dtype.element_ty), mask=mine)
             x0, x1, x2, dp0, dp1, dp2 = x1, x2, x3, dp1, dp2, dp3
     if dhistory is not None:
-        # The oldest column matters only where an empty sequence hands it on.
+        # The oldest column matters only where an empty sequence passes it through.
         oldest = zero
         if dnew_history is not None:
             oldest = tl.load(dnew_history + channels * 4, mask=exists & (count == 0), other=0.0).to(tl.float32)
@@ -154,7 +154,7 @@ def _conv(
     CHANNELS: tl.constexpr = 2 * HK * K + HV * V
     slot, block = tl.program_id(0) // BLOCKS, tl.program_id(0) % BLOCKS
     n, first, before, count = find_chunk(slot, cu, sequences, tokens, length, SPAN)
-    if (count <= 0) & (before != 0):  # an empty sequence still hands its state on
+    if (count <= 0) & (before != 0):  # an empty sequence still passes its state through
         return
     x += first * STRIDE
     out += first * CHANNELS

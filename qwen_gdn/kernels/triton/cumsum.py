@@ -1,6 +1,6 @@
 """Running sums that restart at every chunk; a program owns one (chunk, block of heads).
 
-g, out: [tokens, H]. A chunk longer than a tile is walked with a carry, and a reversed one from its last token.
+g, out: [tokens, H]. A chunk longer than a tile is summed tile by tile, and a reversed one from its last token.
 """
 
 import triton

@@ -1,4 +1,4 @@
-"""The steps around a mixture's grouped products; a program owns whole rows.
+"""The ops around an MoE layer's grouped GEMMs; a program owns whole rows.
 
 out = weight silu(gate) up        dweight = sum(dout silu(gate) up)        the other gradients are SwiGLU's
 """

@@ -1,4 +1,4 @@
-"""The L2 norm of q and k, for a rule that is asked to apply it. With r = rsqrt(|x|^2 + eps):
+"""The L2 norm of q and k, for `use_qk_l2norm_in_kernel`. With r = rsqrt(|x|^2 + eps):
 
     forward    n = r x          backward    dx = d - r^2 <x, d> x,  where d = r dn
 
@@ -55,5 +55,5 @@ def l2norm(x: Tensor) -> Tensor:
 
 
 def l2norm_backward_(x: Tensor, grad: Tensor, folded: bool) -> None:
-    """Turns a contiguous `grad` into dx in place. It holds d if r was `folded` into the rule, and otherwise dn."""
+    """Turns a contiguous `grad` into dx in place. It holds d if r was `folded` into the factors, and otherwise dn."""
     _run(x, grad, "project" if folded else "backward")

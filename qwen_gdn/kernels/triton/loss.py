@@ -63,7 +63,7 @@ def _scaled(x, factor, out, rows, D: tl.constexpr, BLOCK: tl.constexpr):
 
 
 def scaled(x: Tensor, factor: Tensor, dtype: torch.dtype) -> list[Tensor]:
-    """See `spec`. PyTorch's product with a cast takes twice as long."""
+    """See `spec`. PyTorch's multiplication with a cast takes twice as long."""
     x, out = x.contiguous(), x.new_empty(x.shape, dtype=dtype)
     launch(_scaled, cdiv(x.numel(), _SCALED_TILE), x, factor, out, len(x), D=x.shape[1], BLOCK=_SCALED_TILE)
     return [out]

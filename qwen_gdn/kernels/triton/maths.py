@@ -11,7 +11,7 @@ L2_EPS = tl.constexpr(spec.L2_EPS)
 
 @triton.jit
 def dot(left, right, acc=None):
-    """A product summed in fp32. Plain tf32 would cost fp32 operands half their digits."""
+    """A matmul that accumulates in fp32. Plain tf32 would cost fp32 operands half their digits."""
     if left.dtype == tl.float32:
         return tl.dot(left, right, acc, input_precision="tf32x3")
     else:
@@ -27,7 +27,7 @@ def sigmoid(x):
 
 @triton.jit
 def softplus(x):
-    """log(1 + exp(x)), with a series where 1 + exp(x) would round away a slowly fading head's whole decay."""
+    """log(1 + exp(x)), with a series where 1 + exp(x) would round away the whole decay of a slow head."""
     small = tl.exp(-tl.abs(x))
     series = small * (1.0 - small * (0.5 - small * (1.0 / 3.0 - small * 0.25)))
     return tl.maximum(x, 0.0) + tl.where(small < 0.03, series, tl.log(1.0 + small))

@@ -1,7 +1,7 @@
 """The whole Gated DeltaNet layer between its projections.
 
-The rule runs without its K^-0.5, which the gated norm would cancel but for eps; eps is multiplied by K instead. That
-keeps o at the size of v, clear of fp16's subnormals, and its gradient smaller by as much.
+o is computed without its factor of K^-0.5. The gated norm would cancel that factor except for eps, so eps is multiplied
+by K instead. This keeps o as large as v, clear of fp16's subnormals, and makes its gradient smaller by as much.
 """
 
 from torch import Tensor
@@ -78,8 +78,8 @@ def mixer_backward(
     do, dz, norm_sums = gated_norm_backward(ops, o, norm_of(args), dy)
     chunks, dqkv = prepare(ops, for_backward=True), qkv.new_empty(qkv.shape)
     dq, dk, dv = dqkv.split_with_sizes((ops.q.shape[2], ops.k.shape[2], ops.v.shape[2]), 2)
-    walks = scan_backward(ops, chunks, do, initial, dstate, dv)
-    sums = chunk_grads(ops, chunks, walks, do, dq, dk, dv)
-    dinitial = walks.dinitial if initial is None else walks.dinitial.to(initial.dtype)
-    del walks, chunks, do  # the chunks' states are the largest buffers, and dx can reuse their memory
+    scanned = scan_backward(ops, chunks, do, initial, dstate, dv)
+    sums = chunk_grads(ops, chunks, scanned, do, dq, dk, dv)
+    dinitial = scanned.dinitial if initial is None else scanned.dinitial.to(initial.dtype)
+    del scanned, chunks, do  # the chunks' states are the largest buffers, and dx can reuse their memory
     return [*finish_backward(args, ops, sums, norm_sums, dqkv, dz, dconv_state), dinitial]

@@ -5,11 +5,10 @@
     dw = sum of dout n over the rows                                    dbias = sum of dout over the rows
 
 An RMS norm has no mean and no shift. The backward recomputes the statistics from the x that it has to read anyway, so
-nothing is kept. A row that is wider than a tile gets them from a launch of its own.
+nothing is saved. A row that is wider than a tile gets them from a launch of its own.
 """
 
 import functools
-from typing import Any
 
 import torch
 import triton
@@ -24,7 +23,7 @@ from qwen_gdn.kernels.triton.runtime import cdiv, launch, padded
 _TILE = 2048  # the fewest elements in a tile: 16 for each thread of four warps
 _WIDEST = 8192
 # Elements in the backward's tiles together: what an H100's 132 SMs hold at once. Fixed, so that the order of the sums
-# over rows is the same on every card.
+# over rows is the same on every GPU.
 _RESIDENT = 132 * 8192
 
 
@@ -105,19 +104,19 @@ def _norm(
     tl.store(out + row * D + column, result.to(out.dtype.element_ty), mask=exists)
 
 
-@triton.jit(do_not_specialize=["count", "walkers"])
+@triton.jit(do_not_specialize=["count", "workers"])
 def _norm_backward(
-    x, x_stride, dout, dout_stride, weight, offset, eps, statistics, dx, dweights, dbiases, count, walkers,
+    x, x_stride, dout, dout_stride, weight, offset, eps, statistics, dx, dweights, dbiases, count, workers,
     D: tl.constexpr, ROWS: tl.constexpr, BD: tl.constexpr, LAYER: tl.constexpr, STAGES: tl.constexpr,
 ):  # fmt: skip
-    """Each walker takes every `walkers`-th tile of rows, and leaves its share of dw and dbias in a row of its own."""
+    """Each worker takes every `workers`-th tile of rows, and writes one row of partial sums of dw and dbias."""
     BLOCKS: tl.constexpr = (D + BD - 1) // BD
-    walker = (tl.program_id(0) // BLOCKS).to(tl.int64)
+    worker = (tl.program_id(0) // BLOCKS).to(tl.int64)
     column = (tl.program_id(0) % BLOCKS * BD + tl.arange(0, BD))[None, :]
     dweight, dbias = tl.zeros([ROWS, BD], tl.float32), tl.zeros([ROWS, BD], tl.float32)
     gain = _gain(weight, offset, column, D)
-    for step in tl.range(tl.cdiv(count - walker * ROWS, walkers * ROWS).to(tl.int32), num_stages=STAGES):
-        row = ((step * walkers + walker) * ROWS + tl.arange(0, ROWS))[:, None]
+    for step in tl.range(tl.cdiv(count - worker * ROWS, workers * ROWS).to(tl.int32), num_stages=STAGES):
+        row = ((step * workers + worker) * ROWS + tl.arange(0, ROWS))[:, None]
         exists = (row < count) & (column < D)
         tile, grad = _tile(x, x_stride, row, column, exists), _tile(dout, dout_stride, row, column, exists)
         n, r = _normalized(tile, statistics, row, count, exists, eps, D, LAYER)
@@ -133,9 +132,9 @@ def _norm_backward(
         dweight += grad * n
         dbias += grad
     if dweights is not None:
-        tl.store(dweights + walker * D + column, tl.sum(dweight, 0, keep_dims=True), mask=column < D)
+        tl.store(dweights + worker * D + column, tl.sum(dweight, 0, keep_dims=True), mask=column < D)
     if dbiases is not None:
-        tl.store(dbiases + walker * D + column, tl.sum(dbias, 0, keep_dims=True), mask=column < D)
+        tl.store(dbiases + worker * D + column, tl.sum(dbias, 0, keep_dims=True), mask=column < D)
 
 
 @functools.cache
@@ -153,7 +152,7 @@ def _dense(vector: Tensor | None) -> Tensor | None:
     return None if vector is None else vector.contiguous()
 
 
-def _statistics(count: int, size: int, layer: bool, x: Tensor, *arguments: Any) -> Tensor | None:
+def _statistics(count: int, size: int, layer: bool, x: Tensor, *arguments: Tensor | float | None) -> Tensor | None:
     if size <= _WIDEST:
         return None
     statistics = x.new_empty((count, 4), dtype=torch.float32)
@@ -162,7 +161,7 @@ def _statistics(count: int, size: int, layer: bool, x: Tensor, *arguments: Any) 
 
 
 def _addend(y: Tensor | None, x: Tensor) -> tuple[Tensor | None, int, int, int, int]:
-    """(y, its row stride, S, the positions that share a row of y, the rows of y from one batch entry to the next)."""
+    """(y, its row stride, S, the positions that partial a row of y, the rows of y from one batch entry to the next)."""
     if y is None:
         return None, 0, 1, 1, 0
     if 0 in y.stride():  # expanded by the caller: undo that, or it would be copied at full size
@@ -196,19 +195,19 @@ def norm_backward(
     """See `spec`."""
     size = int(x.shape[-1])
     dx, count, settings = x.new_empty(x.shape), x.numel() // size, _settings(size)
-    walkers = torch.sym_min(cdiv(count, settings["ROWS"]), _RESIDENT // (settings["ROWS"] * settings["BD"]))
-    shares = [None if p is None else x.new_empty((walkers, size), dtype=torch.float32) for p in (weight, bias)]
+    workers = torch.sym_min(cdiv(count, settings["ROWS"]), _RESIDENT // (settings["ROWS"] * settings["BD"]))
+    partials = [None if p is None else x.new_empty((workers, size), dtype=torch.float32) for p in (weight, bias)]
     arguments = (*_rows(x), *_rows(dout), _dense(weight), float(zero_centered), eps)
     statistics = _statistics(count, size, layer, *arguments)
-    # Few walkers fit an SM, so each fetches ahead: two tiles of x and dout, or one where two would pass 64 KiB.
+    # Few workers fit an SM, so each fetches ahead: two tiles of x and dout, or one where two would pass 64 KiB.
     stages = 3 if settings["BD"] * x.dtype.itemsize <= 16384 else 2
     launch(
-        _norm_backward, walkers * cdiv(size, _WIDEST), *arguments, statistics, dx, *shares, count, walkers,
+        _norm_backward, workers * cdiv(size, _WIDEST), *arguments, statistics, dx, *partials, count, workers,
         LAYER=layer, STAGES=stages, **settings,
     )  # fmt: skip
     dweight, dbias = (
-        absent(x) if share is None or parameter is None else share.sum(0).to(parameter.dtype)
-        for share, parameter in zip(shares, (weight, bias), strict=True)
+        absent(x) if partial is None or parameter is None else partial.sum(0).to(parameter.dtype)
+        for partial, parameter in zip(partials, (weight, bias), strict=True)
     )
     return [dx, absent(x) if y is None else _addend_gradient(dout, y), dweight, dbias]
 

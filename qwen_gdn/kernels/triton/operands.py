@@ -1,11 +1,11 @@
-"""The inputs of the delta rule in the form that every kernel of the rule and the mixer takes."""
+"""The inputs of the gated delta rule, in the form that all of its kernels take."""
 
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
-from qwen_gdn.kernels.launch import card, rows
+from qwen_gdn.kernels.launch import gpu_info, rows
 from qwen_gdn.kernels.triton.sequences import Sequences
 from qwen_gdn.kernels.triton.settings import Settings, settings_for
 
@@ -21,7 +21,7 @@ class Gates(NamedTuple):
     strides: dict[str, int]
 
     @property
-    def arguments(self) -> tuple[Any, ...]:
+    def arguments(self) -> tuple[Tensor, Tensor, Tensor | None, Tensor | None, float]:
         """What a kernel takes as (decay, write, A_log, dt_bias, beta_scale)."""
         return self[:5]
 
@@ -73,7 +73,7 @@ def operands_of(
     layout = {"HK": key_heads, "HV": value_heads, "K": key_dim, "V": value_dim}
     layout |= {"Q_STRIDE": q_stride, "K_STRIDE": k_stride, "V_STRIDE": v_stride}
     return Operands(
-        q, k, v, gates, sequences, scale, l2norm, layout, settings_for(card(v.device), v.dtype, key_dim, value_dim)
+        q, k, v, gates, sequences, scale, l2norm, layout, settings_for(gpu_info(v.device), v.dtype, key_dim, value_dim)
     )
 
 
@@ -95,7 +95,7 @@ def mixed_operands(
     layout = {"HK": key_width // key_dim, "HV": value_heads, "K": key_dim, "V": value_dim}
     layout |= {"Q_STRIDE": stride, "K_STRIDE": stride, "V_STRIDE": stride}
     return Operands(
-        q, k, v, gates, sequences, scale, l2norm, layout, settings_for(card(v.device), v.dtype, key_dim, value_dim)
+        q, k, v, gates, sequences, scale, l2norm, layout, settings_for(gpu_info(v.device), v.dtype, key_dim, value_dim)
     )
 
 

@@ -7,7 +7,7 @@ from torch import Tensor
 
 from qwen_gdn.kernels.triton.runtime import cdiv, launch, padded
 
-# The convolution has columns enough to fill a card. The others have few, so their tiles are tall.
+# The convolution has columns enough to fill a GPU. The others have few, so their tiles are tall.
 _WIDE, _NARROW, _TILE = 128, 8, 4096
 
 

@@ -1,8 +1,9 @@
-"""Repeats a function's allocations and launches without its Python, which outlasts the kernels on a short input.
+"""Launch plans, which repeat a function's allocations and launches without running its Python code.
 
-What a function of this backend does follows from its arguments' shapes, strides, dtypes and alignment. The second
-call with one such signature is watched. If it only allocates, takes views and launches, later calls follow its plan:
-allocate the results and one workspace, fill in the addresses, launch.
+On a short input, that code takes longer than the kernels. What a function of this backend does depends only on its
+arguments' shapes, strides, dtypes and alignment, so the second call with the same signature is recorded. If it only
+allocates, takes views and launches, then later calls follow its plan: they allocate the results and one workspace, fill
+in the addresses, and launch.
 """
 
 import functools
@@ -47,7 +48,7 @@ class _Plan(NamedTuple):
         return made[:-1]
 
 
-class _Watch(EagerDispatchMode):
+class _Recorder(EagerDispatchMode):
     """Traces every tensor back to an argument or an allocation, its root."""
 
     def __init__(self, arguments: list[Tensor]) -> None:
@@ -70,14 +71,14 @@ class _Watch(EagerDispatchMode):
 
 
 def _make_plan(
-    watch: _Watch, arguments: list[Tensor], launches: list[runtime.Launch], results: list[Tensor]
+    recorder: _Recorder, arguments: list[Tensor], launches: list[runtime.Launch], results: list[Tensor]
 ) -> _Plan | None:
     launched = [arg for launch in launches for arg in launch.args if isinstance(arg, Tensor)]
-    if watch.computed or any(id(tensor) not in watch.roots for tensor in (*launched, *results)):
+    if recorder.computed or any(id(tensor) not in recorder.roots for tensor in (*launched, *results)):
         return None
     places = {id(tensor): (buffer, 0) for buffer, tensor in enumerate(arguments)}
     for result in results:
-        root = watch.roots[id(result)]
+        root = recorder.roots[id(result)]
         if id(root) in places or result.nbytes != root.nbytes:
             return None
         places[id(root)] = len(places), 0
@@ -86,7 +87,7 @@ def _make_plan(
         values, addresses = list(launch.args), []
         for place, arg in enumerate(launch.args):
             if isinstance(arg, Tensor):
-                root = watch.roots[id(arg)]
+                root = recorder.roots[id(arg)]
                 if id(root) not in places:
                     places[id(root)] = workspace, size
                     size += runtime.cdiv(root.nbytes, _ALIGNMENT) * _ALIGNMENT
@@ -98,25 +99,25 @@ def _make_plan(
     return _Plan([*layouts, ((size,), (1,), torch.uint8)], steps)
 
 
-def _apart(arg: Any, arguments: list[Tensor]) -> Any:
-    """One tensor may be given twice in this call, and not in the next.
+def _detach_each(arg: Any, arguments: list[Tensor]) -> Any:
+    """Makes each tensor argument a separate object, as one that is passed twice now may not be next time.
 
     Not a closure: a recursive one is a reference cycle, which would hold the arguments until it is collected.
     """
     if isinstance(arg, Tensor):
         arguments.append(arg := arg.detach())
     if isinstance(arg, (list, tuple)):
-        parts = [_apart(part, arguments) for part in arg]
+        parts = [_detach_each(part, arguments) for part in arg]
         return parts if isinstance(arg, list) else type(arg)(*parts)
     return arg
 
 
-def _watch(function: Callable[..., list[Tensor]], args: tuple[Any, ...]) -> tuple[list[Tensor], _Plan | None]:
+def _record(function: Callable[..., list[Tensor]], args: tuple[Any, ...]) -> tuple[list[Tensor], _Plan | None]:
     arguments: list[Tensor] = []
-    separate = _apart(list(args), arguments)
-    with runtime.logged() as launches, _Watch(arguments) as watch:
+    separate = _detach_each(list(args), arguments)
+    with runtime.logged() as launches, _Recorder(arguments) as recorder:
         results = function(*separate)
-    return results, _make_plan(watch, arguments, launches, results)
+    return results, _make_plan(recorder, arguments, launches, results)
 
 
 def _describe(args: Sequence[object], signature: list[object], buffers: list[int]) -> None:
@@ -156,7 +157,7 @@ def planned(function: _Function) -> _Function:
         if (plan := plans.get(signature := tuple(parts))) is not None:
             return plan.follow(device, buffers)
         if signature in seen and signature not in plans and _is_short(signature):
-            results, plans[signature] = _watch(function, args)
+            results, plans[signature] = _record(function, args)
             return results
         if len(seen) >= _MOST_SIGNATURES:
             seen.clear()

@@ -1,4 +1,4 @@
-"""All that a chunk needs and that does not depend on the state; a program owns one (chunk, value head).
+"""The per-chunk work that does not depend on the state; a program owns one (chunk, value head).
 
     G = cumsum(g)      D_ij = exp(G_i - G_j) for i >= j
     A = inverse(I + strict_lower(D * K K^T) diag(beta))      P = (D * Q K^T) diag(beta) A
@@ -6,8 +6,8 @@
 For nearly repeated keys A takes differences of neighbouring tokens and Q K^T sums them up again. Their product is
 formed here, before either is rounded to bf16; applied one after the other they lose several bits.
 
-Q and K stand for the rows of q and k times their row scales: `scale`, and the L2 norm where the rule applies it. The
-rows are never rescaled in memory, which would round them again: the scales ride on P, A and the per-token factors.
+Q and K stand for the rows of q and k times their row scales: `scale`, and the L2 norm if it is asked for. The
+rows are never rescaled in memory, which would round them again: the scales go into P, A and the per-token factors.
 """
 
 from typing import NamedTuple
@@ -44,7 +44,7 @@ STRONGEST_DECAY = tl.constexpr(-30.0)
 def decay_matrix(high, low, like, SPLIT: tl.constexpr):
     """D, from G in base 2. The mask comes before the exponential, which would overflow above the diagonal.
 
-    No value of `like`, a product, is used; touching it has Triton build D in the products' register layout.
+    No value of `like`, a matmul's result, is used. Touching it makes Triton build D in that register layout.
     """
     t = tl.arange(0, high.shape[0])
     causal = t[:, None] >= t[None, :]
@@ -177,7 +177,7 @@ class Chunks(NamedTuple):
 
 
 def prepare(ops: Operands, for_backward: bool = False) -> Chunks:
-    """The backward pass runs this again, so that none of it is kept in between."""
+    """The backward pass runs this again, so that none of it has to be saved."""
     heads, chunk, slots = ops.layout["HV"], ops.settings.chunk, ops.slots
     factors = ops.q.new_empty((slots, heads, FACTORS.value, chunk), dtype=torch.float32)
     scores = ops.q.new_empty((heads, ops.sequences.tokens, chunk))

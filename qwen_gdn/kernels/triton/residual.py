@@ -16,7 +16,7 @@ from qwen_gdn.kernels.triton.plans import planned
 from qwen_gdn.kernels.triton.runtime import cdiv, launch, padded
 
 _TILE = 2048  # the fewest elements in a tile: 16 for each thread of four warps
-_RESIDENT = 132 * 8192  # elements in the backward's tiles together; fixed, so that every card sums in one order
+_RESIDENT = 132 * 8192  # elements in the backward's tiles together; fixed, so that every GPU sums in one order
 
 
 @triton.jit(do_not_specialize=["count"])
@@ -34,17 +34,17 @@ def _add_norm(x, update, weight, eps, total, normed, count, D: tl.constexpr, ROW
     tl.store(normed + place, (tile * r * gain).to(normed.dtype.element_ty), mask=exists)
 
 
-@triton.jit(do_not_specialize=["count", "walkers"])
+@triton.jit(do_not_specialize=["count", "workers"])
 def _add_norm_backward(
-    dnormed, dtotal, total, weight, eps, dx, dweights, count, walkers,
+    dnormed, dtotal, total, weight, eps, dx, dweights, count, workers,
     D: tl.constexpr, ROWS: tl.constexpr, BD: tl.constexpr, STAGES: tl.constexpr,
 ):  # fmt: skip
-    """Each walker takes every `walkers`-th tile of rows, and leaves its share of dweight in a row of its own."""
-    walker, column = tl.program_id(0).to(tl.int64), tl.arange(0, BD)[None, :]
+    """Each worker takes every `workers`-th tile of rows, and leaves its partial sums of dweight in a row of its own."""
+    worker, column = tl.program_id(0).to(tl.int64), tl.arange(0, BD)[None, :]
     gain = 1.0 + tl.load(weight + column, mask=column < D, other=0.0).to(tl.float32)
     dweight = tl.zeros((ROWS, BD), tl.float32)
-    for step in tl.range(tl.cdiv(count - walker * ROWS, walkers * ROWS).to(tl.int32), num_stages=STAGES):
-        row = ((step * walkers + walker) * ROWS + tl.arange(0, ROWS))[:, None]
+    for step in tl.range(tl.cdiv(count - worker * ROWS, workers * ROWS).to(tl.int32), num_stages=STAGES):
+        row = ((step * workers + worker) * ROWS + tl.arange(0, ROWS))[:, None]
         place, exists = row * D + column, (row < count) & (column < D)
         tile = tl.load(total + place, mask=exists, other=0.0).to(tl.float32)
         grad = tl.load(dnormed + place, mask=exists, other=0.0).to(tl.float32)
@@ -56,7 +56,7 @@ def _add_norm_backward(
         tl.store(dx + place, result.to(dx.dtype.element_ty), mask=exists)
         dweight += grad * n
     if dweights is not None:
-        tl.store(dweights + walker * D + column, tl.sum(dweight, 0, keep_dims=True), mask=column < D)
+        tl.store(dweights + worker * D + column, tl.sum(dweight, 0, keep_dims=True), mask=column < D)
 
 
 @functools.cache
@@ -86,12 +86,12 @@ def add_norm_backward(
     """See `spec`."""
     total, size = total.contiguous(), int(total.shape[-1])
     dx, count, settings = torch.empty_like(total), total.numel() // size, _settings(size)
-    walkers = torch.sym_min(cdiv(count, settings["ROWS"]), _RESIDENT // (settings["ROWS"] * settings["BD"]))
-    shares = total.new_empty((walkers, size), dtype=torch.float32) if for_weight else None
-    # Few walkers fit an SM, so each fetches ahead: as many tiles of its three inputs as fit 48 KiB.
+    workers = torch.sym_min(cdiv(count, settings["ROWS"]), _RESIDENT // (settings["ROWS"] * settings["BD"]))
+    partials = total.new_empty((workers, size), dtype=torch.float32) if for_weight else None
+    # Few workers fit an SM, so each fetches ahead: as many tiles of its three inputs as fit 48 KiB.
     stages = 1 + min(16384 // (settings["BD"] * max(total.itemsize, dnormed.itemsize)), 2)
     launch(
-        _add_norm_backward, walkers, dnormed.contiguous(), None if dtotal is None else dtotal.contiguous(), total,
-        weight.contiguous(), eps, dx, shares, count, walkers, STAGES=stages, **settings,
+        _add_norm_backward, workers, dnormed.contiguous(), None if dtotal is None else dtotal.contiguous(), total,
+        weight.contiguous(), eps, dx, partials, count, workers, STAGES=stages, **settings,
     )  # fmt: skip
-    return [dx] if shares is None else [dx, sum_rows(shares, weight.dtype)]
+    return [dx] if partials is None else [dx, sum_rows(partials, weight.dtype)]

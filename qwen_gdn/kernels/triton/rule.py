@@ -50,7 +50,7 @@ def rule_backward(do: Tensor, dstate: Tensor | None, saved: list[Tensor], args: 
     ops, initial = rule_operands(args), args.initial_state
     chunks, do = prepare(ops, for_backward=True), do.contiguous()
     dq, dk, dv = (x.new_empty(x.shape) for x in (args.q, args.k, args.v))
-    walks = scan_backward(ops, chunks, do, initial, dstate, dv)
-    sums = chunk_grads(ops, chunks, walks, do, dq, dk, dv)
-    dinitial = walks.dinitial if initial is None else walks.dinitial.to(initial.dtype)
+    scanned = scan_backward(ops, chunks, do, initial, dstate, dv)
+    sums = chunk_grads(ops, chunks, scanned, do, dq, dk, dv)
+    dinitial = scanned.dinitial if initial is None else scanned.dinitial.to(initial.dtype)
     return [*finish_backward(args, ops, sums, dq, dk, dv), dinitial]

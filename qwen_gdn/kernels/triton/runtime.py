@@ -1,4 +1,4 @@
-"""The one way in which this backend launches a kernel."""
+"""Launches Triton kernels. All uses of Triton's private API are here."""
 
 import contextlib
 import contextvars
@@ -29,7 +29,7 @@ _variants: dict[tuple[Any, ...], Variant] = {}
 
 @contextlib.contextmanager
 def tracing(observer: Observer = lambda kernel, args, constants: None) -> Iterator[None]:
-    """Hands each launch to `observer` in place of the device, so that launchers run on tensors without data."""
+    """Sends each launch to `observer` instead of the device, so that launchers run on tensors without data."""
     token = _observer.set(observer)
     try:
         yield

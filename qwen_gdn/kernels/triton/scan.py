@@ -1,9 +1,9 @@
-"""The serial part of the chunked rule; a program owns one (sequence, value head, V tile) and walks its chunks.
+"""The serial part of the chunked gated delta rule; a program owns one (sequence, value head, V tile).
 
     forward     W = V - c * (K S)    R = A W    O = c * (Q S) + P W    S' = c_last S + K^T (beta e * R)
     backward    dV = P^T dO + A^T (beta e * (K dS'))                   dS = c_last dS' + Q^T (c * dO) - K^T (c * dV)
 
-with c = exp(G), e = exp(G_last - G), and R each token's residual v - S^T k. Every product is taken transposed, the
+with c = exp(G), e = exp(G_last - G), and R each token's residual v - S^T k. Every matmul is taken transposed, the
 state being held as S^T [BV, K]. A left operand is then the previous result, still in registers, and shared memory
 holds only prefetched inputs.
 """
@@ -20,7 +20,7 @@ from qwen_gdn.kernels.triton.prepare import ERASE, FACTORS, READ, THROUGH, WRITE
 from qwen_gdn.kernels.triton.runtime import cdiv, launch
 from qwen_gdn.kernels.triton.sequences import SIZES, find_sequence
 
-_MOST_SHARES = 4  # a fifth would take a thirty-first of the outputs
+_MOST_SEGMENTS = 4  # a fifth would take a thirty-first of the outputs
 
 
 @triton.jit
@@ -43,7 +43,7 @@ def _write_state(states, wanted, index, ks, vs, K: tl.constexpr, V: tl.constexpr
 
 
 @triton.jit
-def _walk_forward(
+def _chunks_forward(
     state, begin, end, sequence, head, vs, q, k, v, factors, scores, inverse, out, states, tokens,
     HK: tl.constexpr, HV: tl.constexpr, K: tl.constexpr, V: tl.constexpr, C: tl.constexpr,
     Q_STRIDE: tl.constexpr, K_STRIDE: tl.constexpr, V_STRIDE: tl.constexpr, STAGES: tl.constexpr,
@@ -67,7 +67,7 @@ def _walk_forward(
 
         rounded = state.to(DTYPE)
         erased = dot(rounded, tl.trans(keys)) * tl.load(row + ERASE * C + t)[None, :]
-        # Triton would add the transposed values through several trips to shared memory; a product is quicker.
+        # Triton would add the transposed values through several trips to shared memory; a matmul is quicker.
         fresh = dot(tl.trans(values), identity, erased).to(DTYPE)
         if out is not None and states is None:
             queries = load_tile(q + first * Q_STRIDE + key_column, Q_STRIDE, t, live, ks, K)
@@ -84,7 +84,7 @@ def _walk_forward(
 
 
 @triton.jit
-def _walk_backward(
+def _chunks_backward(
     dstate, n, head, vs, q, k, do, factors, scores, inverse, dv, dstates, cu, tokens, length,
     HK: tl.constexpr, HV: tl.constexpr, K: tl.constexpr, V: tl.constexpr, C: tl.constexpr,
     Q_STRIDE: tl.constexpr, K_STRIDE: tl.constexpr, DV_STRIDE: tl.constexpr, STAGES: tl.constexpr,
@@ -117,36 +117,36 @@ def _walk_backward(
 
 
 @triton.jit
-def _share_start(share, shares, chunks):
-    """Each share is half as long as the one before, since reaching it takes about half the work of a chunk."""
-    whole = 1 << shares
-    return chunks * (whole - (whole >> share)) // (whole - 1)
+def _segment_start(segment, segments, chunks):
+    """Each segment is half as long as the one before, since reaching it takes about half the work of a chunk."""
+    whole = 1 << segments
+    return chunks * (whole - (whole >> segment)) // (whole - 1)
 
 
-@triton.jit(do_not_specialize=["has_initial", "wants_final", "shares", *SIZES])
+@triton.jit(do_not_specialize=["has_initial", "wants_final", "segments", *SIZES])
 def _scan(
-    q, k, v, factors, scores, inverse, o, initial, has_initial, final, wants_final, shares,
+    q, k, v, factors, scores, inverse, o, initial, has_initial, final, wants_final, segments,
     cu, sequences, tokens, length,
     HK: tl.constexpr, HV: tl.constexpr, K: tl.constexpr, V: tl.constexpr, C: tl.constexpr,
     BK: tl.constexpr, BV: tl.constexpr, Q_STRIDE: tl.constexpr, K_STRIDE: tl.constexpr, V_STRIDE: tl.constexpr,
     STAGES: tl.constexpr,
 ):  # fmt: skip
-    """Several programs may share a sequence's outputs. Each carries the state alone up to the start of its share."""
-    n, head, vs = _place(tl.program_id(0) // shares, HV, V, BV)
-    share, ks = tl.program_id(0) % shares, tl.arange(0, BK)
+    """Each program writes one segment of a sequence's outputs, after running the state alone up to its start."""
+    n, head, vs = _place(tl.program_id(0) // segments, HV, V, BV)
+    segment, ks = tl.program_id(0) % segments, tl.arange(0, BK)
     sequence = find_sequence(n, cu, tokens, length, C)
     chunks = tl.cdiv(sequence[1], C)
-    begin, end = _share_start(share, shares, chunks), _share_start(share + 1, shares, chunks)
+    begin, end = _segment_start(segment, segments, chunks), _segment_start(segment + 1, segments, chunks)
     state = _read_state(initial, has_initial, n * HV + head, ks, vs, K, V)
-    state = _walk_forward(
+    state = _chunks_forward(
         state, 0, begin, sequence, head, vs, q, k, v, factors, scores, inverse, None, None, tokens,
         HK, HV, K, V, C, Q_STRIDE, K_STRIDE, V_STRIDE, STAGES,
     )  # fmt: skip
-    state = _walk_forward(
+    state = _chunks_forward(
         state, begin, end, sequence, head, vs, q, k, v, factors, scores, inverse, o, None, tokens,
         HK, HV, K, V, C, Q_STRIDE, K_STRIDE, V_STRIDE, STAGES,
     )  # fmt: skip
-    _write_state(final, tl.where(share == shares - 1, wants_final, 0), n * HV + head, ks, vs, K, V, state)
+    _write_state(final, tl.where(segment == segments - 1, wants_final, 0), n * HV + head, ks, vs, K, V, state)
 
 
 @triton.jit(do_not_specialize=["has_initial", "has_dfinal", *SIZES])
@@ -157,13 +157,13 @@ def _scan_backward(
     BK: tl.constexpr, BV: tl.constexpr, Q_STRIDE: tl.constexpr, K_STRIDE: tl.constexpr, V_STRIDE: tl.constexpr,
     DV_STRIDE: tl.constexpr, STAGES: tl.constexpr,
 ):  # fmt: skip
-    """The two walks are independent, so one launch runs them side by side: the slower one first."""
+    """The two scans are independent, so one launch runs them side by side: the slower one first."""
     half = tl.num_programs(0) // 2
     n, head, vs = _place(tl.program_id(0) % half, HV, V, BV)
     ks = tl.arange(0, BK)
     if tl.program_id(0) < half:
         dstate = _read_state(dfinal, has_dfinal, n * HV + head, ks, vs, K, V)
-        dstate = _walk_backward(
+        dstate = _chunks_backward(
             dstate, n, head, vs, q, k, do, factors, scores, inverse, dv, dstates, cu, tokens, length,
             HK, HV, K, V, C, Q_STRIDE, K_STRIDE, DV_STRIDE, STAGES,
         )  # fmt: skip
@@ -171,7 +171,7 @@ def _scan_backward(
     else:
         state = _read_state(initial, has_initial, n * HV + head, ks, vs, K, V)
         sequence = find_sequence(n, cu, tokens, length, C)
-        _walk_forward(
+        _chunks_forward(
             state, 0, tl.cdiv(sequence[1], C), sequence, head, vs, q, k, v, factors, scores, inverse,
             residuals, states, tokens, HK, HV, K, V, C, Q_STRIDE, K_STRIDE, V_STRIDE, STAGES,
         )  # fmt: skip
@@ -181,28 +181,28 @@ def _programs(ops: Operands, tile: int) -> int:
     return ops.sequences.sequences * ops.layout["HV"] * cdiv(ops.layout["V"], tile)
 
 
-def _shares(ops: Operands, programs: int) -> int:
-    """How many programs share each walk: more than one where a few long sequences would leave processors idle."""
+def _segments(ops: Operands, programs: int) -> int:
+    """The segments per sequence: more than one if a few long sequences would leave multiprocessors idle."""
     if not isinstance(programs * ops.sequences.tokens, int) or programs == 0:  # symbolic sizes launch nothing either
         return 1
     chunks = ops.sequences.tokens // (ops.sequences.sequences * ops.settings.chunk)
-    return max(min(ops.settings.processors // programs, chunks // 4, _MOST_SHARES), 1)
+    return max(min(ops.settings.processors // programs, chunks // 4, _MOST_SEGMENTS), 1)
 
 
 def scan(ops: Operands, chunks: Chunks, initial: Tensor | None, final: bool) -> tuple[Tensor, Tensor]:
     """(o, the final state or an absent tensor)."""
     o, state = ops.new_values(), ops.new_state(final)
     programs = _programs(ops, ops.settings.scan["BV"])
-    shares = _shares(ops, programs)
+    segments = _segments(ops, programs)
     launch(
-        _scan, programs * shares,
-        ops.q, ops.k, ops.v, *chunks, o, *given_state(initial, chunks.factors), state, int(final), shares,
+        _scan, programs * segments,
+        ops.q, ops.k, ops.v, *chunks, o, *given_state(initial, chunks.factors), state, int(final), segments,
         *ops.sequences, C=ops.settings.chunk, **ops.layout, **ops.settings.scan,
     )  # fmt: skip
     return o, state
 
 
-class Walks(NamedTuple):
+class ScanResults(NamedTuple):
     """R [B, T, Hv, V]; each chunk's entering S^T and leaving dS^T [slots, Hv, V, K]; the initial state's gradient."""
 
     residuals: Tensor
@@ -213,14 +213,16 @@ class Walks(NamedTuple):
 
 def scan_backward(
     ops: Operands, chunks: Chunks, do: Tensor, initial: Tensor | None, dfinal: Tensor | None, dv: Tensor
-) -> Walks:
-    """Replays the state and walks its gradient back. Fills `dv`, laid out like `ops.v`, with dV."""
+) -> ScanResults:
+    """Replays the state and scans its gradient backward. Fills `dv`, laid out like `ops.v`, with dV."""
     shape = (ops.slots, ops.layout["HV"], ops.layout["V"], ops.layout["K"])
-    walks = Walks(ops.new_values(), do.new_empty(shape), do.new_empty(shape), ops.new_state(initial is not None))
+    scanned = ScanResults(
+        ops.new_values(), do.new_empty(shape), do.new_empty(shape), ops.new_state(initial is not None)
+    )
     launch(
         _scan_backward, 2 * _programs(ops, ops.settings.scan["BV"]),
-        ops.q, ops.k, ops.v, do, *chunks, walks.residuals, dv, walks.states, walks.dstates,
-        *given_state(initial, chunks.factors), *given_state(dfinal, chunks.factors), walks.dinitial, *ops.sequences,
+        ops.q, ops.k, ops.v, do, *chunks, scanned.residuals, dv, scanned.states, scanned.dstates,
+        *given_state(initial, chunks.factors), *given_state(dfinal, chunks.factors), scanned.dinitial, *ops.sequences,
         C=ops.settings.chunk, DV_STRIDE=dv.stride(1), **ops.layout, **ops.settings.scan,
     )  # fmt: skip
-    return walks
+    return scanned

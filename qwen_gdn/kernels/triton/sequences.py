@@ -26,7 +26,7 @@ class Sequences(NamedTuple):
     cu: Tensor
     sequences: int
     tokens: int
-    length: int  # of each row of a dense batch; -1 for a pack
+    length: int  # of each row of a dense batch; -1 for a packed batch
 
     def slots(self, chunk: int) -> int:
         """How many chunk slots there are."""

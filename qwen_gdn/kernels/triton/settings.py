@@ -1,4 +1,4 @@
-"""Tile sizes and launch options, looked up from the card, dtype and head sizes. Nothing here depends on a length."""
+"""Tile sizes and launch options, chosen from the GPU, dtype and head sizes. Nothing here depends on a length."""
 
 import functools
 from typing import NamedTuple
@@ -6,14 +6,14 @@ from typing import NamedTuple
 import torch
 import triton
 
-from qwen_gdn.kernels.launch import Card
+from qwen_gdn.kernels.launch import GpuInfo
 from qwen_gdn.kernels.triton.runtime import padded
 
 Options = dict[str, int]
 
 
 class Settings(NamedTuple):
-    """The tokens in a chunk, the card's SMs, and the constants of each kernel. BK and BV are tiles of K and V."""
+    """The tokens in a chunk, the GPU's SMs, and the constants of each kernel. BK and BV are tiles of K and V."""
 
     chunk: int
     processors: int
@@ -28,7 +28,7 @@ class Settings(NamedTuple):
     recurrent: Options
 
 
-def has_dot_race(gpu: Card) -> bool:
+def has_dot_race(gpu: GpuInfo) -> bool:
     """Whether `tl.dot` in a loop may race when a program has four or eight warps.
 
     Before Triton 3.8, such kernels give different results from run to run on Blackwell (triton-lang/triton#10590).
@@ -38,7 +38,7 @@ def has_dot_race(gpu: Card) -> bool:
 
 
 @functools.cache
-def settings_for(gpu: Card, dtype: torch.dtype, key_dim: int, value_dim: int) -> Settings:
+def settings_for(gpu: GpuInfo, dtype: torch.dtype, key_dim: int, value_dim: int) -> Settings:
     """The settings are tuned on an H100 for 16-bit heads of 128. The others are sized to fit their GPU."""
     keys, values = padded(key_dim), padded(value_dim)
     warps = 2 if has_dot_race(gpu) else 4  # of the kernels with matmuls

@@ -33,7 +33,7 @@ FLAGS = [
     "-w",
 ]
 FAULTS = [None, "stray access", "misaligned access", "divergent barrier", "wrong parameters", "shared overrun"]
-WITH_PRODUCTS = {"prepare.cu", "scan.cu", "scan_backward.cu", "chunk_grads.cu"}
+WITH_MATMULS = {"prepare.cu", "scan.cu", "scan_backward.cu", "chunk_grads.cu"}
 ENTRY = ctypes.CFUNCTYPE(
     ctypes.c_int, *[ctypes.c_int] * 3, ctypes.c_char_p, ctypes.c_int, ctypes.c_void_p, ctypes.c_int
 )
@@ -43,11 +43,11 @@ class Fault(Exception):
     pass
 
 
-def kept_file(ingredients, suffix, make):
+def cached_file(inputs, suffix, make):
     """A file that is kept between runs and workers, under the hash of all that it is made from."""
     folder = Path(tempfile.gettempdir(), f"qwen-gdn-emulation-{os.getuid()}")
     folder.mkdir(0o700, exist_ok=True)
-    path = folder / f"{hashlib.sha256(repr(ingredients).encode()).hexdigest()[:24]}{suffix}"
+    path = folder / f"{hashlib.sha256(repr(inputs).encode()).hexdigest()[:24]}{suffix}"
     with FileLock(path.with_suffix(".lock")):
         if not path.exists():
             with tempfile.TemporaryDirectory(dir=folder) as work:
@@ -64,7 +64,7 @@ def compile_for_cpu(files, options):
             path.with_name(file).write_text(text)
         subprocess.run(["g++", *FLAGS, *options, "main.cpp", "-o", path], cwd=path.parent, check=True)
 
-    return ctypes.CDLL(str(kept_file((files, FLAGS, options), ".so", make)))
+    return ctypes.CDLL(str(cached_file((files, FLAGS, options), ".so", make)))
 
 
 def compile_file(files, name, options):
@@ -81,7 +81,7 @@ def library(name, dtype, architecture):
 def run(architecture, kernel, like, blocks, threads, args):
     """Takes the place of `runtime.run`, given an architecture of 70 or 75."""
     name = build.FILE_OF[kernel]
-    if like.dtype != torch.float16 or name not in WITH_PRODUCTS:
+    if like.dtype != torch.float16 or name not in WITH_MATMULS:
         architecture = 75  # the code is the same
     entry = ENTRY(ctypes.c_void_p.in_dll(library(name, like.dtype, architecture), f"entry_{kernel}").value)
     storages = [arg.untyped_storage() for arg in args if torch.is_tensor(arg)]

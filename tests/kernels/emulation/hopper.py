@@ -22,7 +22,7 @@ import torch
 from qwen_gdn.kernels import dispatch, tilelang
 from qwen_gdn.kernels.native import driver
 from qwen_gdn.kernels.tilelang import build
-from tests.kernels.emulation import Fault, compile_for_cpu, kept_file
+from tests.kernels.emulation import Fault, cached_file, compile_for_cpu
 
 HEADER = Path(__file__).with_name("hopper_on_cpu.h")
 FAULTS = [None, "stray access", "misaligned access", "deadlock", "store never awaited"]
@@ -44,7 +44,7 @@ def lowered(dtype):
     def make(path):
         subprocess.run([sys.executable, "-c", LOWER, path, *arguments], cwd=Path(__file__).parents[3], check=True)
 
-    return json.loads(kept_file((build._sources(), arguments), ".json", make).read_text())
+    return json.loads(cached_file((build._sources(), arguments), ".json", make).read_text())
 
 
 @functools.cache
@@ -84,8 +84,8 @@ def _on_the_cpu():
             raise Fault(f"{FAULTS[status]} in {function[0]}")
 
     return [
-        mock.patch.object(tilelang, "is_home", lambda device: True),
-        mock.patch.multiple(build, images=images, obstacle=lambda dtype: None),
+        mock.patch.object(tilelang, "is_hopper", lambda device: True),
+        mock.patch.multiple(build, images=images, unavailable_reason=lambda dtype: None),
         mock.patch.multiple(driver, load=load, tensor_map=tensor_map, launch_clusters=launch_clusters),
         mock.patch.object(runtime, "current_stream", lambda index: 0),
         mock.patch.object(runtime.runtime, "launch_native", note_storages),

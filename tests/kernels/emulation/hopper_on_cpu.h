@@ -44,7 +44,7 @@ struct Fiber {
 };
 struct Meeting { int arrived, round; };
 struct Barrier { int arrivals, missing, bytes, phase; };
-struct Product { float* c[32]; const uint* a[32]; int a_at, b_at, add, a_turned, b_turned, batch; };
+struct Product { float* c[32]; const uint* a[32]; int a_at, b_at, add, a_transposed, b_transposed, batch; };
 struct Warp { Meeting meeting; uint posts[2][32][6]; Product products[64]; int queued, finished, batches; };
 
 static Fiber fibers[MOST_THREADS];
@@ -204,10 +204,10 @@ static int first_lane(int holds) {
 
 // An entry of an 8 x 8 matrix that a warp holds in word m of each lane.
 static uint entry(uint (*posts)[6], int m, int row, int column) { return posts[4 * row + column / 2][m] >> column % 2 * 16 & 0xffff; }
-static uint turned_word(uint (*posts)[6], int m) {
+static uint transposed_word(uint (*posts)[6], int m) {
     return entry(posts, m, lane() % 4 * 2, lane() / 4) | entry(posts, m, lane() % 4 * 2 + 1, lane() / 4) << 16;
 }
-OUTLINE uint transpose(uint word) { return turned_word(exchange(&word, 1), 0); }
+OUTLINE uint transpose(uint word) { return transposed_word(exchange(&word, 1), 0); }
 
 template <bool IS_HALF> OUTLINE void small_product(float* c, uint a0, uint a1, uint a2, uint a3, uint b0, uint b1) {
     const uint words[] = {a0, a1, a2, a3, b0, b1};
@@ -232,17 +232,17 @@ OUTLINE void store_words(const void* pointer, const void* x, bool wanted = true)
     if (wanted) memcpy(in_global(pointer, 16), x, 16);
 }
 
-OUTLINE void read_matrices(uint* x, int row, bool turned) {
+OUTLINE void read_matrices(uint* x, int row, bool transposed) {
     const auto posts = exchange(in_shared(row, 16, 16), 4);
     const auto at = [&](int m, int r, int c) { return posts[8 * m + r][c / 2] >> c % 2 * 16 & 0xffff; };
     const int group = lane() / 4, pair = lane() % 4 * 2;
-    for (int m = 0; m < 4; ++m) x[m] = turned ? at(m, pair, group) | at(m, pair + 1, group) << 16 : posts[8 * m + group][pair / 2];
+    for (int m = 0; m < 4; ++m) x[m] = transposed ? at(m, pair, group) | at(m, pair + 1, group) << 16 : posts[8 * m + group][pair / 2];
 }
 
-OUTLINE void write_matrices(int row, const uint* x, bool turned) {
+OUTLINE void write_matrices(int row, const uint* x, bool transposed) {
     const auto posts = exchange(x, 4);
     ushort* target = (ushort*)in_shared(row, 16, 16);
-    for (int c = 0; c < 8; ++c) target[c] = turned ? entry(posts, lane() / 8, c, lane() % 8) : entry(posts, lane() / 8, lane() % 8, c);
+    for (int c = 0; c < 8; ++c) target[c] = transposed ? entry(posts, lane() / 8, c, lane() % 8) : entry(posts, lane() / 8, lane() % 8, c);
 }
 
 OUTLINE void sync(int id, int threads) { meet(named[id], threads); }
@@ -296,8 +296,8 @@ static void add_tile(const CUtensorMap& map, int first, int count, int head, int
 }
 
 // Blocks run one after the other, so a counter must have been set already.
-static void hand_over(const int* counter, int value) { *(int*)counter = value; }
-static void take_over(const int* counter, int value) { status = *counter < value ? DEADLOCK : status; }
+static void release(const int* counter, int value) { *(int*)counter = value; }
+static void acquire(const int* counter, int value) { status = *counter < value ? DEADLOCK : status; }
 
 static void load_bytes(const void* source, int bytes, int target, int barrier) {
     memcpy(in_shared(target, bytes, 16), in_global(source, bytes), bytes);
@@ -325,32 +325,32 @@ OUTLINE void await_stores() {
     }
 }
 
-OUTLINE void queue(float* c, const uint* a, int a_at, int b_at, int add, int a_turned, int b_turned) {
+OUTLINE void queue(float* c, const uint* a, int a_at, int b_at, int add, int a_transposed, int b_transposed) {
     Product& product = warp().products[me().products++ % 64];
     product.c[lane()] = c, product.a[lane()] = a, product.a_at = a_at, product.b_at = b_at;
-    product.add = add, product.a_turned = a_turned, product.b_turned = b_turned, product.batch = warp().batches;
+    product.add = add, product.a_transposed = a_transposed, product.b_transposed = b_transposed, product.batch = warp().batches;
 }
 
-template <int ADD, int B_TURNED> void product(float* c, const uint* a, int b, int b_offset) {
-    queue(c, a, 0, b + b_offset, ADD, 0, B_TURNED);
+template <int ADD, int B_TRANSPOSED> void wgmma(float* c, const uint* a, int b, int b_offset) {
+    queue(c, a, 0, b + b_offset, ADD, 0, B_TRANSPOSED);
 }
-template <int ADD, int B_TURNED, int A_TURNED> void product(float* c, int a, int a_offset, int b, int b_offset) {
-    queue(c, nullptr, a + a_offset, b + b_offset, ADD, A_TURNED, B_TURNED);
+template <int ADD, int B_TRANSPOSED, int A_TRANSPOSED> void wgmma(float* c, int a, int a_offset, int b, int b_offset) {
+    queue(c, nullptr, a + a_offset, b + b_offset, ADD, A_TRANSPOSED, B_TRANSPOSED);
 }
 
-static float operand(int at, bool turned, int index, int k) {
-    return widen(*(ushort*)in_shared(swizzle(at + (turned ? 128 * k + 2 * index : 128 * index + 2 * k)), 2, 2));
+static float operand(int at, bool transposed, int index, int k) {
+    return widen(*(ushort*)in_shared(swizzle(at + (transposed ? 128 * k + 2 * index : 128 * index + 2 * k)), 2, 2));
 }
 
 OUTLINE void execute(const Product& product) {
     float b[16][64];
-    for (int k = 0; k < 16; ++k) for (int n = 0; n < 64; ++n) b[k][n] = operand(product.b_at, product.b_turned, n, k);
+    for (int k = 0; k < 16; ++k) for (int n = 0; n < 64; ++n) b[k][n] = operand(product.b_at, product.b_transposed, n, k);
     for (int row = 0; row < 16; ++row) {
         float sums[64] = {};
         for (int k = 0; k < 16; ++k) {
             const uint* words = product.a[row % 8 * 4 + k % 8 / 2];
             const float a = words ? unpack(words[row / 8 + k / 8 * 2], k % 2)
-                                  : operand(product.a_at, product.a_turned, threadIdx.x / 32 % 4 * 16 + row, k);
+                                  : operand(product.a_at, product.a_transposed, threadIdx.x / 32 % 4 * 16 + row, k);
             for (int n = 0; n < 64; ++n) sums[n] += a * b[k][n];
         }
         for (int n = 0; n < 64; ++n) {
@@ -360,10 +360,10 @@ OUTLINE void execute(const Product& product) {
     }
 }
 
-static void begin_products() {}
-OUTLINE void commit_products() { if (meet(warp().meeting, 32)) warp().queued = me().products, ++warp().batches; }
+static void begin_wgmma() {}
+OUTLINE void commit_wgmma() { if (meet(warp().meeting, 32)) warp().queued = me().products, ++warp().batches; }
 
-template <int PENDING> OUTLINE void await_products() {
+template <int PENDING> OUTLINE void await_wgmma() {
     Warp& own = warp();
     if (!meet(own.meeting, 32)) return;
     while (own.finished < own.queued && own.products[own.finished % 64].batch < own.batches - PENDING) {

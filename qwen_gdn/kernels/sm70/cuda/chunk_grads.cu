@@ -23,18 +23,18 @@ struct Terms {
 };
 
 struct GradsShared {
-    Operand rows[2 * C][HEAD + PIECE];  // Q, then K
+    Operand rows[2 * C][HEAD + PER_VECTOR];  // Q, then K
     union {
-        Operand slab[RECORD][SLAB + PIECE];
+        Operand slab[RECORD][SLAB + PER_VECTOR];
         Terms terms;
-        Operand squares[2 * C][C + PIECE];  // SUM X B, then SUM Y B
+        Operand squares[2 * C][C + PER_VECTOR];  // SUM X B, then SUM Y B
     };
     float factors[FACTORS][C], peaks[WARPS];
 };
 
 struct GateGrads {
     Floats decay, write;
-    float* parameters;  // for raw gates, [slots, 2, Hv]: each chunk's share of dA_log and d dt_bias
+    float* parameters;  // for raw gates, [slots, 2, Hv]: each chunk's partial sums of dA_log and d dt_bias
 };
 
 // Run by one warp, with a lane for each token. `unit` undoes the gains.
@@ -124,12 +124,12 @@ KERNEL(THREADS) chunk_grads(
             const auto gradients = along(memory.slab + DOUT + is_y * C + top);
             multiply<1, SLAB>(&square, gradients, along(memory.slab + RESIDUALS + side));
 #pragma unroll
-            for (int piece = 0; piece < 8; piece += PIECE) {
-                const int row = threadIdx.x % HEAD, column = threadIdx.x / HEAD * 8 + piece;
-                const auto state = load<PIECE>(memory.slab[STATE + row] + column);
-                const auto dstate = load<PIECE>(memory.slab[DSTATE + row] + column);
+            for (int offset = 0; offset < 8; offset += PER_VECTOR) {
+                const int row = threadIdx.x % HEAD, column = threadIdx.x / HEAD * 8 + offset;
+                const auto state = load<PER_VECTOR>(memory.slab[STATE + row] + column);
+                const auto dstate = load<PER_VECTOR>(memory.slab[DSTATE + row] + column);
 #pragma unroll
-                for (int i = 0; i < PIECE; ++i) overlap += state[i] * dstate[i];
+                for (int i = 0; i < PER_VECTOR; ++i) overlap += state[i] * dstate[i];
             }
         }
         if (warp() < FACTORS) memory.factors[warp()][lane()] = factor;

@@ -1,4 +1,4 @@
-// What the chunked kernels hand to each other. chunked.py allocates these buffers.
+// The buffers that the chunked kernels pass to each other. chunked.py allocates them.
 #pragma once
 #include "operands.cuh"
 #include "tiles.cuh"
@@ -30,7 +30,7 @@ INLINE float gain_for(float peak, int exponent) {
     return __uint_as_float(unsigned(127 + clamp(shift, -60, 60)) << 23);
 }
 
-// The rule is linear in (v, S) and in (dO, dS), so each pair is scaled into fp16's range, by sequence and head. A state
+// The op is linear in (v, S) and in (dO, dS), so each pair is scaled into fp16's range, by sequence and head. A state
 // can grow by one value for each token: the headroom is the sequence's length, and at least 2^8.
 INLINE float gain_of(const float* peaks, i64 index, int tokens) {
     if (!TENSOR_CORES) return 1.0f;

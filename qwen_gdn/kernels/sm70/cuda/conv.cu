@@ -3,7 +3,7 @@
 //     p_t = w_0 x_{t-3} + w_1 x_{t-2} + w_2 x_{t-1} + w_3 x_t      s = silu(p)      out = s, normalised for q and k
 //     dp = silu'(p) ds        dx_t = sum_j w_j dp_{t+3-j}          dw_j = sum_t dp_t x_{t-3+j}
 //
-// A warp walks one chunk of one head; a lane keeps the weights and last four inputs of four channels. Before a
+// A warp handles one chunk of one head; a lane keeps the weights and last four inputs of four channels. Before a
 // sequence's start stands its convolution state, or zeros.
 #include "operands.cuh"
 
@@ -93,7 +93,7 @@ KERNEL(128) conv(Convolution in, T* out, T* new_history) {
     }
 }
 
-// `dout` is contiguous. `dweights` [slots, channels, 4] takes each chunk's share of dw.
+// `dout` is contiguous. `dweights` [slots, channels, 4] takes each chunk's partial sum of dw.
 KERNEL(128) conv_backward(
     Convolution in, const float* dout, const float* dnew_history, T* dx, float* dweights, float* dhistory
 ) {

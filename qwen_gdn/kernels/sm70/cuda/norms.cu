@@ -6,7 +6,7 @@
 // A warp takes `span` rows in turn, and a lane four of their columns. All but the `Rows` are contiguous.
 #include "operands.cuh"
 
-struct Share {
+struct RowSpan {
     i64 rows, heads, span;
 
     INLINE i64 index() const { return i64(blockIdx.x) * 4 + warp(); }
@@ -25,7 +25,7 @@ struct Share {
 };
 
 struct GatedNorm {
-    Share share;
+    RowSpan rows;
     const float* o;
     Rows z;
     Floats weight;
@@ -45,7 +45,7 @@ struct GatedNorm {
 KERNEL(128) gated_norm(GatedNorm in, T* y) {
     float w[4];
     in.weight.get<4>(w, 4 * lane());
-    in.share.each(in.z, [&](i64 offset, const T* gate_inputs) {
+    in.rows.each(in.z, [&](i64 offset, const T* gate_inputs) {
         const auto z = load<4>(gate_inputs);
         float n[4];
         in.read(n, offset);
@@ -57,10 +57,10 @@ KERNEL(128) gated_norm(GatedNorm in, T* y) {
 
 // `dweights` [warps, V] takes each warp's partial sum of dw. Padding rows are skipped, as their o was never written.
 KERNEL(128) gated_norm_backward(GatedNorm in, Sequences sequences, const T* dy, float* dout, T* dz, float* dweights) {
-    const i64 start = sequences.start() * in.share.heads * HEAD, end = sequences.end() * in.share.heads * HEAD;
+    const i64 start = sequences.start() * in.rows.heads * HEAD, end = sequences.end() * in.rows.heads * HEAD;
     float w[4], dw[4] = {};
     in.weight.get<4>(w, 4 * lane());
-    in.share.each(in.z, [&](i64 offset, const T* gate_inputs) {
+    in.rows.each(in.z, [&](i64 offset, const T* gate_inputs) {
         if (offset < start || offset >= end) return;
         const auto z = load<4>(gate_inputs), d = load<4>(dy + offset);
         float n[4], dn[4], dgate[4];
@@ -78,11 +78,11 @@ KERNEL(128) gated_norm_backward(GatedNorm in, Sequences sequences, const T* dy, 
         store<4>(dout + offset, dn);
         store<4>(dz + offset, dgate);
     });
-    store<4>(dweights + in.share.index() * HEAD + 4 * lane(), dw);
+    store<4>(dweights + in.rows.index() * HEAD + 4 * lane(), dw);
 }
 
-KERNEL(128) l2norm(Share share, Rows x, T* out) {
-    share.each(x, [&](i64 offset, const T* source) {
+KERNEL(128) l2norm(RowSpan rows, Rows x, T* out) {
+    rows.each(x, [&](i64 offset, const T* source) {
         float row[4];
         load<4>(row, source);
         normalise(row);
@@ -90,8 +90,8 @@ KERNEL(128) l2norm(Share share, Rows x, T* out) {
     });
 }
 
-KERNEL(128) l2norm_backward(Share share, Rows x, const float* dout, T* dx) {
-    share.each(x, [&](i64 offset, const T* source) {
+KERNEL(128) l2norm_backward(RowSpan rows, Rows x, const float* dout, T* dx) {
+    rows.each(x, [&](i64 offset, const T* source) {
         float row[4], d[4];
         load<4>(row, source);
         load<4>(d, dout + offset);

@@ -8,7 +8,7 @@
 #include "chunks.cuh"
 
 struct PrepareShared {
-    Operand rows[2 * C][HEAD + PIECE];  // Q, then K
+    Operand rows[2 * C][HEAD + PER_VECTOR];  // Q, then K
     float grams[2 * C][C + 4];          // Q K^T, then K K^T
 };
 

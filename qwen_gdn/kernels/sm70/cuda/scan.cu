@@ -1,8 +1,8 @@
-// The forward walk of walk.cuh. A block owns one (sequence, value head, half of V).
-#include "walk.cuh"
+// The forward scan of scan.cuh. A block owns one (sequence, value head, half of V).
+#include "scan.cuh"
 
-KERNEL(WALK_THREADS) scan(
+KERNEL(SCAN_THREADS) scan(
     Prepared in, Rows v, const float* initial, const float* peaks, float scale, Floats o, float* final_state
 ) {
-    walk_forward<false>(in, blockIdx.x, v, initial, peaks, scale, o, final_state, nullptr);
+    scan_forward<false>(in, blockIdx.x, v, initial, peaks, scale, o, final_state, nullptr);
 }

@@ -1,4 +1,4 @@
-// A warp's matrix products, from shared memory into fp32 registers.
+// A warp's matmuls, from shared memory into fp32 registers.
 //
 // There are three bodies: mma.m8n8k4 for fp16 on Volta, mma.m16n8k8 for fp16 from Turing on, and fp32 FMA for the other
 // dtypes. They differ in which entries of a tile a lane holds, so the kernels ask `row_of` and `column_of`.
@@ -13,7 +13,7 @@ template <> struct OperandType<true> { using Type = half; };
 using Operand = OperandType<TENSOR_CORES>::Type;
 
 // Elements in 16 bytes. Rows in shared memory are padded by as much, which spreads a column over the banks.
-constexpr int PIECE = 16 / sizeof(Operand);
+constexpr int PER_VECTOR = 16 / sizeof(Operand);
 
 // 16 x 16 sums. Entries i and i + 1 are neighbours in a row for even i; bit 1 of i picks one of a lane's two rows.
 struct Tile { float x[8]; };
@@ -151,32 +151,32 @@ template <int M, int DEPTH, class L, class R> INLINE void multiply(Tile* sums, L
     }
 }
 
-// A matrix on its way from global to shared memory. It waits in registers, as these cards have no asynchronous copy.
+// A matrix on its way from global to shared memory. It waits in registers, as these GPUs have no asynchronous copy.
 template <class E, int ROWS, int COLUMNS, int THREADS> struct Staged {
-    static constexpr int PER_ROW = COLUMNS / PIECE, STEP = THREADS / PER_ROW, COUNT = (ROWS + STEP - 1) / STEP;
-    Pack<E, PIECE> pieces[COUNT];
+    static constexpr int PER_ROW = COLUMNS / PER_VECTOR, STEP = THREADS / PER_ROW, COUNT = (ROWS + STEP - 1) / STEP;
+    Pack<E, PER_VECTOR> vectors[COUNT];
 
     // Rows from `live` on become zeros.
     INLINE void fetch(const E* source, i64 stride, int live = ROWS) {
         const int row = threadIdx.x / PER_ROW;
-        source += row * stride + threadIdx.x % PER_ROW * PIECE;
+        source += row * stride + threadIdx.x % PER_ROW * PER_VECTOR;
 #pragma unroll
         for (int i = 0; i < COUNT; ++i) {
-            pieces[i] = {};
-            if (row + i * STEP < live) pieces[i] = load<PIECE>(source + i * STEP * stride);
+            vectors[i] = {};
+            if (row + i * STEP < live) vectors[i] = load<PER_VECTOR>(source + i * STEP * stride);
         }
     }
 
-    INLINE void commit(Operand (*rows)[COLUMNS + PIECE]) const {
+    INLINE void commit(Operand (*rows)[COLUMNS + PER_VECTOR]) const {
 #pragma unroll
         for (int i = 0; i < COUNT; ++i) {
             const int row = threadIdx.x / PER_ROW + i * STEP;
             if (ROWS % STEP != 0 && row >= ROWS) break;
-            Operand* target = rows[row] + threadIdx.x % PER_ROW * PIECE;
+            Operand* target = rows[row] + threadIdx.x % PER_ROW * PER_VECTOR;
             if constexpr (SAME<E, Operand>) {
-                at<Pack<E, PIECE>>(target) = pieces[i];
+                at<Pack<E, PER_VECTOR>>(target) = vectors[i];
             } else {
-                const float values[4] = {pieces[i][0], pieces[i][1], pieces[i][2], pieces[i][3]};
+                const float values[4] = {vectors[i][0], vectors[i][1], vectors[i][2], vectors[i][3]};
                 store<4>(target, values);
             }
         }

@@ -1,4 +1,4 @@
-"""Every gradient of the rule in one walk, last chunk first, from what `replay` wrote.
+"""Every gradient of the gated delta rule in one scan, last chunk first, from what `replay` wrote.
 
     X = D * (dO R^T)      Y = -strict_lower(D * (dV R^T))       E = X * Q K^T + Y * K K^T
     Fq = c * (dO S^T)     Fv = c * (dV S^T)                     Fr = e * (R dS'^T)          B = diag(beta)
@@ -70,20 +70,20 @@ class _Layout:
 
 
 @T.macro
-def _load(p: Parameters, layout: _Layout, walked: Range) -> None:
-    key_head = T.truncdiv(walked.head, p.group)
-    for step in tiles.loop(walked.steps):
+def _load(p: Parameters, layout: _Layout, work: Range) -> None:
+    key_head = T.truncdiv(work.head, p.group)
+    for step in tiles.loop(work.steps):
         s = layout.stage(step)
-        header = ranges.announce(p, walked, step, s.vectors, s.free, s.phase + 1)
-        index, tile = ranges.index_of(p, walked, header.slot), (header.first, header.count, walked.head)
+        header = ranges.announce(p, work, step, s.vectors, s.free, s.phase + 1)
+        index, tile = ranges.index_of(p, work, header.slot), (header.first, header.count, work.head)
         do.expect(s.full, 2 * TILE + chunk.RECORD)
-        ranges.load_record(p, walked, header, s.vectors, s.full)
+        ranges.load_record(p, work, header, s.vectors, s.full)
         do.load_tile(p.q, header.first, header.count, key_head, s.q, s.full)
         do.load_tile(p.k, header.first, header.count, key_head, s.k, s.full)
         do.wait(s.ready, step + 1)
         do.expect(s.system_full, BLOCK)
         do.load_bytes(at(p.systems, index * BLOCK), BLOCK, s.system, s.system_full)
-        # These have one place each, which is free for only a moment. So they wait in L2.
+        # These have a single buffer each, which is free only briefly, so they are prefetched into L2.
         do.prefetch_tile(p.dout, *tile)
         do.prefetch_tile(p.dvalues, *tile)
         do.prefetch_bytes(at(p.states, index * (2 * TILE)), 2 * TILE)
@@ -102,20 +102,20 @@ def _finish_stores(then: Value) -> None:
 
 
 @T.macro
-def _store(p: Parameters, layout: _Layout, walked: Range, block: Value) -> None:
+def _store(p: Parameters, layout: _Layout, work: Range, block: Value) -> None:
     """Of two paired heads, the second adds its dQ and dK to the first's, while those are still in L2."""
     follows, pair = (block & p.paired) != 0, block >> 1
-    for step in tiles.loop(walked.steps):
+    for step in tiles.loop(work.steps):
         s = layout.stage(step)
         do.wait(s.full, s.phase)
-        header = ranges.read_header(walked, s.vectors)
+        header = ranges.read_header(work, s.vectors)
         do.wait(s.written, step)
-        do.store_tile(p.dvalues, header.first, header.count, walked.head, s.dvalues)
+        do.store_tile(p.dvalues, header.first, header.count, work.head, s.dvalues)
         _finish_stores(s.consumed)
-        tile = (header.first, header.count, walked.head >> p.paired)
+        tile = (header.first, header.count, work.head >> p.paired)
         do.wait(s.done, s.phase)
         if follows:
-            do.take_over(at(p.progress, pair), step + 1)
+            do.acquire(at(p.progress, pair), step + 1)
             do.add_tile(p.dq, *tile, s.q)
             do.add_tile(p.dk, *tile, s.k)
         else:
@@ -123,14 +123,12 @@ def _store(p: Parameters, layout: _Layout, walked: Range, block: Value) -> None:
             do.store_tile(p.dk, *tile, s.k)
         _finish_stores(s.free)
         if p.paired != 0 and not follows:
-            do.hand_over(at(p.progress, pair), step + 1)
+            do.release(at(p.progress, pair), step + 1)
 
 
 @T.macro
-def _write_sums(
-    p: Parameters, walked: Range, header: Header, part: Value, token: Value, rows: dict[int, Value]
-) -> None:
-    start = (ranges.index_of(p, walked, header.slot) * formats.PARTS + wide(part)) * (formats.SUMS * formats.CHUNK)
+def _write_sums(p: Parameters, work: Range, header: Header, part: Value, token: Value, rows: dict[int, Value]) -> None:
+    start = (ranges.index_of(p, work, header.slot) * formats.PARTS + wide(part)) * (formats.SUMS * formats.CHUNK)
     for row, value in rows.items():
         p.sums[start + wide(token) + row * formats.CHUNK] = value
 
@@ -140,12 +138,12 @@ def _row_dots(lane: Lane, block: Value, matrices: tuple[Buffer, ...]) -> Buffer:
     """For each matrix, the dots of this thread's two rows with those of a block."""
     dots, packed = tiles.sums(2 * len(matrices)), tiles.words(4)
     tiles.fill(dots, 0.0)
-    for piece in T.unroll(4):
-        do.read_matrices(at(packed), tiles.piece_address(lane, block, lane.warp, piece), False)
+    for fragment in T.unroll(4):
+        do.read_matrices(at(packed), tiles.fragment_address(lane, block, lane.warp, fragment), False)
         for i in T.unroll(8):
             entry = tiles.unpacked(packed, i)
             for m, matrix in enumerate(matrices):
-                dots[2 * m + i % 4 // 2] += matrix[8 * piece + i] * entry
+                dots[2 * m + i % 4 // 2] += matrix[8 * fragment + i] * entry
     tiles.sum_rows(dots)
     return dots
 
@@ -156,7 +154,7 @@ def _own(lane: Lane, pairs: Buffer, m: int = 0) -> Value:
 
 
 @T.macro
-def _through_states(p: Parameters, walked: Range, lane: Lane, half: Value, s: Any) -> None:
+def _through_states(p: Parameters, work: Range, lane: Lane, half: Value, s: Any) -> None:
     """This warpgroup's 64 columns of dQ and dK."""
     dk, other = tiles.sums(), tiles.sums()
     q, k, entering = s.q + half * BLOCK, s.k + half * BLOCK, s.state + half * TILE
@@ -165,7 +163,7 @@ def _through_states(p: Parameters, walked: Range, lane: Lane, half: Value, s: An
     tiles.begin()
     tiles.multiply(dk, s.residuals, s.dstate + half * TILE, depth=128)
     tiles.multiply(other, s.dvalues, entering, depth=128)
-    do.commit_products()
+    do.commit_wgmma()
     write, erase = tiles.rows_of(lane, s.vectors + chunk.WRITE), tiles.rows_of(lane, s.vectors + chunk.ERASE)
     tiles.finish(dk, other)
     with_keys = _row_dots(lane, k, (dk, other))
@@ -179,33 +177,33 @@ def _through_states(p: Parameters, walked: Range, lane: Lane, half: Value, s: An
     dq = tiles.sums()
     tiles.begin(dk)
     tiles.multiply(dq, s.dout, entering, depth=128)
-    do.commit_products()
+    do.commit_wgmma()
     read = tiles.rows_of(lane, s.vectors + chunk.READ)
     tiles.finish(dq)
     tiles.signal(lane, s.consumed, False)
     do.wait(s.squares, s.step)
     tiles.begin(dk)
-    tiles.multiply(dk, s.x, q, add=True, left_turned=True)
+    tiles.multiply(dk, s.x, q, add=True, left_transposed=True)
     tiles.multiply(dk, s.y, k, add=True)
-    tiles.multiply(dk, s.y, k, add=True, left_turned=True)
-    do.commit_products()
+    tiles.multiply(dk, s.y, k, add=True, left_transposed=True)
+    do.commit_wgmma()
     for i in T.unroll(32):
         dq[i] *= read[i % 4 // 2]
     with_queries = _row_dots(lane, q, (dq,))
     tiles.begin(dq)
     tiles.multiply(dq, s.x, k, add=True)
-    do.commit_products()
+    do.commit_wgmma()
     token = lane.row + (lane.column & 2) * 4
     terms = {
         formats.SUM_FROM_HERE: _own(lane, with_queries) + erased,
         formats.SUM_BEFORE: written * f32.read(s.vectors + chunk.WRITE + token * 4),
         formats.SUM_DBETA: written * f32.read(s.vectors + chunk.WEAK_TAIL + token * 4),
     }
-    header = ranges.read_header(walked, s.vectors)
+    header = ranges.read_header(work, s.vectors)
     tiles.finish(dq, dk)
     if lane.column < 4:
-        _write_sums(p, walked, header, 1 + half, token, terms)
-    do.sync(1 + half, 128)  # every warp's products have read q and k
+        _write_sums(p, work, header, 1 + half, token, terms)
+    do.sync(1 + half, 128)  # every warp's matmuls have read q and k
     do.wait(s.consumed, s.step)
     tiles.write_block(lane, q, tiles.rounded(dq))
     tiles.write_block(lane, k, tiles.rounded(dk))
@@ -223,24 +221,26 @@ def _keep_dvalues(lane: Lane, half: Value, s: Any, dvalues: Buffer) -> None:
 
 
 @T.macro
-def _carry(p: Parameters, layout: _Layout, walked: Range, warp: Value) -> None:
+def _carry(p: Parameters, layout: _Layout, work: Range, warp: Value) -> None:
     half = warp >> 2
-    held = ranges.first_state(p, walked, tiles.lane_in(warp), half)
-    for step in tiles.loop(walked.steps):
+    held = ranges.first_state(p, work, tiles.lane_in(warp), half)
+    for step in tiles.loop(work.steps):
         s, lane = layout.stage(step), tiles.lane_in(warp)
         do.wait(s.full, s.phase)
-        ranges.enter(p, walked, ranges.read_header(walked, s.vectors), lane, half, held)
+        ranges.enter(p, work, ranges.read_header(work, s.vectors), lane, half, held)
         given = state.Inputs(s.q, s.k, s.dout + half * BLOCK, s.inverse, s.scores, s.vectors, (s.full, s.phase))
-        state.retreat(lane, held, given, partial(_keep_dstate, lane, half, s), partial(_keep_dvalues, lane, half, s))
-        _through_states(p, walked, lane, half, s)
-        header = ranges.read_header(walked, s.vectors)
+        state.step_backward(
+            lane, held, given, partial(_keep_dstate, lane, half, s), partial(_keep_dvalues, lane, half, s)
+        )
+        _through_states(p, work, lane, half, s)
+        header = ranges.read_header(work, s.vectors)
         tiles.signal(lane, s.done)
-        ranges.leave(p, walked, header, lane, half, held)
+        ranges.leave(p, work, header, lane, half, held)
 
 
 @T.macro
 def _write_trace(lane: Lane, s: Any) -> None:
-    """This warp's quarter of <S, dS'>: the diagonals of small products, whichever way their operands are laid out."""
+    """This warp's quarter of <S, dS'>: the diagonals of small matmuls, whichever way their operands are laid out."""
     left, right, upper, lower = tiles.words(4), tiles.words(4), tiles.sums(4), tiles.sums(4)
     tiles.fill(upper, 0.0)
     tiles.fill(lower, 0.0)
@@ -272,7 +272,7 @@ def _write_column_sums(lane: Lane, target: Value, partial: Buffer) -> None:
 
 
 @T.macro
-def _sum_paths(p: Parameters, walked: Range, lane: Lane, s: Any, paths: Buffer, direct: Buffer) -> None:
+def _sum_paths(p: Parameters, work: Range, lane: Lane, s: Any, paths: Buffer, direct: Buffer) -> None:
     """Writes the chunk's own part of the sums, given E without its columns' scales, and the diagonal of dV R^T."""
     of_rows, of_columns = tiles.sums(4), tiles.sums(16)  # the diagonal, then the sums of N
     tiles.fill(of_rows, 0.0)
@@ -300,75 +300,77 @@ def _sum_paths(p: Parameters, walked: Range, lane: Lane, s: Any, paths: Buffer, 
             formats.SUM_DBETA: k_scale
             * T.Select(chunk.is_strong(strength, k_scale), of_strong, _own(lane, of_rows) + later),
         }
-        _write_sums(p, walked, ranges.read_header(walked, s.vectors), 0, token, terms)
+        _write_sums(p, work, ranges.read_header(work, s.vectors), 0, token, terms)
 
 
 @T.macro
-def _within_chunk(p: Parameters, walked: Range, lane: Lane, s: Any, paths: Buffer) -> None:
+def _within_chunk(p: Parameters, work: Range, lane: Lane, s: Any, paths: Buffer) -> None:
     """The paths between the chunk's own tokens. `paths` comes as D * q k^T."""
     x, y, kk, direct = tiles.sums(), tiles.sums(), tiles.sums(), tiles.sums(2)
     do.wait(s.tiles_full, s.step)
     do.wait(s.written, s.step)
     tiles.begin()
-    tiles.multiply(x, s.dout, s.residuals, depth=128, right_turned=True)
-    tiles.multiply(y, s.dvalues, s.residuals, depth=128, right_turned=True)
-    do.commit_products()
+    tiles.multiply(x, s.dout, s.residuals, depth=128, right_transposed=True)
+    tiles.multiply(y, s.dvalues, s.residuals, depth=128, right_transposed=True)
+    do.commit_wgmma()
     g_rows = tiles.rows_of(lane, s.vectors + chunk.G)
     q_scales, k_scales = tiles.rows_of(lane, s.vectors + chunk.Q_SCALE), tiles.rows_of(lane, s.vectors + chunk.K_SCALE)
     tiles.fill(direct, 0.0)
     tiles.finish(x, y)
-    for piece in T.unroll(4):
-        x_piece, y_piece = tiles.sums(8), tiles.sums(8)
+    for fragment in T.unroll(4):
+        x_fragment, y_fragment = tiles.sums(8), tiles.sums(8)
         for side in T.unroll(2):
-            g_columns = tiles.columns_of(lane, s.vectors + chunk.G, 2 * piece + side)
-            strengths = tiles.columns_of(lane, s.vectors + chunk.STRENGTH, 2 * piece + side)
+            g_columns = tiles.columns_of(lane, s.vectors + chunk.G, 2 * fragment + side)
+            strengths = tiles.columns_of(lane, s.vectors + chunk.STRENGTH, 2 * fragment + side)
             for n in T.unroll(4):
-                i = 8 * piece + 4 * side + n
+                i = 8 * fragment + 4 * side + n
                 d, scaled = chunk.decay(lane, i, g_rows, g_columns), x[i] * q_scales[n // 2]
                 direct[n // 2] = T.Select(chunk.distance(lane, i) == 0, y[i], direct[n // 2])
                 paths[i] *= scaled
                 y[i] = T.Select(chunk.distance(lane, i) > 0, y[i] * d * -k_scales[n // 2], 0.0)
-                x_piece[4 * side + n] = scaled * d * strengths[n % 2]
-                y_piece[4 * side + n] = y[i] * strengths[n % 2]
-        for block, values in ((s.x, x_piece), (s.y, y_piece)):
-            do.write_matrices(tiles.piece_address(lane, block, lane.warp, piece), at(tiles.rounded(values)), False)
+                x_fragment[4 * side + n] = scaled * d * strengths[n % 2]
+                y_fragment[4 * side + n] = y[i] * strengths[n % 2]
+        for block, values in ((s.x, x_fragment), (s.y, y_fragment)):
+            do.write_matrices(
+                tiles.fragment_address(lane, block, lane.warp, fragment), at(tiles.rounded(values)), False
+            )
     tiles.signal(lane, s.squares)
     tiles.begin(paths)
-    tiles.multiply(kk, s.k, s.k, depth=128, right_turned=True)
-    do.commit_products()
+    tiles.multiply(kk, s.k, s.k, depth=128, right_transposed=True)
+    do.commit_wgmma()
     tiles.finish(kk)
     for i in T.unroll(32):
         paths[i] += y[i] * kk[i]
     do.wait(s.state_full, s.step)
     _write_trace(lane, s)
     tiles.signal(lane, s.consumed, False)
-    _sum_paths(p, walked, tiles.lane_in(lane.warp), s, paths, direct)
+    _sum_paths(p, work, tiles.lane_in(lane.warp), s, paths, direct)
 
 
 @T.macro
-def _prepare(p: Parameters, layout: _Layout, walked: Range, warp: Value) -> None:
+def _prepare(p: Parameters, layout: _Layout, work: Range, warp: Value) -> None:
     qk = tiles.sums()
-    for step in tiles.loop(walked.steps):
+    for step in tiles.loop(work.steps):
         s, lane = layout.stage(step), tiles.lane_in(warp)
         do.wait(s.full, s.phase)
         tiles.begin()
-        tiles.multiply(qk, s.q, s.k, depth=128, right_turned=True)
-        do.commit_products()
+        tiles.multiply(qk, s.q, s.k, depth=128, right_transposed=True)
+        do.commit_wgmma()
         tiles.finish(qk)
         chunk.derive_factors(lane, s.vectors, True)
         chunk.weigh(lane, s.vectors, qk, None)
         do.wait(s.system_full, step)
         chunk.solve(tiles.lane_in(warp), s.vectors, s.system, s.inverse, qk, s.scores)
         tiles.signal(lane, s.ready)
-        _within_chunk(p, walked, tiles.lane_in(warp), s, qk)
+        _within_chunk(p, work, tiles.lane_in(warp), s, qk)
         tiles.signal(lane, s.done, False)
 
 
 @T.macro
 def _run(p: Parameters, layout: _Layout, block: Value) -> None:
     warp = tiles.start_block(layout)
-    walked = ranges.whole_range(p, block, True)
-    carry, prepare, load, store = [partial(role, p, layout, walked) for role in (_carry, _prepare, _load, _store)]
+    work = ranges.whole_range(p, block, True)
+    carry, prepare, load, store = [partial(role, p, layout, work) for role in (_carry, _prepare, _load, _store)]
     tiles.take_role(warp, (168, 152, 24), carry, prepare, load, partial(store, block))
 
 
@@ -380,8 +382,8 @@ def backward() -> Any:
 
     @T.prim_func
     def kernel(
-        blocks: T.int32, heads: T.int32, group: T.int32, table: ints, cuts: ints, records: floats, carried: floats,
-        q: tensor_map, k: tensor_map, dout: tensor_map, states: raw_bytes, systems: raw_bytes,
+        blocks: T.int32, heads: T.int32, group: T.int32, table: ints, splits: ints, records: floats,
+        split_states: floats, q: tensor_map, k: tensor_map, dout: tensor_map, states: raw_bytes, systems: raw_bytes,
         dq: tensor_map, dk: tensor_map, dvalues: tensor_map, sums: floats, paired: T.int32, progress: ints,
         given: floats, has_given: T.int32, last: floats, wants_last: T.int32,
     ) -> None:  # fmt: skip

@@ -1,4 +1,4 @@
-"""All that a chunk needs and that does not depend on the state. One warpgroup does it, ahead of the others.
+"""The per-chunk work that does not depend on the state. One warpgroup does it, ahead of the others.
 
     D_ij = exp(G_i - G_j) for i >= j       N = -strict_lower(D * K K^T) diag(beta)
     A = inverse(I - N)                     P = (D * Q K^T) diag(beta) A
@@ -83,8 +83,8 @@ def weigh(lane: Lane, vectors: Value, qk: Buffer | None, kk: Buffer | None) -> N
 
 
 @T.macro
-def _small_product(left: tuple[Value, ...], right: tuple[Value, ...]) -> Buffer:
-    """The upper and the lower 8 x 8 half of a 16 x 16 x 8 product, in fp16."""
+def _small_matmul(left: tuple[Value, ...], right: tuple[Value, ...]) -> Buffer:
+    """The upper and the lower 8 x 8 half of a 16 x 16 x 8 matmul, in fp16."""
     total, halves = tiles.sums(4), tiles.words(2)
     tiles.fill(total, 0.0)
     do.mma_half(at(total), *left, *right)
@@ -100,14 +100,14 @@ def write_system(lane: Lane, system: Value, coupling: Buffer) -> None:
     The square on the diagonal is inverted by merging diagonal blocks of 2, 4 and 8 rows: a pair's lower-left block is
     M_2 N_21 M_1. Each factor is then a true inverse, and so bounded; powers of N would overflow for parallel keys.
     """
-    packed, square, turned = tiles.words(), tiles.words(4), tiles.words(4)
+    packed, square, transposed = tiles.words(), tiles.words(4), tiles.words(4)
     for i in T.unroll(16):
         packed[i] = u32.pack_half(coupling[2 * i], coupling[2 * i + 1])
     tiles.write_block(lane, system, packed)
     do.sync_warp()
-    diagonal = tiles.piece_address(lane, system, lane.warp, lane.warp)
+    diagonal = tiles.fragment_address(lane, system, lane.warp, lane.warp)
     do.read_matrices(at(square), diagonal, False)
-    do.read_matrices(at(turned), diagonal, True)
+    do.read_matrices(at(transposed), diagonal, True)
     row = lane.index >> 2
     unit = T.cast(_ONE << (16 * (row & 1)), "uint32")
     for m in (0, 3):
@@ -115,49 +115,49 @@ def write_system(lane: Lane, system: Value, coupling: Buffer) -> None:
     for level in (1, 2):
         is_corner = (row >> level) ^ 1 == lane.column >> level
         upper, lower = u32.transpose(square[0]), u32.transpose(square[3])
-        left = _small_product((square[0], _ZERO, _ZERO, square[3]), (turned[0], turned[3]))
+        left = _small_matmul((square[0], _ZERO, _ZERO, square[3]), (transposed[0], transposed[3]))
         for h in T.unroll(2):
             left[h] = T.Select(is_corner, left[h], _ZERO)
-        corners = _small_product((left[0], _ZERO, _ZERO, left[1]), (upper, lower))
+        corners = _small_matmul((left[0], _ZERO, _ZERO, left[1]), (upper, lower))
         for h in T.unroll(2):
             square[3 * h] = T.Select(is_corner, corners[h], square[3 * h])
     first = u32.transpose(square[0])
-    half_way = _small_product((_ZERO, _ZERO, _ZERO, square[3]), (_ZERO, turned[1]))
-    corner = _small_product((_ZERO, half_way[1], _ZERO, _ZERO), (first, _ZERO))
+    half_way = _small_matmul((_ZERO, _ZERO, _ZERO, square[3]), (_ZERO, transposed[1]))
+    corner = _small_matmul((_ZERO, half_way[1], _ZERO, _ZERO), (first, _ZERO))
     square[1] = corner[1]
     do.write_matrices(diagonal, at(square), False)
 
 
 @T.macro
-def _add_product(total: Buffer, start: int, left: Buffer, piece: int, right: Buffer) -> None:
+def _add_matmul(total: Buffer, start: int, left: Buffer, fragment: int, right: Buffer) -> None:
     for n in (0, 1):
         do.mma_half(
-            at(total, start + 4 * n), *(left[4 * piece + i] for i in (0, 1, 2, 3)), right[2 * n], right[2 * n + 1]
+            at(total, start + 4 * n), *(left[4 * fragment + i] for i in (0, 1, 2, 3)), right[2 * n], right[2 * n + 1]
         )
 
 
 @T.macro
 def _solve(lane: Lane, system: Value, problems: list[tuple[Buffer, Buffer | None, Value]]) -> None:
-    """For each (B, row scales, block), writes the X with X (I - N) = B, its rows scaled. Last piece first."""
+    """For each (B, row scales, block), writes the X with X (I - N) = B, its rows scaled. Last fragment first."""
     square = tiles.words(4)
     solved = [tiles.words() for _ in problems]
     for j in (3, 2, 1, 0):
         for k in (3, 2, 1)[: 3 - j]:
-            do.read_matrices(at(square), tiles.piece_address(lane, system, k, j), True)
+            do.read_matrices(at(square), tiles.fragment_address(lane, system, k, j), True)
             for (given, _, _), known in zip(problems, solved, strict=True):
-                _add_product(given, 8 * j, known, k, square)
-        do.read_matrices(at(square), tiles.piece_address(lane, system, j, j), True)
+                _add_matmul(given, 8 * j, known, k, square)
+        do.read_matrices(at(square), tiles.fragment_address(lane, system, j, j), True)
         for (given, scales, block), known in zip(problems, solved, strict=True):
             packed, total = tiles.words(4), tiles.sums(8)
             for i in T.unroll(4):
                 packed[i] = u32.pack_half(given[8 * j + 2 * i], given[8 * j + 2 * i + 1])
             tiles.fill(total, 0.0)
-            _add_product(total, 0, packed, 0, square)
+            _add_matmul(total, 0, packed, 0, square)
             for i in T.unroll(4):
                 known[4 * j + i] = u32.pack_half(total[2 * i], total[2 * i + 1])
                 scale = 1.0 if scales is None else scales[i % 2]
                 packed[i] = u32.pack(total[2 * i] * scale, total[2 * i + 1] * scale)
-            do.write_matrices(tiles.piece_address(lane, block, lane.warp, j), at(packed), False)
+            do.write_matrices(tiles.fragment_address(lane, block, lane.warp, j), at(packed), False)
 
 
 @T.macro

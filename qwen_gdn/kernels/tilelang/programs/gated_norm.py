@@ -16,7 +16,7 @@ _LOG2_E = 1.4426950216293335  # as fp32 holds it
 
 
 @T.macro
-def write_y(p: Parameters, walked: Range, header: Header, lane: Lane, warp: Value, o: Value, z: Value) -> None:
+def write_y(p: Parameters, work: Range, header: Header, lane: Lane, warp: Value, o: Value, z: Value) -> None:
     """`warp` is from 0 to 7."""
     outputs, raw, squares, weights = tiles.words(), tiles.words(), tiles.sums(4), tiles.sums(8)
     row, column = warp * 8 + (lane.index >> 4), (lane.index & 15) * 8
@@ -33,7 +33,7 @@ def write_y(p: Parameters, walked: Range, header: Header, lane: Lane, warp: Valu
     for bits in (1, 2, 4, 8):
         for r in T.unroll(4):
             squares[r] += f32.swap(squares[r], bits)
-    start = index_of(p, walked, header.first + row) * HEAD_SIZE + wide(column)
+    start = index_of(p, work, header.first + row) * HEAD_SIZE + wide(column)
     for r in T.unroll(4):
         scale, values = f32.rsqrt(squares[r] * (1.0 / HEAD_SIZE) + p.eps), tiles.sums(8)
         for i in T.unroll(8):

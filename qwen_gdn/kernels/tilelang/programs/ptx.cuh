@@ -116,13 +116,14 @@ INLINE void store_words(const void* pointer, const void* words, bool wanted = tr
 
 #define MATRICES "matrix.sync.aligned.m8n8.x4"
 
-INLINE void read_matrices(uint* x, int row, bool turned) {
-    if (turned) asm volatile("ld" MATRICES ".trans.shared.b16 {%0,%1,%2,%3}, [%4];" : INTO(x) : "r"(row) : "memory");
+INLINE void read_matrices(uint* x, int row, bool transposed) {
+    if (transposed)
+        asm volatile("ld" MATRICES ".trans.shared.b16 {%0,%1,%2,%3}, [%4];" : INTO(x) : "r"(row) : "memory");
     else asm volatile("ld" MATRICES ".shared.b16 {%0,%1,%2,%3}, [%4];" : INTO(x) : "r"(row) : "memory");
 }
 
-INLINE void write_matrices(int row, const uint* x, bool turned) {
-    if (turned) asm volatile("st" MATRICES ".trans.shared.b16 [%4], {%0,%1,%2,%3};" ::FROM(x), "r"(row) : "memory");
+INLINE void write_matrices(int row, const uint* x, bool transposed) {
+    if (transposed) asm volatile("st" MATRICES ".trans.shared.b16 [%4], {%0,%1,%2,%3};" ::FROM(x), "r"(row) : "memory");
     else asm volatile("st" MATRICES ".shared.b16 [%4], {%0,%1,%2,%3};" ::FROM(x), "r"(row) : "memory");
 }
 
@@ -130,7 +131,7 @@ INLINE void write_matrices(int row, const uint* x, bool turned) {
 
 INLINE void sync(int id, int threads) { asm volatile("bar.sync %0, %1;" ::"r"(id), "r"(threads) : "memory"); }
 
-// Makes this thread's writes to shared memory visible to wgmma and to the copy engine.
+// Makes this thread's writes to shared memory visible to wgmma and to TMA.
 INLINE void publish() { asm volatile("fence.proxy.async.shared::cta;" ::: "memory"); }
 
 INLINE void init_barrier(int barrier, int arrivals) {
@@ -155,7 +156,7 @@ template <int COUNT> INLINE void set_registers() {
     if constexpr (COUNT < 128) asm volatile("setmaxnreg.dec.sync.aligned.u32 %0;" ::"n"(COUNT));
 }
 
-// The copy engine. A tile is `count` tokens of one head; `runtime.py` explains its coordinates.
+// TMA. A tile is `count` tokens of one head; `runtime.py` explains its coordinates.
 
 #define TILE "l"(&map), "r"(0), "r"((1 << 30) - count), "r"(2 * head), "r"(first + count), "r"(1 << 30)
 #define AT "[%0, {%1,%2,%3,%4,%5}]"
@@ -198,25 +199,25 @@ INLINE void commit_stores() { asm volatile("cp.async.bulk.commit_group;" ::: "me
 INLINE void await_stores() { asm volatile("cp.async.bulk.wait_group.read 0;" ::: "memory"); }
 
 // Sets a counter once this thread's committed stores have reached global memory.
-INLINE void hand_over(const int* counter, int value) {
+INLINE void release(const int* counter, int value) {
     asm volatile("cp.async.bulk.wait_group 0;\nfence.proxy.async.global;\nst.release.gpu.global.b32 [%0], %1;"
                  ::"l"(counter), "r"(value) : "memory");
 }
 
 // Returns once another block has set the counter to `value` or more.
-INLINE void take_over(const int* counter, int value) {
+INLINE void acquire(const int* counter, int value) {
     for (int seen = 0; seen < value;) {
         asm volatile("ld.acquire.gpu.global.b32 %0, [%1];" : "=r"(seen) : "l"(counter) : "memory");
     }
     asm volatile("fence.proxy.async.global;" ::: "memory");
 }
 
-// A warpgroup's products: 64 x 64 x 16, from 64 x 64 blocks with the 128-byte swizzle.
+// A warpgroup's matmuls: 64 x 64 x 16, from 64 x 64 blocks with the 128-byte swizzle.
 
-INLINE void begin_products() { asm volatile("wgmma.fence.sync.aligned;" ::: "memory"); }
-INLINE void commit_products() { asm volatile("wgmma.commit_group.sync.aligned;" ::: "memory"); }
+INLINE void begin_wgmma() { asm volatile("wgmma.fence.sync.aligned;" ::: "memory"); }
+INLINE void commit_wgmma() { asm volatile("wgmma.commit_group.sync.aligned;" ::: "memory"); }
 
-template <int PENDING> INLINE void await_products() {
+template <int PENDING> INLINE void await_wgmma() {
     asm volatile("wgmma.wait_group.sync.aligned %0;" ::"n"(PENDING) : "memory");
 }
 
@@ -243,20 +244,21 @@ INLINE int64_t descriptor(int block, int offset) {
     "wgmma.mma_async.sync.aligned.m64n64k16.f32." KIND "." KIND " {%0,%1,%2,%3,%4,%5,%6,%7,%8,%9,%10,%11," \
     "%12,%13,%14,%15,%16,%17,%18,%19,%20,%21,%22,%23,%24,%25,%26,%27,%28,%29,%30,%31}, "
 
-template <int ADD, int B_TURNED> INLINE void product(float* c, const uint* a, int b, int b_offset) {
+template <int ADD, int TRANS_B> INLINE void wgmma(float* c, const uint* a, int b, int b_offset) {
 #define RUN(way)                                                        \
     asm volatile(WGMMA "{%32,%33,%34,%35}, %36, %37, 1, 1, %38;"        \
-                 : SUMS(way) : FROM(a), "l"(descriptor(b, b_offset)), "n"(ADD), "n"(B_TURNED))
+                 : SUMS(way) : FROM(a), "l"(descriptor(b, b_offset)), "n"(ADD), "n"(TRANS_B))
     if constexpr (ADD) RUN("+f");
     else RUN("=f");
 #undef RUN
 }
 
-template <int ADD, int B_TURNED, int A_TURNED> INLINE void product(float* c, int a, int a_offset, int b, int b_offset) {
+template <int ADD, int TRANS_B, int TRANS_A>
+INLINE void wgmma(float* c, int a, int a_offset, int b, int b_offset) {
 #define RUN(way)                                                                                \
     asm volatile(WGMMA "%32, %33, %34, 1, 1, %35, %36;"                                         \
                  : SUMS(way)                                                                    \
-                 : "l"(descriptor(a, a_offset)), "l"(descriptor(b, b_offset)), "n"(ADD), "n"(A_TURNED), "n"(B_TURNED))
+                 : "l"(descriptor(a, a_offset)), "l"(descriptor(b, b_offset)), "n"(ADD), "n"(TRANS_A), "n"(TRANS_B))
     if constexpr (ADD) RUN("+f");
     else RUN("=f");
 #undef RUN

@@ -3,7 +3,7 @@
     forward     W = V - c * (K S)    R = A W    O = c * (Q S) + P W    S' = c_last S + K^T (beta e * R)
     backward    dV = P^T dO + A^T (beta e * (K dS'))                   dS = c_last dS' + Q^T (c * dO) - K^T (c * dV)
 
-with c = exp(G) and e = exp(G_last - G). Every product is taken transposed, so its left operand is the previous
+with c = exp(G) and e = exp(G_last - G). Every matmul is taken transposed, so its left operand is the previous
 result, still in registers, and the two warpgroups never wait for each other.
 """
 
@@ -56,7 +56,7 @@ def store(lane: Lane, half: Value, state: Buffer, states: Buffer, index: Value) 
 
 
 @T.macro
-def store_split(lane: Lane, half: Value, state: Buffer, links: Buffer, index: Value) -> None:
+def store_in_two_parts(lane: Lane, half: Value, state: Buffer, links: Buffer, index: Value) -> None:
     """Writes S^T in 16 bits, and after it what that rounding left over."""
     corner = wide(index) * HEAD_SIZE**2 + wide(((half * 64 + lane.row) * HEAD_SIZE + lane.column) >> 1)
     high = tiles.rounded(state)
@@ -74,7 +74,7 @@ def write_rounded(lane: Lane, half: Value, target: Value, rounded: Buffer) -> No
 
 
 @T.macro
-def _fade(state: Buffer, vectors: Value) -> None:
+def _decay(state: Buffer, vectors: Value) -> None:
     through = f32.read(vectors + chunk.THROUGH)
     for i in T.unroll(64):
         state[i] *= through
@@ -86,81 +86,81 @@ def _add_outer(state: Buffer, left: Buffer, tile: Value) -> None:
 
 
 @T.macro
-def advance(
+def step_forward(
     lane: Lane, state: Buffer, given: Inputs, result: str | None, keep: Callable[[Buffer], None] | None
 ) -> None:
     """Takes the state through a chunk. The `result`, "outputs" or "residuals", takes the place of V.
 
-    `keep` is handed the entering state as words.
+    `keep` is called with the entering state as words.
     """
     rounded, product, read = tiles.rounded(state), tiles.sums(), tiles.sums()
     if keep is not None:
         keep(rounded)
     tiles.begin(rounded)
-    tiles.multiply(product, rounded, given.k, depth=128, right_turned=True)
-    do.commit_products()
-    _fade(state, given.vectors)
+    tiles.multiply(product, rounded, given.k, depth=128, right_transposed=True)
+    do.commit_wgmma()
+    _decay(state, given.vectors)
     tiles.finish(product)
     values = tiles.read_block(lane, given.values, True)
     fresh = tiles.by_column(lane, given.vectors + chunk.ERASE, lambda i, c: tiles.unpacked(values, i) + product[i] * c)
     if result == "outputs":
-        # Passes at once. Without a branch here, ptxas works out W under the next product and runs out of registers.
+        # Passes at once. Without a branch here, ptxas works out W under the next matmul and runs out of registers.
         tiles.pin(fresh, state)
         do.wait(*given.passed)
         tiles.begin(rounded)
-        tiles.multiply(read, rounded, given.q, depth=128, right_turned=True)
-        do.commit_products()
+        tiles.multiply(read, rounded, given.q, depth=128, right_transposed=True)
+        do.commit_wgmma()
         tiles.finish(read)
     tiles.begin(fresh)
-    tiles.multiply(product, fresh, given.inverse, right_turned=True)
-    do.commit_products()
+    tiles.multiply(product, fresh, given.inverse, right_transposed=True)
+    do.commit_wgmma()
     if result == "outputs":
         tiles.scale_columns(lane, read, given.vectors + chunk.READ)
         tiles.begin(read)
-        tiles.multiply(read, fresh, given.scores, add=True, right_turned=True)
-        do.commit_products()
+        tiles.multiply(read, fresh, given.scores, add=True, right_transposed=True)
+        do.commit_wgmma()
     tiles.finish(*((product, read) if result == "outputs" else (product,)))
     written = tiles.by_column(lane, given.vectors + chunk.WRITE, lambda i, strength: product[i] * strength)
     tiles.begin(written, state)
     _add_outer(state, written, given.k)
-    do.commit_products()
+    do.commit_wgmma()
     if result is not None:
         tiles.write_block(lane, given.values, tiles.rounded(read if result == "outputs" else product), True)
     tiles.finish(state)
 
 
 @T.macro
-def retreat(
+def step_backward(
     lane: Lane, dstate: Buffer, given: Inputs,
     keep: Callable[[Buffer], None] | None = None, keep_dvalues: Callable[[Buffer], None] | None = None,
 ) -> None:  # fmt: skip
     """Takes the state's gradient back through a chunk.
 
-    `keep` is handed dS'^T as words, before dO, A or P is read, and `keep_dvalues` is handed dV^T.
+    `keep` is called with dS'^T as words, before dO, A or P is read, and `keep_dvalues` is called with dV^T.
     """
     rounded, product, dvalues = tiles.rounded(dstate), tiles.sums(), tiles.sums()
     tiles.begin(rounded)
-    tiles.multiply(product, rounded, given.k, depth=128, right_turned=True)
-    do.commit_products()
+    tiles.multiply(product, rounded, given.k, depth=128, right_transposed=True)
+    do.commit_wgmma()
     if keep is not None:
         keep(rounded)
-    _fade(dstate, given.vectors)
+    _decay(dstate, given.vectors)
     tiles.finish(product)
     dresidual = tiles.by_column(lane, given.vectors + chunk.WRITE, lambda i, strength: product[i] * strength)
     tiles.begin(dresidual)
-    tiles.multiply(dvalues, given.values, given.scores, left_turned=True)
+    tiles.multiply(dvalues, given.values, given.scores, left_transposed=True)
     tiles.multiply(dvalues, dresidual, given.inverse, add=True)
-    do.commit_products()
+    do.commit_wgmma()
     dout = tiles.read_block(lane, given.values, True)
     read = tiles.by_column(lane, given.vectors + chunk.READ, lambda i, c: tiles.unpacked(dout, i) * c)
     tiles.begin(read, dstate)
     _add_outer(dstate, read, given.q)
-    do.commit_products()
+    do.commit_wgmma()
     tiles.finish(dvalues, pending=1)
     erased = tiles.by_column(lane, given.vectors + chunk.ERASE, lambda i, c: dvalues[i] * c)
     tiles.begin(erased)
     _add_outer(dstate, erased, given.k)
-    do.commit_products()
+    do.commit_wgmma()
     if keep_dvalues is not None:
         keep_dvalues(tiles.rounded(dvalues))
     tiles.finish(dstate)

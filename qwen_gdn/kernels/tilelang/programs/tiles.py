@@ -2,7 +2,7 @@
 
 In shared memory such a matrix is a block: 64 rows of 128 bytes, swizzled. A tile, 64 x 128, is two blocks.
 In registers it is 32 sums for each thread, or the same values as 16 words: sum 4 j + 2 h + e is the entry in row
-`row + 8 h` and column `column + 8 j + e`. Words are also wgmma's left operand. A piece is 16 of a warp's columns.
+`row + 8 h` and column `column + 8 j + e`. Words are also wgmma's left operand. A fragment is 16 of a warp's columns.
 """
 
 from collections.abc import Callable
@@ -29,8 +29,8 @@ class Lane:
     warp: Value
     row: Value
     column: Value
-    straight: Value  # the byte offset that it gives ldmatrix for the first piece of the first warp
-    turned: Value  # the same for its own warp, where shared memory holds the transpose
+    straight: Value  # the byte offset that it gives ldmatrix for the first fragment of the first warp
+    transposed: Value  # the same for its own warp, where shared memory holds the transpose
 
 
 class Arena:
@@ -88,8 +88,8 @@ def lane_in(warp: Value) -> Lane:
     index = i32.lane() & 31
     own = warp & 3
     straight = (index & 15) * 128 + ((index >> 4) ^ (index & 7)) * 16
-    turned = ((index >> 4) * 8 + (index & 7)) * 128 + ((own * 2 + ((index >> 3) & 1)) ^ (index & 7)) * 16
-    return Lane(index, own, own * 16 + (index >> 2), (index & 3) * 2, straight, turned)
+    transposed = ((index >> 4) * 8 + (index & 7)) * 128 + ((own * 2 + ((index >> 3) & 1)) ^ (index & 7)) * 16
+    return Lane(index, own, own * 16 + (index >> 2), (index & 3) * 2, straight, transposed)
 
 
 def loop(count: Value) -> Any:
@@ -114,29 +114,33 @@ def fill(registers: Buffer, value: float) -> None:
         registers[i] = value
 
 
-def piece_address(lane: Lane, block: Value, rows: Value, piece: Value) -> Value:
-    """What ldmatrix takes for the 16 x 16 square at (16 rows, 16 piece)."""
-    return block + rows * WARP_ROWS + (lane.straight ^ (piece * 32))
+def fragment_address(lane: Lane, block: Value, rows: Value, fragment: Value) -> Value:
+    """What ldmatrix takes for the 16 x 16 square at (16 rows, 16 fragment)."""
+    return block + rows * WARP_ROWS + (lane.straight ^ (fragment * 32))
 
 
-def _address(lane: Lane, block: Value, piece: Value, turned: bool) -> Value:
-    return block + lane.turned + piece * WARP_ROWS if turned else piece_address(lane, block, lane.warp, piece)
+def _address(lane: Lane, block: Value, fragment: Value, transposed: bool) -> Value:
+    return (
+        block + lane.transposed + fragment * WARP_ROWS
+        if transposed
+        else fragment_address(lane, block, lane.warp, fragment)
+    )
 
 
 @T.macro
-def read_block(lane: Lane, block: Value, turned: bool = False) -> Buffer:
+def read_block(lane: Lane, block: Value, transposed: bool = False) -> Buffer:
     """A block, or its transpose, as words."""
     result = words()
-    for piece in T.unroll(4):
-        do.read_matrices(at(result, 4 * piece), _address(lane, block, piece, turned), turned)
+    for fragment in T.unroll(4):
+        do.read_matrices(at(result, 4 * fragment), _address(lane, block, fragment, transposed), transposed)
     return result
 
 
 @T.macro
-def write_block(lane: Lane, block: Value, packed: Buffer, turned: bool = False, start: int = 0) -> None:
+def write_block(lane: Lane, block: Value, packed: Buffer, transposed: bool = False, start: int = 0) -> None:
     """Writes 16 words from `start` on."""
-    for piece in T.unroll(4):
-        do.write_matrices(_address(lane, block, piece, turned), at(packed, start + 4 * piece), turned)
+    for fragment in T.unroll(4):
+        do.write_matrices(_address(lane, block, fragment, transposed), at(packed, start + 4 * fragment), transposed)
 
 
 @T.macro
@@ -205,32 +209,34 @@ def pin(*buffers: Buffer) -> None:
 
 
 def begin(*written: Buffer) -> None:
-    """Opens a batch of products, given the registers that were computed for it."""
+    """Opens a batch of matmuls, given the registers that were computed for it."""
     pin(*written)
-    do.begin_products()
+    do.begin_wgmma()
 
 
 def finish(*results: Buffer, pending: int = 0) -> None:
     """Waits for all batches but the last `pending`, given the registers that they fill."""
-    do.await_products(template=(pending,))
+    do.await_wgmma(template=(pending,))
     pin(*results)
 
 
 def multiply(
     result: Buffer, left: Buffer | Value, right: Value, *,
-    depth: int = 64, add: bool = False, left_turned: bool = False, right_turned: bool = False, start: int = 0,
+    depth: int = 64, add: bool = False, left_transposed: bool = False, right_transposed: bool = False, start: int = 0,
 ) -> None:  # fmt: skip
     """Starts `result = left right`, into the 32 sums from `start` on. `left` is words, or an address.
 
-    An operand that is 128 deep is two consecutive blocks. A turned operand is the transpose of its blocks.
+    An operand that is 128 deep is two consecutive blocks. A transposed operand is the transpose of its blocks.
     """
     for step in range(depth // 16):
         along, down = (step // 4 * BLOCK + step % 4 * size for size in (32, WARP_ROWS))
-        flags, b = (add or step > 0, not right_turned), (right, along if right_turned else down)
+        flags, b = (add or step > 0, not right_transposed), (right, along if right_transposed else down)
         if hasattr(left, "shape"):
-            do.product(at(result, start), at(left, 4 * step), *b, template=flags)
+            do.wgmma(at(result, start), at(left, 4 * step), *b, template=flags)
         else:
-            do.product(at(result, start), left, down if left_turned else along, *b, template=(*flags, left_turned))
+            do.wgmma(
+                at(result, start), left, down if left_transposed else along, *b, template=(*flags, left_transposed)
+            )
 
 
 @T.macro

@@ -1,4 +1,4 @@
-"""The keywords that flash-linear-attention and FlashQLA add to the rule: each works, cannot matter, or raises."""
+"""The extra keywords of flash-linear-attention and FlashQLA. Each one works, has no effect on results, or raises."""
 
 from typing import Any
 
@@ -8,7 +8,7 @@ from torch import Tensor
 
 from qwen_gdn.kernels.ops.checks import check
 
-# These choose how a peer schedules its work, never what it returns.
+# These choose how those libraries schedule their work, and never change a result.
 _HINTS = (
     "auto_cp",
     "chunk_indices",
@@ -19,7 +19,7 @@ _HINTS = (
     "max_num_seqs",
     "use_graph",
 )
-_HONOURED = (
+_SUPPORTED = (
     "A_log",
     "allow_neg_eigval",
     "dt_bias",
@@ -28,21 +28,21 @@ _HONOURED = (
     "use_gate_in_kernel",
 )
 _REFUSED = {
-    "cp_context": "Run each whole sequence on one device, or hand its state on through initial_state.",
+    "cp_context": "Run each whole sequence on one device, or pass its state on through initial_state.",
     "gk": "The decay is one number for each token and head: pass it as g.",
     "gv": "The decay is one number for each token and head: pass it as g.",
     "head_first": "Pass the tensors as [B, T, H, ...]; a transposed view will do.",
-    "return_intermediate_states": "Call once for each piece, with output_final_state=True.",
+    "return_intermediate_states": "Call once for each segment, with output_final_state=True.",
 }
 
 
 def check_names(op: str, keywords: dict[str, Any]) -> None:
-    """Raises on a keyword that no peer has, and on one whose meaning is not provided."""
+    """Raises on a keyword that neither library has, and on one that is not supported here."""
     for name, value in keywords.items():
         if name in _REFUSED:
             if value is not None and value is not False:
                 raise ValueError(f"{op} does not support {name}. {_REFUSED[name]}")
-        elif name not in _HINTS and name not in _HONOURED:
+        elif name not in _HINTS and name not in _SUPPORTED:
             raise TypeError(f"{op}() got an unexpected keyword argument {name!r}")
 
 

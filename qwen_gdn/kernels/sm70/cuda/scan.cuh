@@ -1,4 +1,4 @@
-// The serial part of the chunked rule. A warp holds one slab of a state, [K, 16], in fp32 and walks the chunks.
+// The serial part of the chunked gated delta rule. A warp holds one slab of a state, [K, 16], in fp32.
 //
 //     forward     W = V - c * (K S)    R = A W    O = c * (Q S) + P W    S' = c_last S + K^T (beta e * R)
 //     backward    dV = P^T dO + A^T (beta e * (K dS'))                   dS = c_last dS' + Q^T (c * dO) - K^T (c * dV)
@@ -8,12 +8,12 @@
 #pragma once
 #include "chunks.cuh"
 
-constexpr int WALK_THREADS = 128, WALKS_PER_HEAD = SLABS / 4;
+constexpr int SCAN_THREADS = 128, BLOCKS_PER_HEAD = SLABS / 4;
 
 struct WalkShared {
-    Operand rows[2 * C][HEAD + PIECE];  // Q, then K
-    Operand squares[2 * C][C + PIECE];  // P, then A
-    Operand buffers[4][C][SLAB + PIECE];
+    Operand rows[2 * C][HEAD + PER_VECTOR];  // Q, then K
+    Operand squares[2 * C][C + PER_VECTOR];  // P, then A
+    Operand buffers[4][C][SLAB + PER_VECTOR];
     float factors[FACTORS][C];
 };
 
@@ -25,8 +25,8 @@ struct Prepared {
     const Operand* squares;
 };
 
-// E is the type of the rows that drive the walk: V, or dO.
-template <class E, bool READS_QUERIES> struct Walk {
+// E is the type of the rows that drive the scan: V, or dO.
+template <class E, bool READS_QUERIES> struct Scanner {
     const Prepared& in;
     const E* drive;
     i64 drive_stride, index;
@@ -35,15 +35,15 @@ template <class E, bool READS_QUERIES> struct Walk {
     float gain;
     Tile state[HEAD / 16];
 
-    Staged<T, C, HEAD, WALK_THREADS> next_queries, next_keys;
-    Staged<Operand, 2 * C, C, WALK_THREADS> next_squares;
+    Staged<T, C, HEAD, SCAN_THREADS> next_queries, next_keys;
+    Staged<Operand, 2 * C, C, SCAN_THREADS> next_squares;
     Pack<E, 2> next_drive[2][4];
     float next_factor;
 
-    INLINE Walk(const Prepared& in, int block, const E* drive, i64 stride, const float* start, const float* peaks)
-        : in(in), drive(drive), drive_stride(stride), index(block / WALKS_PER_HEAD) {
+    INLINE Scanner(const Prepared& in, int block, const E* drive, i64 stride, const float* start, const float* peaks)
+        : in(in), drive(drive), drive_stride(stride), index(block / BLOCKS_PER_HEAD) {
         head = int(index) % int(in.heads.values);
-        column = (block % WALKS_PER_HEAD * 4 + warp()) * SLAB;
+        column = (block % BLOCKS_PER_HEAD * 4 + warp()) * SLAB;
         sequence = in.sequences[int(index) / int(in.heads.values)];
         gain = gain_of(peaks, index, sequence.count);
         each<HEAD / 16, 2>([&](int m, int i, int row, int offset) {
@@ -109,14 +109,14 @@ template <class E, bool READS_QUERIES> struct Walk {
 
     // Copies the latest operand to the chunk's record, from `row` on.
     INLINE void record(Operand* records, int chunk, int row) const {
-        constexpr int PER_ROW = SLAB / PIECE;
+        constexpr int PER_ROW = SLAB / PER_VECTOR;
         const auto buffer = shared<WalkShared>().buffers[warp()];
         Operand* target = records + ((place(chunk) * SLABS + column / SLAB) * RECORD + row) * SLAB;
 #pragma unroll
         for (int i = 0; i < PER_ROW; ++i) {
-            const int piece = 32 * i + lane();
-            const Operand* source = buffer[piece / PER_ROW] + piece % PER_ROW * PIECE;
-            at<Pack<Operand, PIECE>>(target + piece * PIECE) = load<PIECE>(source);
+            const int vector = 32 * i + lane();
+            const Operand* source = buffer[vector / PER_ROW] + vector % PER_ROW * PER_VECTOR;
+            at<Pack<Operand, PER_VECTOR>>(target + vector * PER_VECTOR) = load<PER_VECTOR>(source);
         }
     }
 
@@ -128,44 +128,45 @@ template <class E, bool READS_QUERIES> struct Walk {
         });
     }
 
-    INLINE void fade() {
+    INLINE void decay() {
         const float through = shared<WalkShared>().factors[SINCE_START][C - 1];
         each<HEAD / 16>([&](int m, int i, int, int) { state[m].x[i] *= through; });
     }
 };
 
 // Writes `scale` times O to `o`, or with REPLAY each chunk's entering state and R to `records`.
-template <bool REPLAY> INLINE void walk_forward(
+template <bool REPLAY> INLINE void scan_forward(
     const Prepared& in, int block, Rows v, const float* initial, const float* peaks,
     float scale, Floats o, float* final_state, Operand* records
 ) {
     constexpr int SKIP = REPLAY ? 2 : 0;  // the tiles of O
     const WalkShared& memory = shared<WalkShared>();
     const float *c = memory.factors[SINCE_START], *e = memory.factors[UNTIL_END], *beta = memory.factors[BETA];
-    Walk<T, !REPLAY> walk(in, block, v.data, v.stride, initial, peaks);
-    for (int chunk = 0; chunk < walk.sequence.chunks(); ++chunk) {
+    Scanner<T, !REPLAY> scanner(in, block, v.data, v.stride, initial, peaks);
+    for (int chunk = 0; chunk < scanner.sequence.chunks(); ++chunk) {
         Tile fresh[2], sums[4] = {};  // Q S and K S, then O and R
-        walk.enter(chunk, chunk + 1, chunk == 0, fresh, walk.gain);
+        scanner.enter(chunk, chunk + 1, chunk == 0, fresh, scanner.gain);
 #pragma unroll
         for (int k = 0; k < HEAD; k += C) {
-            multiply<4 - SKIP, C>(sums + SKIP, along(memory.rows + 16 * SKIP, k), walk.operand(walk.state + k / 16));
-            if (REPLAY) walk.record(records, chunk, STATE + k);
+            const auto state = scanner.operand(scanner.state + k / 16);
+            multiply<4 - SKIP, C>(sums + SKIP, along(memory.rows + 16 * SKIP, k), state);
+            if (REPLAY) scanner.record(records, chunk, STATE + k);
         }
         each<2>([&](int m, int i, int row, int) {
             fresh[m].x[i] -= c[row] * sums[2 + m].x[i];
             sums[m].x[i] *= c[row];
             sums[2 + m].x[i] = 0.0f;
         });
-        multiply<4 - SKIP, C>(sums + SKIP, along(memory.squares + 16 * SKIP), walk.operand(fresh));
+        multiply<4 - SKIP, C>(sums + SKIP, along(memory.squares + 16 * SKIP), scanner.operand(fresh));
         if (REPLAY) {
-            walk.operand(sums + 2);
-            walk.record(records, chunk, RESIDUALS);
+            scanner.operand(sums + 2);
+            scanner.record(records, chunk, RESIDUALS);
         } else {
-            walk.emit(o, chunk, sums, scale / walk.gain);
+            scanner.emit(o, chunk, sums, scale / scanner.gain);
         }
-        walk.fade();
-        const auto written = walk.operand(sums + 2, [&](int row) { return beta[row] * e[row]; });
-        multiply<HEAD / 16, C>(walk.state, across(memory.rows + C), written);
+        scanner.decay();
+        const auto written = scanner.operand(sums + 2, [&](int row) { return beta[row] * e[row]; });
+        multiply<HEAD / 16, C>(scanner.state, across(memory.rows + C), written);
     }
-    walk.finish(final_state);
+    scanner.finish(final_state);
 }

@@ -1,11 +1,11 @@
-"""The kernels that walk the state alone along a range of one head. A block has four warpgroups:
+"""The kernels that scan the state over a range of one head's chunks. A block has four warpgroups:
 
 0 and 1    hold the state                       2    prepares A and P for the next chunk
 3          has a thread that loads the chunks ahead, and one that stores the results
 
 scan                writes o, or the mixer's y
 replay              writes what `backward` reads: each chunk's entering state, its system, and R
-summary             finds B and M, where the state that crosses a cut is M S + B for the S at the cut before
+summary             finds B and M, where the state that crosses a split is M S + B for the S at the split before
 summary_backward    finds the same B for the state's gradient; its M is the transpose
 """
 
@@ -73,19 +73,19 @@ class _Layout:
 
 
 @T.macro
-def _load(p: Parameters, layout: _Layout, walked: Range) -> None:
-    key_head = T.truncdiv(walked.head, p.group)
-    for step in tiles.loop(walked.steps):
+def _load(p: Parameters, layout: _Layout, work: Range) -> None:
+    key_head = T.truncdiv(work.head, p.group)
+    for step in tiles.loop(work.steps):
         s = layout.stage(step)
-        header = ranges.announce(p, walked, step, s.vectors, s.free, s.phase + 1)
+        header = ranges.announce(p, work, step, s.vectors, s.free, s.phase + 1)
         do.expect(s.full, layout.stage_bytes + chunk.RECORD)
-        ranges.load_record(p, walked, header, s.vectors, s.full)
+        ranges.load_record(p, work, header, s.vectors, s.full)
         do.load_tile(p.k, header.first, header.count, key_head, s.k, s.full)
         if layout.reads_q:
             do.load_tile(p.q, header.first, header.count, key_head, s.q, s.full)
-        do.load_tile(p.values, header.first, T.Select(walked.linear, 0, header.count), walked.head, s.values, s.full)
+        do.load_tile(p.values, header.first, T.Select(work.linear, 0, header.count), work.head, s.values, s.full)
         if layout.job == "scan" and p.gated != 0:
-            do.prefetch_tile(p.z, header.first, header.count, walked.head)
+            do.prefetch_tile(p.z, header.first, header.count, work.head)
 
 
 @T.macro
@@ -108,17 +108,17 @@ def _store_own_rows(lane: Lane, target: Buffer, start: Value, source: Value, blo
 
 
 @T.macro
-def _prepare(p: Parameters, layout: _Layout, walked: Range, warp: Value) -> None:
+def _prepare(p: Parameters, layout: _Layout, work: Range, warp: Value) -> None:
     kk = tiles.sums()
     qk = tiles.sums() if layout.reads_q else None
-    for step in tiles.loop(walked.steps):
+    for step in tiles.loop(work.steps):
         s, lane = layout.stage(step), tiles.lane_in(warp)
         do.wait(s.full, s.phase)
         tiles.begin()
-        tiles.multiply(kk, s.k, s.k, depth=128, right_turned=True)
+        tiles.multiply(kk, s.k, s.k, depth=128, right_transposed=True)
         if layout.reads_q:
-            tiles.multiply(qk, s.q, s.k, depth=128, right_turned=True)
-        do.commit_products()
+            tiles.multiply(qk, s.q, s.k, depth=128, right_transposed=True)
+        do.commit_wgmma()
         tiles.finish(*((kk, qk) if layout.reads_q else (kk,)))
         chunk.derive_factors(lane, s.vectors)
         chunk.weigh(lane, s.vectors, qk, kk)
@@ -127,10 +127,10 @@ def _prepare(p: Parameters, layout: _Layout, walked: Range, warp: Value) -> None
         do.sync(_PREPARING, 128)  # every warp has read the last system
         chunk.write_system(lane, s.system, kk)
         if layout.job == "replay":
-            index = ranges.index_of(p, walked, ranges.read_header(walked, s.vectors).slot)
+            index = ranges.index_of(p, work, ranges.read_header(work, s.vectors).slot)
             _store_own_rows(lane, p.systems, index * BLOCK, s.system, (0,))
         do.sync(_PREPARING, 128)
-        if step >= 2:  # A and P have two places
+        if step >= 2:  # A and P are double-buffered
             earlier = layout.stage(step - 2)
             do.wait(earlier.done, earlier.phase)
         chunk.solve(lane, s.vectors, s.system, s.inverse, qk, s.scores)
@@ -140,57 +140,57 @@ def _prepare(p: Parameters, layout: _Layout, walked: Range, warp: Value) -> None
 
 
 @T.macro
-def _keep_state(p: Parameters, walked: Range, header: Header, lane: Lane, half: Value, s: Any, rounded: Buffer) -> None:
+def _keep_state(p: Parameters, work: Range, header: Header, lane: Lane, half: Value, s: Any, rounded: Buffer) -> None:
     _await_own_stores(lane)
     state.write_rounded(lane, half, s.spare, rounded)
-    _store_own_rows(lane, p.states, ranges.index_of(p, walked, header.slot) * (2 * TILE), s.spare, (half, half + 2))
+    _store_own_rows(lane, p.states, ranges.index_of(p, work, header.slot) * (2 * TILE), s.spare, (half, half + 2))
 
 
 @T.macro
-def _carry(p: Parameters, layout: _Layout, walked: Range, warp: Value) -> None:
+def _carry(p: Parameters, layout: _Layout, work: Range, warp: Value) -> None:
     half = warp >> 2
-    held = ranges.first_state(p, walked, tiles.lane_in(warp), half)
-    for step in tiles.loop(walked.steps):
+    held = ranges.first_state(p, work, tiles.lane_in(warp), half)
+    for step in tiles.loop(work.steps):
         s, lane = layout.stage(step), tiles.lane_in(warp)
         do.wait(s.full, s.phase)
-        ranges.enter(p, walked, ranges.read_header(walked, s.vectors), lane, half, held)
+        ranges.enter(p, work, ranges.read_header(work, s.vectors), lane, half, held)
         do.wait(s.ready, s.phase)
         given = state.Inputs(s.q, s.k, s.values + half * BLOCK, s.inverse, s.scores, s.vectors, (s.full, s.phase))
         if layout.reverse:
-            state.retreat(lane, held, given)
+            state.step_backward(lane, held, given)
         elif layout.job == "replay":
-            keep = partial(_keep_state, p, walked, ranges.read_header(walked, s.vectors), lane, half, s)
-            state.advance(lane, held, given, layout.result, keep)
+            keep = partial(_keep_state, p, work, ranges.read_header(work, s.vectors), lane, half, s)
+            state.step_forward(lane, held, given, layout.result, keep)
         else:
-            state.advance(lane, held, given, layout.result, None)
-        header = ranges.read_header(walked, s.vectors)
+            state.step_forward(lane, held, given, layout.result, None)
+        header = ranges.read_header(work, s.vectors)
         tiles.signal(lane, s.done, layout.result is not None)
         if layout.job == "scan":
             if p.gated != 0:
                 do.wait(s.done, s.phase)
                 do.wait(s.spare_full, step)
-                gated_norm.write_y(p, walked, header, lane, warp, s.values, s.spare)
+                gated_norm.write_y(p, work, header, lane, warp, s.values, s.spare)
             tiles.signal(lane, s.free, False)
-            ranges.leave(p, walked, header, lane, half, held)
+            ranges.leave(p, work, header, lane, half, held)
     lane = tiles.lane_in(warp)
     if layout.job == "replay":
         _await_own_stores(lane)
     elif layout.result is None:
-        if walked.linear:
-            state.store_split(lane, half, held, p.links, ranges.index_of(p, walked, walked.cut - 1))
+        if work.linear:
+            state.store_in_two_parts(lane, half, held, p.links, ranges.index_of(p, work, work.split - 1))
         else:
-            state.store(lane, half, held, p.carried, ranges.index_of(p, walked, walked.cut - 1))
+            state.store(lane, half, held, p.split_states, ranges.index_of(p, work, work.split - 1))
 
 
 @T.macro
-def _store(p: Parameters, layout: _Layout, walked: Range) -> None:
-    for step in tiles.loop(walked.steps):
+def _store(p: Parameters, layout: _Layout, work: Range) -> None:
+    for step in tiles.loop(work.steps):
         s = layout.stage(step)
         do.wait(s.full, s.phase)
-        header = ranges.read_header(walked, s.vectors)
-        tile = (header.first, header.count, walked.head)
+        header = ranges.read_header(work, s.vectors)
+        tile = (header.first, header.count, work.head)
         if layout.job == "scan" and p.gated != 0:
-            if step > 0:  # z has one place
+            if step > 0:  # z has a single buffer
                 earlier = layout.stage(step - 1)
                 do.wait(earlier.free, earlier.phase)
             do.expect(s.spare_full, TILE)
@@ -206,21 +206,21 @@ def _store(p: Parameters, layout: _Layout, walked: Range) -> None:
 @T.macro
 def _run(p: Parameters, layout: _Layout, block: Value) -> None:
     warp = tiles.start_block(layout)
-    walked = (ranges.summary_range if layout.result is None else ranges.whole_range)(p, block, layout.reverse)
+    work = (ranges.summary_range if layout.result is None else ranges.whole_range)(p, block, layout.reverse)
     if layout.job == "replay" and T.get_thread_binding() == 0:
         p.progress[block] = 0
-    if walked.steps > 0:
-        carry, prepare, load, store = [partial(role, p, layout, walked) for role in (_carry, _prepare, _load, _store)]
+    if work.steps > 0:
+        carry, prepare, load, store = [partial(role, p, layout, work) for role in (_carry, _prepare, _load, _store)]
         tiles.take_role(warp, (176, 136, 24), carry, prepare, load, None if layout.result is None else store)
 
 
-def walk(job: str) -> Any:
+def scan(job: str) -> Any:
     """The kernel for a job. Those of these parameters that it does not use are dropped."""
 
     @T.prim_func
     def kernel(
-        blocks: T.int32, heads: T.int32, group: T.int32, ranges: T.int32, faded: T.float32,
-        table: ints, cuts: ints, records: floats, carried: floats, links: word_array, linked: ints,
+        blocks: T.int32, heads: T.int32, group: T.int32, ranges: T.int32, cutoff: T.float32,
+        table: ints, splits: ints, records: floats, split_states: floats, links: word_array, linked: ints,
         q: tensor_map, k: tensor_map, values: tensor_map, result: tensor_map, wants_result: T.int32,
         given: floats, has_given: T.int32, last: floats, wants_last: T.int32, states: raw_bytes, systems: raw_bytes,
         progress: ints, gated: T.int32, z: tensor_map, weight: floats, eps: T.float32, silu: T.int32, y: elements,
