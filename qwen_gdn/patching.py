@@ -36,7 +36,8 @@ def patch(model: _Model) -> _Model:
         raise TypeError(f"patch takes a loaded model, not a {type(model).__name__}. To load one, use from_pretrained.")
     register_classes(model)
     backbones = tuple(stock for stock, ours in OURS.items() if issubclass(ours, TextModel))
-    found = [module for module in model.modules() if isinstance(module, backbones)]
+    models = [module for module in model.modules() if isinstance(module, PreTrainedModel)]
+    found = [module for module in models if isinstance(module, backbones)]
     if not found:
         known = (*MODEL_TYPES, *(family.model_type for family in FAMILIES))
         raise ValueError(
@@ -49,12 +50,12 @@ def patch(model: _Model) -> _Model:
         if is_hybrid:
             check_layers(backbone.config)
         check_replaceable(backbone, ["linear_attn"] if is_hybrid else TOKEN_MIXERS)
-    headed = [module for module in model.modules() if issubclass(OURS.get(type(module), object), TaskModel)]
+    headed = [module for module in models if issubclass(OURS.get(type(module), object), TaskModel)]
     extras = [_left_in_source(module) for module in headed]
     swap_modules(model)
     for module, extra in zip(headed, extras, strict=True):
         vars(module)["_carried"] = extra
-    for module in model.modules():  # the other models keep their stock head
+    for module in models:  # the other models keep their stock head
         if isinstance(module, GenerationMixin) and any(isinstance(part, HybridBackbone) for part in module.modules()):
             vars(module)["create_masks_for_generate"] = Generation.create_masks_for_generate
     return model
@@ -76,11 +77,12 @@ def _left_in_source(model: PreTrainedModel) -> ExtraTensors:
 
 
 def _find_shards(model: PreTrainedModel) -> list[Path]:
-    if Path(model.name_or_path).is_dir():
-        return files.find_shards(Path(model.name_or_path))
+    source = str(model.name_or_path)
+    if Path(source).is_dir():
+        return files.find_shards(Path(source))
     revision = loaded_revision(model.config)
     try:
-        config = cached_file(model.name_or_path, files.CONFIG, revision=revision, local_files_only=True)
+        config = cached_file(source, files.CONFIG, revision=revision, local_files_only=True)
     except (OSError, ValueError):
         return []
     return files.find_shards(Path(config).parent) if config else []

@@ -25,23 +25,22 @@ class Shardable(Mixin):
         if name in ("A_log", "dt_bias"):  # FSDP2 assigns a module's shards after those of its children
             self.match_sharded_gates()
 
-    def _gates(self) -> Iterator[tuple[str, nn.Module, str]]:
-        """Each gate's path within the layer, its owner, and its name there."""
+    def _gates(self) -> Iterator[tuple[str, nn.Module, str, nn.Parameter]]:
+        """Each gate's path within the layer, its owner, its name there, and the parameter itself."""
         for path, owner in (("A_log", self), ("dt_bias", self), ("norm.weight", self._modules.get("norm"))):
             name = path.rpartition(".")[2]
-            if owner is not None and owner._parameters.get(name) is not None:
-                yield path, owner, name
+            if owner is not None and (gate := owner._parameters.get(name)) is not None:
+                yield path, owner, name, gate
 
     def keep_stored_gates(self, stored: dict[str, Tensor]) -> None:
         """Note the checkpoint's fp32 gates, by path. They serve if the layer is sharded before it has any values."""
-        vars(self).setdefault("_fp32_gates", {}).update(stored)
+        self.__dict__.setdefault("_fp32_gates", {}).update(stored)
 
     def match_sharded_gates(self) -> None:
         """Give each sharded gate the dtype of the weights."""
         weight = getattr(self._modules.get("conv1d"), "weight", None)
-        unsharded = vars(self).setdefault("_unsharded_gates", {})
-        for path, owner, name in self._gates():
-            gate = owner._parameters[name]
+        unsharded = self.__dict__.setdefault("_unsharded_gates", {})
+        for path, owner, name, gate in self._gates():
             if not _is_sharded(gate):
                 if not getattr(self, "_is_fsdp_managed_module", False):  # FSDP2 frees the tensors that it gathers
                     unsharded[path] = gate
@@ -51,10 +50,10 @@ class Shardable(Mixin):
                 continue
             if whole is not None and not (whole.is_meta or gate.is_meta):
                 self.keep_stored_gates({path: whole.detach()})
-            vars(self)["_gates_rounded"] = True
+            self._gates_rounded = True
             # FSDP2 adopts a replaced shard before its first forward, as it does after load_state_dict(assign=True).
-            owner._parameters[name] = nn.Parameter(gate.detach().to(weight.dtype))
-            vars(owner._parameters[name]).update(vars(gate))  # such as Transformers' mark that it is loaded
+            owner._parameters[name] = rounded = nn.Parameter(gate.detach().to(weight.dtype))
+            vars(rounded).update(vars(gate))  # such as Transformers' mark that it is loaded
             if gate.is_meta:
                 owner.register_state_dict_post_hook(functools.partial(_report_dtype, name, gate.dtype))
 
@@ -67,14 +66,13 @@ class Shardable(Mixin):
             with self.register_forward_pre_hook(Shardable._show_fp32_gates):
                 return super().__call__(*args, **kwargs)
         finally:
-            for _, owner, name in self._gates():
+            for _, owner, name, _ in self._gates():
                 vars(owner).pop(name, None)
 
     def _show_fp32_gates(self, args: tuple) -> None:
         """Put an attribute in front of each rounded parameter. Its gradient goes to that parameter unchanged."""
         stored = vars(self).get("_fp32_gates", {})
-        for path, owner, name in self._gates():
-            gate = owner._parameters[name]
+        for path, owner, name, gate in self._gates():
             if path in stored and gate.element_size() == 2 and not _is_sharded(gate):
                 exact = stored[path] = stored[path].to(gate.device)
                 lost = torch.where(exact.to(gate.dtype) == gate, exact - gate.detach().float(), 0)

@@ -8,6 +8,7 @@ import re
 from torch import Tensor
 from transformers import PreTrainedModel
 from transformers.modeling_utils import LoadStateDictConfig, load_state_dict
+from transformers.utils.loading_report import LoadStateDictInfo
 
 from qwen_gdn.compat.auto_classes import AdapterKeyMapping, without_wrappers
 from qwen_gdn.compat.mixin import Mixin
@@ -78,13 +79,15 @@ class AdapterNames(AdapterKeyMapping, Mixin):
         state_dict: dict[str, Tensor] | None,
         checkpoint_files: list[str] | None,
         load_config: LoadStateDictConfig,
-        expected_keys: list[str] | None = None,
+        *args: object,
         **kwargs: object,
-    ) -> object:
-        if expected_keys is not None and isinstance(model, AdapterNames):  # only `load_adapter` gives them
+    ) -> tuple[LoadStateDictInfo, dict]:
+        if kwargs.get("expected_keys") is not None and isinstance(
+            model, AdapterNames
+        ):  # only `load_adapter` gives them
             if state_dict is None:
                 files = checkpoint_files or ()
                 state_dict = {name: tensor for file in files for name, tensor in load_state_dict(file).items()}
             state_dict = model._renamed({name.removeprefix(_PEFT_PREFIX): t for name, t in state_dict.items()}, "")
             model._check_adapter(list(state_dict))
-        return super()._load_pretrained_model(model, state_dict, checkpoint_files, load_config, expected_keys, **kwargs)
+        return super()._load_pretrained_model(model, state_dict, checkpoint_files, load_config, *args, **kwargs)

@@ -1,11 +1,10 @@
 """The public classes. Each picks the concrete class of a config's family, which is a subclass of it."""
 
 import copy
-import functools
 import os
 from collections.abc import Callable
 from contextvars import ContextVar
-from typing import Any, ClassVar, SupportsIndex
+from typing import Any, ClassVar, SupportsIndex, cast
 
 from torch import Tensor, nn
 from transformers import Cache, PreTrainedConfig, PreTrainedModel
@@ -30,7 +29,8 @@ from qwen_gdn.quantization.formats import check_quantization
 
 Source = str | os.PathLike | None
 
-_CONCRETE: list[type[PreTrainedModel]] = []  # the classes of `families` that derive from a public class
+_CONCRETE: list[type["AutoClass"]] = []  # the classes of `families` that derive from a public class
+_COMBINED: dict[tuple[type, type], type] = {}
 _head_is_optional = ContextVar("head_is_optional", default=False)
 
 
@@ -53,7 +53,7 @@ class AutoClass(Upstream):
         check_config(config.get_text_config())
         check_model_class(type(self))
         super().__init__(config, *args, **kwargs)
-        check_replaceable(getattr(self.base_model, "language_model", self.base_model))
+        check_replaceable(children(self.base_model).get("language_model") or self.base_model)
         swap_modules(self)
 
     def __reduce_ex__(self, protocol: SupportsIndex) -> str | tuple:
@@ -88,16 +88,17 @@ class AutoClass(Upstream):
         )
 
 
-def _takes(cls: type[PreTrainedModel], config: PreTrainedConfig) -> bool:
+def _takes(cls: type[AutoClass], config: PreTrainedConfig) -> bool:
     whole = cls.config_class
     return isinstance(config, whole) or (cls.takes_text_config and isinstance(config, whole.sub_configs["text_config"]))
 
 
-@functools.cache
 def _combine(subclass: type, concrete: type) -> type:
     """`subclass` in front of `concrete`. It keeps the stock name, by which Transformers knows what the model is."""
-    namespace = {"__module__": concrete.__module__, "_combined_from": (subclass, concrete)}
-    return type(concrete.__name__, (subclass, concrete), namespace)
+    bases = subclass, concrete
+    if bases not in _COMBINED:
+        _COMBINED[bases] = type(concrete.__name__, bases, {"__module__": concrete.__module__, "_combined_from": bases})
+    return _COMBINED[bases]
 
 
 def _empty_instance(subclass: type, concrete: type) -> object:
@@ -196,7 +197,7 @@ class QwenGDNModel(AutoClass, AdapterNames):
     The checkpoint's head is kept aside, outside `parameters()`, for `generate` and `save_pretrained`.
     """
 
-    _shell: PreTrainedModel | None = None  # the model with a head that this one was taken from, less this one
+    _shell: WithHead | None = None  # the model with a head that this one was taken from, less this one
 
     @classmethod
     def from_pretrained(cls, pretrained_model_name_or_path: Source, *args: object, **kwargs: object) -> Any:
@@ -226,8 +227,8 @@ class QwenGDNModel(AutoClass, AdapterNames):
         return concrete
 
     @classmethod
-    def _body_of(cls, whole: PreTrainedModel) -> "QwenGDNModel":
-        body = children(whole).pop("model")
+    def _body_of(cls, whole: WithHead) -> "QwenGDNModel":
+        body = cast("QwenGDNModel", children(whole).pop("model"))
         if type(body) not in cls.__mro__:
             raise ValueError(
                 f"Another library put {type(body).__name__} in the place of the stock model, and QwenGDNModel would "
@@ -242,7 +243,7 @@ class QwenGDNModel(AutoClass, AdapterNames):
         if "hf_device_map" in noted:
             places = noted["hf_device_map"].items()
             noted["hf_device_map"] = {name.removeprefix("model").lstrip("."): place for name, place in places}
-        vars(body).update(noted, _shell=whole)
+        body.__dict__.update(noted, _shell=whole)
         return body
 
     def generate(self, *args: object, **kwargs: object) -> GenerateOutput | Tensor:
@@ -256,7 +257,7 @@ class QwenGDNModel(AutoClass, AdapterNames):
         save_directory: str | os.PathLike,
         is_main_process: bool = True,
         state_dict: dict | None = None,
-        **kwargs: object,
+        **kwargs: Any,
     ) -> None:
         """Save the whole checkpoint, head included."""
         if self._shell is None:
@@ -277,10 +278,10 @@ class QwenGDNModel(AutoClass, AdapterNames):
         self._shell.lm_head = whole.lm_head
         return embedding
 
-    def _with_head(self) -> PreTrainedModel:
+    def _with_head(self) -> WithHead:
         """A temporary view that shares our modules. A permanent one would be a reference cycle, and hold GPU memory."""
-        whole = copy.copy(self._shell)
-        whole._modules = {"model": self, **children(self._shell)}
+        whole = copy.copy(cast(WithHead, self._shell))
+        whole._modules = {"model": self, **children(whole)}
         whole.training, whole.generation_config = self.training, self.generation_config
         if whole.all_tied_weights_keys:
             whole.lm_head.weight = self.get_input_embeddings().weight

@@ -11,11 +11,15 @@ from torch import nn
 
 from qwen_gdn.compat.auto_classes import children, placed_forward
 from qwen_gdn.compat.mixin import Mixin
+from qwen_gdn.layers.attention import Attention
+from qwen_gdn.layers.gdn import GatedDeltaNet
 from qwen_gdn.modeling.backbone import TextModel
+from qwen_gdn.modeling.hybrids.layers import HybridGatedDeltaNet
 from qwen_gdn.modeling.registry import OURS, REQUIRED, describe_replacement, follow_stock, refusal, replaced_method
 from qwen_gdn.modeling.stock import describe_callable, foreign_code
 
 TOKEN_MIXERS = ("linear_attn", "self_attn")
+_OUR_MIXERS = (GatedDeltaNet, Attention, HybridGatedDeltaNet)
 _FUSED_PARTS = (*TOKEN_MIXERS, "mlp", "shared_expert", "experts")  # and the norms
 
 
@@ -73,7 +77,8 @@ def check_replaceable(text_model: nn.Module, mixers: Iterable[str] = TOKEN_MIXER
     for path, module in text_model.named_modules():
         if path.rpartition(".")[2] in mixers:
             # It may be inside a wrapper, such as that of activation checkpointing.
-            _check_module(next((part for part in module.modules() if isinstance(part, tuple(REQUIRED))), module))
+            known = [part for part in module.modules() if issubclass(type(part), tuple(REQUIRED))]
+            _check_module(known[0] if known else module)
 
 
 def _check_module(module: nn.Module) -> None:
@@ -121,7 +126,7 @@ class CheckedLayers(Mixin):
 def _is_unchanged_layer(layer: nn.Module) -> bool:
     parts = children(layer)
     mixer = parts.get("linear_attn") or parts.get("self_attn")
-    return mixer is not None and _is_known(layer) and _is_known(mixer) and _is_ours(type(mixer))
+    return mixer is not None and _is_known(layer) and _is_known(mixer) and isinstance(mixer, _OUR_MIXERS)
 
 
 def _is_known(module: nn.Module) -> bool:
@@ -133,11 +138,6 @@ def _is_known(module: nn.Module) -> bool:
 @functools.lru_cache(maxsize=64)
 def _is_known_method(forward: Callable) -> bool:
     return foreign_code(forward) is None
-
-
-@functools.lru_cache(maxsize=64)
-def _is_ours(cls: type) -> bool:
-    return issubclass(cls, tuple(OURS.values()))
 
 
 @contextlib.contextmanager

@@ -44,7 +44,8 @@ class _Replacement:
     """One of our classes, and what the stock class behind it looked like when it was last checked."""
 
     def __init__(self, cls: type[nn.Module]) -> None:
-        self.cls, self.stock = cls, cls.__bases__[-1]
+        self.cls = cls
+        self.stock: type[nn.Module] = cls.__bases__[-1]
         if issubclass(cls, PreTrainedModel) and self.stock not in REQUIRED:
             cls.forward = _following_stock(self.stock, cls.forward)
         self.own = vars(cls).get("forward")

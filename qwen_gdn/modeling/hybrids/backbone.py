@@ -1,6 +1,7 @@
 """What runs before the stock text model: it finds the sequences of a batch, and keeps them apart or refuses."""
 
 import contextlib
+from typing import cast
 
 import torch
 import torch.nn.functional as F
@@ -53,7 +54,7 @@ class HybridBackbone(TextModel):
         check_call(config, input_ids, inputs_embeds, kwargs)
         for name in ("max_length_q", "max_length_k", "cu_seq_lens_k"):  # they follow from cu_seq_lens_q
             kwargs.pop(name, None)
-        batch = inputs_embeds if input_ids is None else input_ids[..., None]  # for its shape and device
+        batch = cast(Tensor, inputs_embeds if input_ids is None else input_ids[..., None])  # for its shape and device
         rows, width, _ = batch.shape
         check_size(rows, width)
         check_torch(batch.device)
@@ -69,7 +70,7 @@ class HybridBackbone(TextModel):
                 mask = (mask[:, : past + width] if isinstance(cache, StaticCache) else mask).cpu()
             if width > 1 and past == 0 and (numbers := sequences_in_mask(mask, rows, width)) is not None:
                 seq_idx = numbers if seq_idx is None else seq_idx
-                attention_mask = attention_mask.bool() if mask.ndim == 2 else attention_mask
+                attention_mask = cast(Tensor, attention_mask).bool() if mask.ndim == 2 else attention_mask
         real, _, padded = read_mask(mask, rows, width, past)
         marks, sequences = (real, marking_positions(position_ids, width), seq_idx, cu_seq_lens_q), None
         if any(mark is not None for mark in marks):
@@ -147,9 +148,9 @@ def _check_padding(config: PreTrainedConfig, mask: Mask, real: Tensor | None, wi
             f"Mark it with a 2-D attention_mask, in a call of more than one token a row."
         )
     if isinstance(mask, dict):  # from generate(), which will add tokens and not show this padding again
-        row = F.pad(mask["linear_attention"].cpu().bool(), (0, 1), value=True)
+        row = F.pad(cast(Tensor, mask["linear_attention"]).cpu().bool(), (0, 1), value=True)
     else:
-        row = (mask if mask.ndim == 2 else real).cpu().bool()
+        row = cast(Tensor, mask if mask is not None and mask.ndim == 2 else real).cpu().bool()
     runs = row[:, 0] + (row[:, 1:] & ~row[:, :-1]).sum(1)
     if runs.max() > 1:
         raise ValueError(

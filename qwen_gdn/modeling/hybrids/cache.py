@@ -1,6 +1,7 @@
 """Our state layers in the cache of a model that may keep more in them than the mixer's two states."""
 
 from collections.abc import Callable
+from typing import cast
 
 from torch import Tensor
 from transformers import Cache, PreTrainedConfig
@@ -12,13 +13,14 @@ class SharedStateLayer(StateLayer):
     """Also holds the windows of Qwen4's per-layer embedding, which stock code reads and writes."""
 
     def _windows(self) -> dict[int, Tensor]:
-        return {slot: self.conv_states[slot] for slot, filled in self.has_previous_state.items() if slot and filled}
+        filled = [slot for slot, has_state in self.has_previous_state.items() if slot and has_state]
+        return {slot: window for slot in filled if (window := self.conv_states[slot]) is not None}
 
     def crop(self, tokens_to_remove: int) -> None:
         super().crop(tokens_to_remove)
         if self.record_past:  # a window has then grown by every token since the last crop
             for slot, window in self._windows().items():
-                size = self.conv_kernel_size[slot]
+                size = cast(int, self.conv_kernel_size[slot])
                 kept = window[..., : window.shape[-1] + int(tokens_to_remove)]
                 self.conv_states[slot] = kept[..., -size:]
 

@@ -1,5 +1,7 @@
 """The forwards of these models' Gated DeltaNet layers, called with upstream's arguments by a stock decoder layer."""
 
+from typing import Any
+
 import torch
 from torch import Tensor, nn
 from transformers import Cache
@@ -43,7 +45,8 @@ class HybridGatedDeltaNet(Mixin):
             share(cache)
         return mix(
             self, out_proj, hidden_states, BatchMetadata(cache, sequences),
-            norm_weight=norm.weight, eps=norm.variance_epsilon, gate=GATES[norm.activation], beta_scale=self.beta_scale,
+            norm_weight=norm.weight, eps=norm.variance_epsilon,
+            gate=GATES[str(norm.activation)], beta_scale=self.beta_scale,
         )  # fmt: skip
 
 
@@ -62,7 +65,7 @@ class QwenLikeGatedDeltaNet(HybridGatedDeltaNet):
     project = GatedDeltaNet.project
 
     @force_accelerate_hooks(["conv1d", "norm"])  # their weights are read without a call, and may be offloaded
-    def forward(self, *args: object, **kwargs: object) -> Tensor:
+    def forward(self, *args: Any, **kwargs: Any) -> Tensor:
         return self.run(self.norm, self.out_proj, *args, **kwargs)
 
 
@@ -78,5 +81,5 @@ class OlmoGatedDeltaNet(HybridGatedDeltaNet):
         return torch.cat(qkv, dim=-1), z.unflatten(-1, (self.num_v_heads, self.head_v_dim)), a, b
 
     @force_accelerate_hooks(["conv1d", "o_norm"])
-    def forward(self, *args: object, **kwargs: object) -> Tensor:
+    def forward(self, *args: Any, **kwargs: Any) -> Tensor:
         return self.run(self.o_norm, self.o_proj, *args, **kwargs)
