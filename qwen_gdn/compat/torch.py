@@ -4,7 +4,7 @@ Most names here are torch's own functions, bound once, so calling one on a launc
 """
 
 from collections.abc import Callable
-from typing import NoReturn, TypeVar
+from typing import TypeVar
 
 import torch
 from torch import Tensor
@@ -22,7 +22,7 @@ disabled_torch_function = torch._C._disabled_torch_function_impl
 foreach_copy_ = torch._foreach_copy_
 
 
-def _without_cuda(*args: object) -> NoReturn:
+def _without_cuda(index: int = 0) -> int:
     raise RuntimeError(f"torch {torch.__version__} was built without CUDA.")
 
 

@@ -23,7 +23,8 @@ def gpu_info(device: torch.device) -> GpuInfo:
         return GpuInfo(90, 227 * 1024, 132)
     properties = torch.cuda.get_device_properties(device)
     capability = 10 * properties.major + properties.minor
-    return GpuInfo(capability, properties.shared_memory_per_block_optin, properties.multi_processor_count)
+    shared_bytes = properties.shared_memory_per_block_optin  # type: ignore[attr-defined]  # torch's stub omits it
+    return GpuInfo(capability, shared_bytes, properties.multi_processor_count)
 
 
 def rows(tensor: torch.Tensor, leading: int = 2) -> tuple[torch.Tensor, int]:

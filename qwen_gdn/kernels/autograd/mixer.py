@@ -43,7 +43,8 @@ class _Mixer(torch.autograd.Function):
         ctx: Context, dy: Tensor | None, dconv_state: Tensor | None, dstate: Tensor | None
     ) -> tuple[Tensor | None, ...]:
         tensors = ctx.saved_tensors
-        args, saved = MixerArgs(*(tensors[:_TENSORS] + ctx.options)), list(tensors[_TENSORS:])
+        fields: tuple[Any, ...] = tensors[:_TENSORS] + ctx.options
+        args, saved = MixerArgs(*fields), list(tensors[_TENSORS:])
         dy = torch.zeros_like(args.z) if dy is None else dy
         *grads, dconv_state, dstate = _backward(ctx.backend, dy, dconv_state, dstate, saved, args)
         dstates = None if args.conv_state is None else dconv_state, None if args.initial_state is None else dstate

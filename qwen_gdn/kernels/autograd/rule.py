@@ -36,7 +36,8 @@ class _Rule(torch.autograd.Function):
     @once_differentiable
     def backward(ctx: Context, do: Tensor | None, dstate: Tensor | None) -> tuple[Tensor | None, ...]:
         tensors = ctx.saved_tensors
-        args, saved = RuleArgs(*(tensors[:_TENSORS] + ctx.options)), list(tensors[_TENSORS:])
+        fields: tuple[Any, ...] = tensors[:_TENSORS] + ctx.options
+        args, saved = RuleArgs(*fields), list(tensors[_TENSORS:])
         do = torch.zeros_like(args.v) if do is None else do
         *grads, dstate = _backward(ctx.backend, do, dstate, saved, args)
         return None, *grads, None if args.initial_state is None else dstate, None, *[None] * len(ctx.options)

@@ -20,6 +20,6 @@ def zero_padding_(sequences: Sequences, *tensors: Tensor) -> None:
     if sequences.cu is None:
         return
     words = [field for x in tensors for field in (x, math.prod(x.shape[2:]) * x.element_size() // 2)]
-    words += [None, 0] * (_MOST_TENSORS - len(tensors))
+    unused = [None, 0] * (_MOST_TENSORS - len(tensors))
     blocks = torch.sym_min(cdiv(sequences.tokens, _ROWS_PER_BLOCK), _MOST_BLOCKS)
-    launch("zero_padding", tensors[0], blocks, 256, *sequences, *words)
+    launch("zero_padding", tensors[0], blocks, 256, *sequences, *words, *unused)
