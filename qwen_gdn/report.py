@@ -1,20 +1,32 @@
 """`describe`: what will run on this machine, and whether a model really uses it."""
 
+import contextlib
 import importlib.metadata
 import platform
 from typing import Any, get_args
 
 import torch
+from packaging.version import Version
 from torch import nn
 
-from qwen_gdn.generation.runner import MOST_ROUTED_ROWS, runner_of
+from qwen_gdn import kernels
+from qwen_gdn.compat.transformers import NEWEST_TESTED
+from qwen_gdn.generation.paths import choose_decode, choose_prefill
+from qwen_gdn.generation.prefill import MAX_TOKENS
 from qwen_gdn.kernels.dispatch import explain, load
-from qwen_gdn.kernels.spec import Op, OpSignature
+from qwen_gdn.kernels.spec import CONV_WIDTH, Op, OpSignature
+from qwen_gdn.layers.attention import Attention
+from qwen_gdn.layers.decoder import MLP
 from qwen_gdn.layers.gdn import GatedDeltaNet
+from qwen_gdn.layers.linear import fusable_weight
+from qwen_gdn.layers.moe import experts_fallback
+from qwen_gdn.layers.norm import gated_norm_interception
 from qwen_gdn.modeling.backbone import Backbone
-from qwen_gdn.modeling.generate import Generation, loop_obstacle
-from qwen_gdn.modeling.hybrids.backbone import HybridBackbone, packing_obstacle
+from qwen_gdn.modeling.foreign import foreign_modules
+from qwen_gdn.modeling.generate import Generation, loop_fallback
+from qwen_gdn.modeling.hybrids.backbone import HybridBackbone, packing_refusal
 from qwen_gdn.modeling.hybrids.layers import HybridGatedDeltaNet, OlmoGatedDeltaNet, QwenLikeGatedDeltaNet
+from qwen_gdn.modeling.loss import FusedLoss, loss_fallback
 
 _PACKAGES = ("qwen-gdn", "torch", "transformers", "triton", "tilelang")
 _MODEL_OPS: tuple[Op, ...] = ("gated_delta_mixer", "norm", "fused_linear_cross_entropy")
@@ -28,11 +40,11 @@ _HEADLESS_OPS = ("chunk_local_cumsum", "group_reduce_vector", "norm", "fused_lin
 def describe(model: nn.Module | None = None) -> str:
     """A report to print: versions, the device, the backend that each op takes, and why a faster one declined.
 
-    With a `model`, it says how many of its layers are ours and covers their devices, dtype and head sizes. Without
-    one, it covers the default device and the released models' heads.
+    With a `model`, it says how many of its layers are ours, and how decode, prefill, the loss, the projections and the
+    experts will run. Without one, it covers the default device and the released models' head sizes.
     """
     versions = ", ".join(f"{name} {_version(name)}" for name in _PACKAGES)
-    lines = [f"{versions}, Python {platform.python_version()}"]
+    lines = [f"{versions}, Python {platform.python_version()}", *_untested_versions()]
     if model is None:
         cuda = torch.cuda.is_available()
         device = torch.device("cuda", torch.cuda.current_device()) if cuda else torch.device("cpu")
@@ -51,10 +63,15 @@ def describe(model: nn.Module | None = None) -> str:
     for ops, setting in dict.fromkeys((_ops(layer), _setting(layer)) for layer in ours):
         lines += _backends(ops, *setting)
     lines += [_extent(module.config) for module in model.modules() if isinstance(module, HybridBackbone)]
-    lines += [_decoding(module) for module in model.modules() if isinstance(module, Backbone)]
-    obstacles = (loop_obstacle(module) for module in model.modules() if isinstance(module, Generation))
-    lines += [f"generate() takes Transformers' slower loop: {obstacle}." for obstacle in obstacles if obstacle]
-    return "\n".join(lines)
+    for module in model.modules():
+        if isinstance(module, Backbone):
+            lines += _paths(module)
+        if isinstance(module, Generation):
+            fallback = loop_fallback(module)
+            lines += [f"generate() takes Transformers' slower loop: {fallback}"] if fallback else []
+        if isinstance(module, FusedLoss):
+            lines.append(_loss(module))
+    return "\n".join(lines + foreign_modules(model))
 
 
 def _ops(layer: nn.Module) -> tuple[Op, ...]:
@@ -62,21 +79,67 @@ def _ops(layer: nn.Module) -> tuple[Op, ...]:
 
 
 def _extent(config: Any) -> str:
-    obstacle = packing_obstacle(config)
+    refusal = packing_refusal(config)
     return (
         f"In {config.model_type} only those layers are patched: attention, norms, the loss and decoding are stock.\n"
-        f"Packed batches are {f'refused: {obstacle}' if obstacle else 'exact'}."
+        f"Packed batches are {f'refused: {refusal}' if refusal else 'exact'}."
     )
 
 
-def _decoding(backbone: Backbone) -> str:
-    engine = runner_of(backbone)
-    if engine.obstacle:
-        return f"Decoding runs layer by layer, without a graph: {engine.obstacle}."
-    if engine.unfused:
-        return f"Decoding replays a CUDA graph of the model's modules, not the fused step: {engine.unfused}."
-    limit = f", for up to {MOST_ROUTED_ROWS} rows" if engine.routes else ""
-    return f"Decoding replays a CUDA graph of the fused step{limit}."
+def _paths(backbone: Backbone) -> list[str]:
+    """The answers of the functions that choose a forward's path, for a call without gradients."""
+    decode, prefill = choose_decode(backbone, None, None), choose_prefill(backbone)
+    if decode.runner is None:
+        lines = [f"Decode runs layer by layer, without a CUDA graph: {decode.fallback}"]
+    else:
+        stages = len(decode.runner.support.stages)
+        graphs = "a CUDA graph" if stages == 1 else f"{stages} CUDA graphs, one for each device,"
+        work = f"the model's modules, not the fused step: {decode.fallback}" if decode.fallback else "the fused step."
+        lines = [f"Decode replays {graphs} of {work}"]
+    if prefill.runner is None:
+        lines.append(f"Prefill runs layer by layer, without a CUDA graph: {prefill.fallback}")
+    else:
+        lines.append(f"Prefill replays a CUDA graph for up to {MAX_TOKENS:,} tokens in all; more run layer by layer.")
+    return lines + _layers(backbone)
+
+
+def _layers(backbone: Backbone) -> list[str]:
+    """What a forward that runs layer by layer, such as a training step, can fuse."""
+    modules, device = dict(backbone.layers.named_modules()), backbone.norm.weight.device
+    dtype = kernels.decoder.matmul_dtype(torch.empty(0, dtype=backbone.norm.weight.dtype, device=device))
+    owners = [module for module in modules.values() if isinstance(module, (GatedDeltaNet, Attention, MLP))]
+    found = [fusable_weight(x, dtype) for owner in owners for name, x in owner.named_children() if "_proj" in name]
+    lines = [_count("Projections", "fused", "called as modules", [x if isinstance(x, str) else None for x in found])]
+    norms = [gated_norm_interception(owner.norm) for owner in owners if isinstance(owner, GatedDeltaNet)]
+    if any(norms):
+        lines.append(_count("Gated norms", "fused", "called as modules, after an unfused mixer", norms))
+    if experts := [experts_fallback(module) for name, module in modules.items() if name.endswith("mlp.experts")]:
+        lines.append(_count("Routed experts", "fused around grouped GEMMs", "on Transformers' code", experts))
+    return lines
+
+
+def _count(what: str, fast: str, slow: str, reasons: list[str | None]) -> str:
+    """A line about modules of one kind, each of which has a reason to be slow, or None."""
+    if not any(reasons):
+        return f"{what} are {fast}."
+    distinct = "; ".join(dict.fromkeys(filter(None, reasons)))
+    return f"{what}: {sum(map(bool, reasons))} of {len(reasons)} are {slow}: {distinct}."
+
+
+def _loss(model: FusedLoss) -> str:
+    reason = loss_fallback(model) or ("set_return_logits(True) was called" if model.returns_logits else None)
+    return (
+        f"The loss is Transformers' own, on whole logits: {reason}." if reason else "The loss is fused with the head."
+    )
+
+
+def _untested_versions() -> list[str]:
+    lines = []
+    for name, tested in NEWEST_TESTED.items():
+        with contextlib.suppress(importlib.metadata.PackageNotFoundError):
+            if Version(importlib.metadata.version(name)).release[:2] > tested:
+                lines.append(f"{name} is newer than {tested[0]}.{tested[1]}, the last tested. Run `qwen-gdn doctor`.")
+    return lines
 
 
 def _version(package: str) -> str:
@@ -91,7 +154,7 @@ def _runs_our_forward(layer: nn.Module) -> bool:
     return getattr(forward, "__func__", None) in _FORWARDS
 
 
-def _setting(layer: Any) -> tuple[torch.device, torch.dtype, int, int]:
+def _setting(layer: Any) -> tuple[torch.device, torch.dtype, int, int, int]:
     """Where and in what type the layer computes. An offloaded layer's weights are elsewhere between calls."""
     weight = layer.conv1d.weight
     place = getattr(getattr(layer.conv1d, "_hf_hook", None), "execution_device", None)
@@ -102,18 +165,28 @@ def _setting(layer: Any) -> tuple[torch.device, torch.dtype, int, int]:
         torch.get_autocast_dtype(device.type) if autocast else weight.dtype,
         layer.head_k_dim,
         layer.head_v_dim,
+        weight.shape[-1],
     )
 
 
-def _backends(ops: tuple[Op, ...], device: torch.device, dtype: torch.dtype, key_dim: int, value_dim: int) -> list[str]:
-    card = ""
+def _backends(
+    ops: tuple[Op, ...],
+    device: torch.device,
+    dtype: torch.dtype,
+    key_dim: int,
+    value_dim: int,
+    conv_width: int = CONV_WIDTH,
+) -> list[str]:
+    gpu = ""
     if device.type == "cuda":
         major, minor = torch.cuda.get_device_capability(device)
-        card = f" ({torch.cuda.get_device_name(device)}, SM{major}{minor})"
-    lines = [f"On {device}{card}, {str(dtype).removeprefix('torch.')}, heads of {key_dim} x {value_dim}:"]
+        gpu = f" ({torch.cuda.get_device_name(device)}, SM{major}{minor})"
+    lines = [f"On {device}{gpu}, {str(dtype).removeprefix('torch.')}, heads of {key_dim} x {value_dim}:"]
     reasons: dict[str, None] = {}
     for op in ops:
-        choice = explain(OpSignature(op, device, dtype, *((0, 0) if op in _HEADLESS_OPS else (key_dim, value_dim))))
+        sizes = (0, 0) if op in _HEADLESS_OPS else (key_dim, value_dim)
+        width = conv_width if op == "gated_delta_mixer" else CONV_WIDTH
+        choice = explain(OpSignature(op, device, dtype, *sizes, conv_width=width))
         lines.append(f"  {op:<34}{choice.backend}")
         reasons |= dict.fromkeys(f"  {name} declined: {reason}" for name, reason in choice.declined.items())
         if choice.backend == "tilelang" and not load("tilelang").build.is_ready(dtype):

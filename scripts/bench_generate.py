@@ -3,7 +3,7 @@
     python scripts/bench_generate.py                 # the tables; run warm_peers.py once before
     python scripts/bench_generate.py --stacks ours
     python scripts/bench_generate.py --config scripts/harness/Qwen3.5-35B-A3B-8-layers.json --no-9b \\
-        --stacks ours compiled                       # a card holds two stacks of that shape; likewise stock and peers
+        --stacks ours compiled                       # a GPU holds two stacks of that shape; likewise stock and peers
 
 "compiled" is stock with a static cache and torch.compile; "peers" is stock with FLA and FlashQLA. The stacks warm up
 side by side, each in its own process, and are timed one at a time once all are ready. Logits of one-token steps are
@@ -31,9 +31,9 @@ from harness.report import Report, cell, make_parser, ratio, summarize, table
 from harness.turns import take_turn
 
 STACKS = ("ours", "stock", "compiled", "peers")
-LIMITS = {"ours": 1.2, "peers": 4.0}  # times stock's own error; the peers' only tells a wrong call
+LIMITS = {"ours": 1.2, "peers": 4.0}  # times stock's own error; that of FLA and FlashQLA only tells a wrong call
 SAMPLING = {"do_sample": True, "top_k": 20, "top_p": 0.95, "temperature": 0.7}
-CHECKED_STEPS = 128  # fewer leave a mixture's error to a handful of flipped routes
+CHECKED_STEPS = 128  # fewer leave an MoE model's error to a handful of flipped routes
 REPEATS = 3
 WARMING_SECONDS = 3600  # ends the wait for a process that was killed
 NINE_B = {
@@ -78,8 +78,9 @@ def first_token_ms(model: Any, length: int) -> float:
 def stepped_logits(model: Any, rows: int, length: int) -> Tensor:
     """The logits of the last tokens, fed one at a time."""
     tokens = models.random_tokens(model, rows, length + CHECKED_STEPS)
-    cache = model.eval()(tokens[:, :length], use_cache=True, logits_to_keep=1).past_key_values
-    return torch.cat([model(token, past_key_values=cache).logits for token in tokens[:, length:].split(1, 1)], 1)
+    keyword = models.cache_keyword()
+    cache = {keyword: model.eval()(tokens[:, :length], use_cache=True, logits_to_keep=1)[keyword]}
+    return torch.cat([model(token, **cache).logits for token in tokens[:, length:].split(1, 1)], 1)
 
 
 @torch.no_grad()
@@ -204,7 +205,7 @@ def main() -> None:
     parser.add_argument("--prompts", nargs="+", type=int, default=(512, 8192, 32768), help="prompt lengths")
     parser.add_argument("--decode", type=int, default=256, help="tokens to decode")
     parser.add_argument("--rows", type=int, default=32, help="the larger batch")
-    parser.add_argument("--no-9b", dest="large", action="store_false", help="the 9B shape needs an 80 GB card")
+    parser.add_argument("--no-9b", dest="large", action="store_false", help="the 9B shape needs an 80 GB GPU")
     args = parser.parse_args()
 
     report, notes = Report("generate", args.out), []

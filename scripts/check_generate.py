@@ -42,12 +42,13 @@ class Outcome(NamedTuple):
 
 @torch.no_grad()
 def forced_logits(model: Any, tokens: Tensor, forgets: bool = False) -> Tensor:
-    cache, logits = model.eval()(tokens[:, :PROMPT], use_cache=True).past_key_values, []
+    keyword, logits = models.cache_keyword(), []
+    cache = {keyword: model.eval()(tokens[:, :PROMPT], use_cache=True)[keyword]}
     for token in tokens[:, PROMPT:].split(1, 1):
-        for layer in cache.layers if forgets else ():
+        for layer in cache[keyword].layers if forgets else ():
             if hasattr(layer, "recurrent_states"):
                 layer.recurrent_states[0].zero_()
-        logits.append(model(token, past_key_values=cache).logits)
+        logits.append(model(token, **cache).logits)
     return torch.cat(logits, 1)
 
 
@@ -96,7 +97,8 @@ def check_long(args: argparse.Namespace) -> Outcome:
     time = seconds(lambda: outputs.append(models.generate(model, prompt, 8, return_dict_in_generate=True)))
     peak, (output,) = torch.cuda.max_memory_allocated() / 2**30, outputs
     with torch.no_grad():
-        finite = bool(model(output.sequences[:, -1:], past_key_values=output.past_key_values).logits.isfinite().all())
+        cache = {models.cache_keyword(): output[models.cache_keyword()]}
+        finite = bool(model(output.sequences[:, -1:], **cache).logits.isfinite().all())
     text = f"8 tokens after {args.tokens:,} take {time:.1f} s, compiling included, and {peak:.1f} GiB at the peak."
     return Outcome(text, finite and output.sequences.shape[1] == args.tokens + 8)
 
@@ -112,7 +114,7 @@ def memory_of(model: Any) -> dict[str, float]:
         "reserved": torch.cuda.memory_reserved(),
         "allocated": torch.cuda.memory_allocated(),
         "reserved by graphs": sum(segment["total_size"] for segment in private),
-        "cache pools": sum(slot.pool.nbytes for slot in runner_of(model.model).slots),
+        "cache pools": sum(bucket.nbytes for bucket in runner_of(model.model).buckets),
     }
     graphs = sum(type(thing) is torch.cuda.CUDAGraph for thing in gc.get_objects())
     return {"graphs": graphs} | {name: size / 2**30 for name, size in sizes.items()}

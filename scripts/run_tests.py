@@ -23,7 +23,9 @@ OLDEST_TRANSFORMERS = "5.17.0"
 VERSION_DEPENDENT = (
     "tests/cache",
     "tests/checkpoint/test_checkpoints.py",
+    "tests/compat",
     "tests/generation/test_generate.py",
+    "tests/generation/test_never_wrong.py",
     "tests/modeling/test_parity.py",
     "tests/modeling/test_training.py",
     "tests/modeling/test_classes.py",

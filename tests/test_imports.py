@@ -11,7 +11,7 @@ import qwen_gdn
 
 PACKAGE = Path(qwen_gdn.__file__).parent
 BACK_END = {"kernels.varlen", "kernels.launch", "kernels.spec"}
-KERNELS = {"kernels", "kernels.dispatch", "kernels.spec", "kernels.decode"}
+KERNELS = {"kernels", "kernels.dispatch", "kernels.spec", "kernels.decode", "kernels.descriptors"}
 # Each of these imports only from those after it.
 MODEL_STACK = ("modeling", "generation", "layers", "checkpoint", "quantization", "distributed", "batch", "cache")
 MODELING = {*MODEL_STACK, *KERNELS}
@@ -37,7 +37,8 @@ ALLOWED = {
     "kernels.dispatch": {"kernels.reference", "kernels.triton", "kernels.tilelang", "kernels.sm70", "kernels.spec"},
     "kernels.reference": {"kernels.spec"},  # an indexing bug shared with the kernels would pass every comparison
     "kernels.triton": BACK_END,
-    "kernels.decode": {"kernels.triton", "kernels.launch"},
+    "kernels.decode": {"kernels.triton", "kernels.launch", "kernels.descriptors"},
+    "kernels.descriptors": set(),
     "kernels.tilelang": BACK_END | {"kernels.triton", "kernels.native"},
     "kernels.sm70": BACK_END | {"kernels.native"},
     "kernels.native": set(),

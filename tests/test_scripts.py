@@ -176,6 +176,15 @@ def test_generation_benchmark(tmp_path, tiny_config):
 
 
 @pytest.mark.full
+def test_benchmark_of_ordinary_calls(tmp_path, tiny_config):
+    config = json.loads(tiny_config.read_text())
+    config["text_config"]["tie_word_embeddings"] = False  # or so small a model would repeat one token
+    tiny_config.write_text(json.dumps(config))
+    run("bench_calls.py", "--configs", tiny_config, "--rows", 2, "--prompt", 9, "--decode", 4, "--out", tmp_path)
+    assert sum(row.get("decode", 0) > 0 for row in rows_of(tmp_path / "calls.json")) == 8
+
+
+@pytest.mark.full
 def test_decoding_accuracy(tmp_path):
     run("check_generate.py", "--checks", "accuracy", "--training-steps", 30, "--steps", 50, "--out", tmp_path)
     assert [row["passed"] for row in rows_of(tmp_path / "decoding.json")] == [True]

@@ -1,15 +1,19 @@
 """What a text model's forward makes of its inputs, its mask and its positions."""
 
-from typing import Any
+from collections.abc import Mapping
 
 import torch
 from torch import Tensor
-from transformers import Cache
+from transformers import Cache, PreTrainedConfig
 
 from qwen_gdn.batch.metadata import SequenceInfo, allowed, real_tokens
 
+Mask = Tensor | dict[str, Tensor | None] | None  # 2-D, 4-D, or one for each kind of layer
 
-def check_call(config: Any, input_ids: Tensor | None, inputs_embeds: Tensor | None, kwargs: dict[str, Any]) -> None:
+
+def check_call(
+    config: PreTrainedConfig, input_ids: Tensor | None, inputs_embeds: Tensor | None, kwargs: Mapping[str, object]
+) -> None:
     if (input_ids is None) == (inputs_embeds is None):
         raise ValueError("Pass exactly one of input_ids and inputs_embeds.")
     if kwargs.get("is_causal", getattr(config, "is_causal", None)) is False:
@@ -21,7 +25,7 @@ def check_size(rows: int, width: int) -> None:
         raise ValueError(f"The input has {rows} rows of {width} tokens. Pass at least one token.")
 
 
-def read_mask(mask: Any, rows: int, width: int, past: Any) -> tuple[Tensor | None, Any, bool]:
+def read_mask(mask: Mask, rows: int, width: int, past: int | Tensor) -> tuple[Tensor | None, Tensor | None, bool]:
     """Which new tokens are real, the attention layers' mask if the caller made it, and whether a 2-D mask has pads."""
     if mask is None:
         return None, None, False
@@ -45,7 +49,9 @@ def marking_positions(positions: Tensor | None, width: int) -> Tensor | None:
     return (positions[0] if positions.shape[0] == 4 else positions)[..., -width:]
 
 
-def default_positions(hidden: Tensor, past: Any, sequences: SequenceInfo | None, padding: Any) -> Tensor:
+def default_positions(
+    hidden: Tensor, past: int | Tensor, sequences: SequenceInfo | None, padding: Tensor | None
+) -> Tensor:
     """Positions that restart with each packed sequence and do not count padding."""
     rows, width, _ = hidden.shape
     if sequences is not None and sequences.packed:

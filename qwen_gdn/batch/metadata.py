@@ -1,7 +1,7 @@
 """Where the sequences of a batch lie: found once per forward, then read by every layer.
 
-A padded or packed batch [B, T] is treated as one row of its real tokens, cut by `cu_seqlens`. Finding the cuts reads
-the mask and the marks on the host; a batch that comes with neither costs no synchronisation.
+A padded or packed batch [B, T] is treated as one row of its real tokens, divided by `cu_seqlens`. Finding the
+boundaries reads the mask, `position_ids` or `seq_idx` on the host; a batch without them costs no synchronization.
 """
 
 from typing import NamedTuple
@@ -9,7 +9,8 @@ from typing import NamedTuple
 import torch
 import torch.nn.functional as F
 from torch import Tensor
-from transformers import Cache
+
+from qwen_gdn.cache.protocol import LayerCache
 
 
 class SequenceInfo(NamedTuple):
@@ -58,7 +59,7 @@ class SequenceInfo(NamedTuple):
 class BatchMetadata(NamedTuple):
     """What the backbone tells its layers. A tuple, so that Accelerate moves its tensors along with a layer's input."""
 
-    cache: Cache | None
+    cache: LayerCache | None
     sequences: SequenceInfo | None
     varlen: bool = False  # attention takes `sequences` in place of a mask
     continues: bool = False  # with no mask, the new tokens follow all that the cache's `update` returns
@@ -83,7 +84,7 @@ def allowed(mask: Tensor) -> Tensor:
 
 @torch.compiler.disable
 def sequences_in_mask(mask: Tensor, rows: int, width: int) -> Tensor | None:
-    """`seq_idx`, if the mask of an input without cached tokens describes a pack.
+    """`seq_idx`, if the mask of an input without cached tokens describes a packed batch.
 
     A 2-D mask may number its sequences. In a 4-D one, a sequence starts at a token that sees itself and none before.
     """
@@ -120,21 +121,21 @@ def find_sequences(
     index = torch.arange(rows * width, device="cpu") if real is None else real.flatten().nonzero().squeeze(1)
     next_row = (index // width).diff() != 0
     if cu_seqlens is not None:
-        cuts = _sequence_numbers(cu_seqlens, index, rows * width).diff() != 0
+        starts = _sequence_numbers(cu_seqlens, index, rows * width).diff() != 0
     elif seq_idx is not None:
-        cuts = _per_token("seq_idx", seq_idx, rows, width)[index].diff() != 0
+        starts = _per_token("seq_idx", seq_idx, rows, width)[index].diff() != 0
     elif positions is not None and positions.ndim == 3:
         axes = torch.stack([_per_token("position_ids", axis, rows, width)[index] for axis in positions])
         # Within an image time stands still, and height or width moves.
-        cuts = (axes[0].diff() < 0) | (axes.diff() == 0).all(0) | (axes[:, 1:] == 0).all(0)
+        starts = (axes[0].diff() < 0) | (axes.diff() == 0).all(0) | (axes[:, 1:] == 0).all(0)
     elif positions is not None:
-        cuts = _per_token("position_ids", positions, rows, width)[index].diff() <= 0
+        starts = _per_token("position_ids", positions, rows, width)[index].diff() <= 0
     else:
-        cuts = next_row
+        starts = next_row
 
-    packed = bool((cuts & ~next_row).any())
+    packed = bool((starts & ~next_row).any())
     if packed:
-        ends = F.pad((cuts | next_row).nonzero().squeeze(1) + 1, (0, 1), value=len(index))
+        ends = F.pad((starts | next_row).nonzero().squeeze(1) + 1, (0, 1), value=len(index))
     elif real is not None:
         ends = real.sum(1).cumsum(0)
     else:

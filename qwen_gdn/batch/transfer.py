@@ -5,12 +5,12 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
-from qwen_gdn.compat.hooks import is_eager
+from qwen_gdn.compat.modes import call_observer
 
 
 def fetch(tensor: Tensor) -> Callable[[], Tensor] | None:
     """Starts a copy to the host; the result waits for it alone. None off a GPU, and where a call is being recorded."""
-    if not is_eager() or type(tensor) is not Tensor or not tensor.is_cuda or torch.cuda.is_current_stream_capturing():
+    if call_observer(device=tensor.device) or type(tensor) is not Tensor or not tensor.is_cuda:
         return None
     copy = tensor.to("cpu", non_blocking=True)
     arrival = torch.cuda.current_stream(tensor.device).record_event()

@@ -1,33 +1,34 @@
-"""Training on a long document in pieces, through a cache."""
+"""Training on a long document in segments, through a cache."""
 
-from typing import Any
+from typing import cast
 
 import torch
 from torch import Tensor
 from transformers import Cache, DynamicCache
+from transformers.cache_utils import CacheLayerMixin
 
-from qwen_gdn.cache.state import StateLayer, States
+from qwen_gdn.cache.protocol import MaybeStates, Replay, States, StateStore
+from qwen_gdn.cache.state import StateLayer
 
 
 def detach_cache(cache: Cache) -> None:
-    """Cut the tensors of `cache` from the graph that made them, in place."""
+    """Detach the tensors of `cache` from the autograd graph, in place."""
     if not isinstance(cache, DynamicCache):
         raise TypeError(f"detach_cache takes a DynamicCache, not a {type(cache).__name__}.")
-    layer: Any
     for layer in cache.layers:
         if isinstance(layer, StateLayer):
             layer.journal = ()
-            if (states := layer.read())[1] is not None:
+            if (states := layer.read())[0] is not None:
                 layer.write((states[0].detach(), states[1].detach()), 0)
-        elif getattr(layer, "keys", None) is not None:
+        elif isinstance(layer, CacheLayerMixin) and layer.keys is not None and layer.values is not None:
             layer.keys, layer.values = layer.keys.detach(), layer.values.detach()
 
 
 class RecomputeCache:
-    """A cache for one forward under gradient checkpointing, which runs each layer again in the backward.
+    """A cache for one forward under gradient checkpointing, which runs each layer again in the backward pass.
 
-    Until `close`, calls reach the real cache and their answers are noted. After it they get those answers and change
-    nothing. The notes are cut from the graph, which holds this object and would otherwise never be freed.
+    Until `close`, calls reach the real cache and their results are saved. After it they get those results and change
+    nothing. The saved tensors are detached, since the autograd graph holds this object and would never be freed.
     """
 
     def __init__(self, cache: Cache) -> None:
@@ -36,12 +37,16 @@ class RecomputeCache:
                 f"A {type(cache).__name__} is overwritten in place, so gradient checkpointing cannot run a layer on it "
                 f"again. Pass a DynamicCache."
             )
-        self.layers = [_RepeatableLayer(layer) for layer in cache.layers]
+        self.layers = [_RecomputeLayer(cast(StateStore, layer)) for layer in cache.layers]
         self._cache: Cache | None = cache
 
     def update(self, keys: Tensor, values: Tensor, index: int) -> tuple[Tensor, Tensor]:
-        cache = self._cache
-        return self.layers[index].answer(None if cache is None else lambda: cache.update(keys, values, index))
+        if self._cache is None:
+            return cast(tuple[Tensor, Tensor], self.layers[index].saved)
+        _check_gradients()
+        result = self._cache.update(keys, values, index)
+        self.layers[index].save(result)
+        return result
 
     def close(self) -> None:
         self._cache = None
@@ -49,33 +54,40 @@ class RecomputeCache:
             layer.stored = None
 
 
-class _RepeatableLayer:
-    def __init__(self, stored: Any) -> None:
-        self.stored = stored
-        self.noted: Any = None
+class _RecomputeLayer:
+    def __init__(self, stored: StateStore) -> None:
+        self.stored: StateStore | None = stored
+        self.saved: MaybeStates = None, None
 
-    def answer(self, ask: Any) -> Any:
-        if ask is None:
-            return self.noted
-        if not torch.is_grad_enabled():
-            raise ValueError(
-                "Reentrant gradient checkpointing passes no gradient through a cache. Call "
-                "model.gradient_checkpointing_enable({'use_reentrant': False})."
-            )
-        tensors = ask()
-        self.noted = tuple(None if x is None else x.detach().requires_grad_(x.requires_grad) for x in tensors)
-        return tensors
+    def save(self, tensors: MaybeStates) -> None:
+        if tensors[0] is not None:
+            first, second = (tensor.detach().requires_grad_(tensor.requires_grad) for tensor in tensors)
+            self.saved = first, second
 
     @property
     def record_past(self) -> bool:
         return self.stored is not None and self.stored.record_past
 
-    def record(self, *args: Any) -> None:
-        self.stored.record(*args)
+    def record(self, tokens: int, replay: Replay) -> None:
+        if self.stored is not None:
+            self.stored.record(tokens, replay)
 
-    def read(self) -> States:
-        return self.answer(None if self.stored is None else self.stored.read)
+    def read(self) -> MaybeStates:
+        if self.stored is None:
+            return self.saved
+        _check_gradients()
+        states = self.stored.read()
+        self.save(states)
+        return states
 
     def write(self, states: States, tokens: int) -> None:
         if self.stored is not None:
             self.stored.write(states, tokens)
+
+
+def _check_gradients() -> None:
+    if not torch.is_grad_enabled():
+        raise ValueError(
+            "Reentrant gradient checkpointing passes no gradient through a cache. Enable checkpointing with "
+            "{'use_reentrant': False}."
+        )

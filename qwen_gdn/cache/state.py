@@ -5,14 +5,14 @@ The stock layer copies states in place, which breaks backward through a cache, a
 """
 
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import NamedTuple, cast
 
 import torch
 from torch import Tensor
-from transformers import Cache, DynamicCache, StaticCache
+from transformers import Cache, DynamicCache, PreTrainedConfig, StaticCache
 from transformers.cache_utils import LinearAttentionLayer
 
-States = tuple[Any, Any]  # convolution [N, channels, 4] and recurrent [N, Hv, K, V]; both None before any token
+from qwen_gdn.cache.protocol import MaybeStates, Replay
 
 # Later versions of Transformers read the cache's length from a counter in these layers.
 _COUNTS_TOKENS = hasattr(LinearAttentionLayer, "increase_count")
@@ -22,8 +22,8 @@ class Call(NamedTuple):
     """One recorded forward. A state cannot be rewound, so it is rebuilt from the one before."""
 
     tokens: int
-    before: States
-    replay: Callable[[States, int], States]  # the states after only so many of the call's tokens
+    before: MaybeStates
+    replay: Replay
 
 
 class StateLayer(LinearAttentionLayer):
@@ -32,36 +32,38 @@ class StateLayer(LinearAttentionLayer):
     is_croppable = True
     in_place = False  # a static cache promises fixed addresses to CUDA graphs
     journal: tuple[Call, ...] = ()
+    token_ids: Tensor | None = None  # [N, T]: the first tokens of the cache, where `history.py` knows them
 
-    def read(self) -> States:
+    def read(self) -> MaybeStates:
         """The states that the next token starts from."""
-        return (self.conv_states[0], self.recurrent_states[0]) if self.has_previous_state[0] else (None, None)
+        states = (self.conv_states[0], self.recurrent_states[0]) if self.has_previous_state[0] else (None, None)
+        return cast("MaybeStates", states)
 
-    def record(self, tokens: int, replay: Callable[[States, int], States]) -> None:
+    def record(self, tokens: int, replay: Replay) -> None:
         """Make the coming `write` one that `crop` can undo."""
-        conv, state = self.read()
-        if self.in_place and state is not None:
-            conv, state = conv.clone(), state.clone()
-        self.journal += (Call(tokens, (conv, state), replay),)
+        before = self.read()
+        if self.in_place and before[0] is not None:
+            before = before[0].clone(), before[1].clone()
+        self.journal += (Call(tokens, before, replay),)
 
-    def write(self, states: States, tokens: int) -> None:
+    def write(self, states: MaybeStates, tokens: int) -> None:
         """Store the states after `tokens` more columns of the batch, padding included."""
         conv, state = states
         self.has_previous_state[0] = state is not None
-        if state is not None and self.in_place:
+        if conv is not None and state is not None and self.in_place:
             if not self.is_recurrent_states_initialized[0]:
                 self.lazy_initialization(conv_states=conv, recurrent_states=state)
             self.conv_states[0].copy_(conv)  # type: ignore[union-attr]
             self.recurrent_states[0].copy_(state)  # type: ignore[union-attr]
-        elif state is not None:
+        elif conv is not None and state is not None:
             self.conv_states[0], self.recurrent_states[0] = conv, state
             if not self.is_recurrent_states_initialized[0]:
                 self.is_conv_states_initialized[0] = self.is_recurrent_states_initialized[0] = True
-                self.dtype, self.device, self.conv_kernel_size[0] = conv.dtype, conv.device, conv.shape[-1]
+                self.dtype, self.device, self.conv_kernel_size[0] = conv.dtype, conv.device, conv.shape[-1]  # type: ignore[assignment]
         if _COUNTS_TOKENS and tokens:
             self.cumulative_length_linear.add_(tokens)
 
-    def get_seq_length(self) -> Any:
+    def get_seq_length(self) -> int | Tensor:  # type: ignore[override]
         return self.cumulative_length_linear if self.in_place else int(self.cumulative_length_linear)
 
     def crop(self, tokens_to_remove: int) -> None:
@@ -79,12 +81,14 @@ class StateLayer(LinearAttentionLayer):
                 break
             left -= call.tokens
         self.journal = ()
+        if count and self.token_ids is not None:  # it may already end before the tokens that were dropped
+            self.token_ids = self.token_ids[:, : max(self.token_ids.shape[1] - count, 0)]
 
     def stop_recording(self) -> None:
         self.record_past, self.journal = False, ()
 
     def reset(self) -> None:
-        self.journal = ()
+        self.journal, self.token_ids = (), None
         if not self.in_place:  # the next batch may have another size, and the caller may still hold these tensors
             self.conv_states[0] = self.recurrent_states[0] = None
             self.is_conv_states_initialized[0] = self.is_recurrent_states_initialized[0] = False
@@ -102,11 +106,13 @@ class StateLayer(LinearAttentionLayer):
     def _change_rows(self, change: Callable[[Tensor], Tensor]) -> None:
         conv, state = self.read()
         self.journal = ()
-        if state is not None:
+        if conv is not None and state is not None:
             self.write((change(conv), change(state)), 0)
+        if self.token_ids is not None:
+            self.token_ids = change(self.token_ids.to(self.device))
 
 
-def check_rows(states: States, rows: int) -> None:
+def check_rows(states: MaybeStates, rows: int) -> None:
     """Refuse the states of a batch of another size."""
     if states[1] is not None and len(states[1]) != rows:
         raise ValueError(
@@ -115,7 +121,7 @@ def check_rows(states: States, rows: int) -> None:
         )
 
 
-def open_cache(cache: Any, config: Any) -> None:
+def open_cache(cache: Cache, config: PreTrainedConfig) -> None:
     """Make `cache` ready for the model of `config`, in place. Whatever it holds is kept."""
     layers, first = getattr(cache, "layers", ()), config.layer_types.index("linear_attention")
     if len(layers) > first and type(layers[first]) is StateLayer:
@@ -135,7 +141,6 @@ def open_cache(cache: Any, config: Any) -> None:
 @torch.compiler.disable
 def adopt(cache: Cache) -> None:
     """Turn the stock state layers of `cache` into ours."""
-    layer: Any
     for layer in cache.layers:
         if type(layer) is LinearAttentionLayer:
             layer.__class__ = StateLayer

@@ -8,8 +8,8 @@ import warnings
 import torch
 
 from qwen_gdn.checkpoint.hub import check_source, half_precision
-from qwen_gdn.cli.models import load_model, short_of_memory
-from qwen_gdn.cli.selfcheck import checks_for
+from qwen_gdn.cli.models import input_device, load_model, short_of_memory
+from qwen_gdn.cli.selfcheck import FUSED_DECODE, checks_for
 from qwen_gdn.kernels.dispatch import choose
 from qwen_gdn.report import describe
 
@@ -37,12 +37,16 @@ def run(args: argparse.Namespace) -> None:
             verdict = f"{error:.1e}  {'ok' if error < limit else f'FAILED: the limit is {limit:.1e}'}"
         except Exception as crash:  # a compiler or a driver may raise anything, and the other checks still tell a lot
             verdict = f"FAILED: {type(crash).__name__}: {' '.join(str(crash).split())[:500]}"
-        print(f"  {backend:<11}{name:<28}{verdict}", flush=True)
+        print(f"  {backend:<12}{name:<30}{verdict}", flush=True)
         if "FAILED" in verdict:
             failed[backend] = None
     if failed:
-        sound = "triton" if list(failed) == ["tilelang"] else "reference"
-        remedy = "Reinstall torch." if "reference" in failed else f"Until then, set QWEN_GDN_BACKEND={sound}."
+        settings: dict[tuple[str, ...], str] = {
+            ("tilelang",): "QWEN_GDN_BACKEND=triton",
+            (FUSED_DECODE,): "QWEN_GDN_GRAPHS=0",
+        }
+        setting = settings.get(tuple(failed), "QWEN_GDN_BACKEND=reference")
+        remedy = "Reinstall torch." if "reference" in failed else f"Until then, set {setting}."
         raise ValueError(f"The self-check failed for {' and '.join(failed)}. Please report the output above. {remedy}")
     if args.warm is not None:
         with short_of_memory("Warm the cache with a smaller model that has the same heads."):
@@ -54,7 +58,7 @@ def _warm(name: str) -> None:
     model = load_model(name)
     print(f"\n{describe(model)}", flush=True)
     start = time.perf_counter()
-    ids = torch.randint(model.config.vocab_size, (1, _TOKENS), device=DEVICE)
+    ids = torch.randint(model.config.vocab_size, (1, _TOKENS), device=input_device(model))
     for rows in _BATCH_SIZES:
         batch = ids.repeat(rows, 1)
         model.generate(batch, attention_mask=torch.ones_like(batch), min_new_tokens=8, max_new_tokens=8, pad_token_id=0)
@@ -68,6 +72,6 @@ def _warm(name: str) -> None:
     kinds = model.config.layer_types
     for module in (model.model.norm, *(model.model.layers[kinds.index(kind)] for kind in set(kinds))):
         module.requires_grad_(True)  # the others run the same kernels, and their gradients might not fit
-    for positions in (None, torch.arange(_TOKENS, device=DEVICE)[None] % 100):
+    for positions in (None, torch.arange(_TOKENS, device=ids.device)[None] % 100):
         model(input_ids=ids, labels=ids, position_ids=positions).loss.backward()
     print(f"Warmed training in {time.perf_counter() - start:.1f} s.")

@@ -9,9 +9,11 @@ import torch
 from torch import Tensor
 
 from qwen_gdn import kernels
+from qwen_gdn.cli.decode_check import decode_checks
 from qwen_gdn.kernels.dispatch import BACKENDS, decline
 from qwen_gdn.kernels.spec import CONV_WIDTH, Op, OpSignature
 
+FUSED_DECODE = "fused step"  # stands where the other checks name their backend
 # The ops' stated accuracy. The mixer chains several steps, and gets twice this.
 _LIMITS = {torch.float32: 1e-4, torch.float16: 2e-3, torch.bfloat16: 6e-3}
 # A head's gradient of A_log is one sum, which may be small by chance. Over many heads its relative error is steady.
@@ -35,6 +37,8 @@ def checks_for(device: torch.device, dtype: torch.dtype) -> Iterator[tuple[str, 
         for name, op, head, factor, case in cases:
             if decline(backend, OpSignature(op, device, dtype, head, head)) is None:
                 yield backend, name, factor * _LIMITS[dtype], functools.partial(_measure, case, backend, device, dtype)
+    for name, measure in decode_checks(device, dtype):
+        yield FUSED_DECODE, name, 4 * _LIMITS[dtype], measure  # two layers, each with the mixer's limit
 
 
 def _measure(case: Callable[[torch.dtype], Case], backend: str, device: torch.device, dtype: torch.dtype) -> float:
@@ -77,8 +81,8 @@ def _mixer_inputs(tokens: int, dtype: torch.dtype) -> list[Tensor]:
 
 def _packed_mixer(dtype: torch.dtype) -> Case:
     def call(*inputs: Tensor, backend: str) -> Sequence[Tensor | None]:
-        cuts = torch.tensor([0, 7, 150], dtype=torch.int32, device=inputs[0].device)
-        return kernels.gated_delta_mixer(*inputs, cu_seqlens=cuts, backend=backend)  # type: ignore[misc, arg-type]
+        offsets = torch.tensor([0, 7, 150], dtype=torch.int32, device=inputs[0].device)
+        return kernels.gated_delta_mixer(*inputs, cu_seqlens=offsets, backend=backend)  # type: ignore[misc, arg-type]
 
     return call, call, _mixer_inputs(150, dtype), True
 

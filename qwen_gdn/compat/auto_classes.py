@@ -37,10 +37,6 @@ def children(module: nn.Module) -> dict[str, nn.Module | None]:
     return module._modules
 
 
-def attention_implementation(config: PreTrainedConfig) -> str | None:
-    return config._attn_implementation
-
-
 def was_loaded_from_checkpoint(model: PreTrainedModel) -> bool:
     return getattr(model, "_weight_conversions", None) is not None and bool(model.name_or_path)
 

@@ -8,6 +8,7 @@ from typing import TypeVar
 
 import torch
 from torch import Tensor
+from torch.utils import _mode_utils, _pytree
 from torch.utils._python_dispatch import TorchDispatchMode
 
 _Function = TypeVar("_Function", bound=Callable[..., object])
@@ -20,6 +21,9 @@ is_profiling: Callable[[], bool] = torch._C._autograd._profiler_enabled
 autocast_disabled = torch._C._DisableAutocast  # a context manager for every device type
 disabled_torch_function = torch._C._disabled_torch_function_impl
 foreach_copy_ = torch._foreach_copy_
+make_wrapper_subclass = Tensor._make_wrapper_subclass
+no_dispatch = _mode_utils.no_dispatch
+tree_map_only = _pytree.tree_map_only
 
 
 def _without_cuda(index: int = 0) -> int:

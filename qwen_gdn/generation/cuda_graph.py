@@ -3,17 +3,17 @@
 import contextlib
 import gc
 import threading
-import weakref
 from collections.abc import Callable, Iterator
-from typing import Any
 
 import torch
+import torch.nn.functional as F
+
+from qwen_gdn.compat.torch import current_stream
 
 _lock = threading.RLock()
-_last_streams: dict[torch.device, Any] = {}
+_last_streams: dict[torch.device, torch.cuda.Stream] = {}
+_capture_streams: dict[torch.device, tuple[torch.cuda.Stream, torch.cuda.MemPool]] = {}
 _drawing: list[int] = []  # the threads inside `drawing`
-_capture_streams: weakref.WeakKeyDictionary["Scratch", Any] = weakref.WeakKeyDictionary()
-_TORCH_STREAMS = 32  # torch hands out this many for each priority, in rotation
 
 
 @contextlib.contextmanager
@@ -22,14 +22,11 @@ def in_turn(device: torch.device) -> Iterator[None]:
 
     Graphs share their scratch memory, so two may never run at once.
     """
-    with _lock, contextlib.ExitStack() as stack:
+    with _lock:
         if device.type == "cuda":
-            if device.index != torch.cuda.current_device():
-                stack.enter_context(torch.cuda.device(device))
-            stream = torch._C._cuda_getCurrentRawStream(device.index)
             last = _last_streams.get(device)
-            if last is None or last.cuda_stream != stream:
-                _last_streams[device] = torch.cuda.current_stream()
+            if last is None or last.cuda_stream != current_stream(device.index):
+                _last_streams[device] = torch.cuda.current_stream(device)
                 _last_streams[device].wait_stream(last or _last_streams[device])
         yield
 
@@ -52,46 +49,48 @@ def lasting() -> Iterator[None]:
         yield
 
 
-class Scratch:
-    """The memory that a model's graphs share for their intermediate results."""
+def autocast_dtype(device: torch.device) -> torch.dtype | None:
+    """The dtype of the autocast that is on for `device`, or None."""
+    return torch.get_autocast_dtype(device.type) if torch.is_autocast_enabled(device.type) else None
 
-    first: Any = None  # the graph that opened it, and keeps it open
 
-    def stream(self, device: torch.device) -> Any:
-        """The stream to capture on. Its cuBLAS workspace lies in this memory, so no other model may share it."""
-        if self not in _capture_streams:
-            taken = set(_capture_streams.values())
-            streams = (torch.cuda.Stream(device, priority) for priority in (0, -1) for _ in range(_TORCH_STREAMS))
-            if (free := next((stream for stream in streams if stream not in taken), None)) is None:
-                raise RuntimeError(f"{len(taken)} models hold CUDA graphs. Call qwen_gdn.release_memory on idle ones.")
-            _capture_streams[self] = free
-        return _capture_streams[self]
+def autocast_to(device: torch.device, dtype: torch.dtype | None) -> torch.autocast:
+    """Autocast, or none, without its cache of converted weights: a graph would go on reading those after an update."""
+    return torch.autocast(device.type, dtype, enabled=dtype is not None, cache_enabled=False)
+
+
+class GraphMemory:
+    """The memory that a model's graphs share for their intermediate results, on each device."""
+
+    def __init__(self) -> None:
+        self.first_graphs: dict[torch.device, torch.cuda.CUDAGraph] = {}  # each opened its pool, and keeps it open
 
 
 class CapturedGraph:
     """One graph. Its work reads and writes only tensors that outlive it, and is run in a turn."""
 
-    def __init__(self, device: torch.device, scratch: Scratch) -> None:
-        self.device, self.scratch = device, scratch
-        self.graph: Any = None
+    def __init__(self, device: torch.device, memory: GraphMemory, autocast: torch.dtype | None) -> None:
+        self.device, self._memory, self._autocast = device, memory, autocast
+        self.graph: torch.cuda.CUDAGraph | None = None
 
     def run(self, work: Callable[[], None]) -> None:
         """The first run is a plain call, which also compiles and loads all that the capture needs."""
         if self.graph is not None:
             self.graph.replay()
             return
-        work()
-        if self.device.type == "cuda" and set(_drawing) <= {threading.get_ident()}:
-            self.graph = self._capture(work)
-            self.scratch.first = self.scratch.first or self.graph
+        with lasting(), autocast_to(self.device, self._autocast):
+            work()
+            if self.device.type == "cuda" and set(_drawing) <= {threading.get_ident()}:
+                self.graph = self._capture(work)
+                self._memory.first_graphs.setdefault(self.device, self.graph)
 
-    def _capture(self, work: Callable[[], None]) -> Any:
+    def _capture(self, work: Callable[[], None]) -> torch.cuda.CUDAGraph:
         # Not torch.cuda.graph, which collects garbage and empties the allocator's cache: longer than many tokens.
-        graph, collects = torch.cuda.CUDAGraph(), gc.isenabled()
+        graph, first, collects = torch.cuda.CUDAGraph(), self._memory.first_graphs.get(self.device), gc.isenabled()
         gc.disable()  # freeing another graph would spoil the capture
         try:
-            with lasting(), torch.cuda.stream(self.scratch.stream(self.device)):
-                graph.capture_begin(self.scratch.first and self.scratch.first.pool(), capture_error_mode="relaxed")
+            with torch.cuda.device(self.device), torch.cuda.stream(_capture_stream(self.device)):
+                graph.capture_begin(None if first is None else first.pool(), capture_error_mode="relaxed")
                 try:
                     work()
                 finally:
@@ -100,3 +99,22 @@ class CapturedGraph:
             if collects:
                 gc.enable()
         return graph
+
+
+def _capture_stream(device: torch.device) -> torch.cuda.Stream:
+    """The one stream that all models capture on, with its cuBLAS workspaces allocated.
+
+    torch keeps a workspace for each stream and thread, and graphs hold its address. In a model's own graph memory it
+    would outlive the model, and in ordinary memory it could be freed under a graph, so it gets a pool of its own.
+    """
+    if device not in _capture_streams:
+        _capture_streams[device] = torch.cuda.Stream(device), torch.cuda.MemPool()
+    stream, pool = _capture_streams[device]
+    with torch.cuda.stream(stream):
+        matrix = torch.empty((16, 16), dtype=torch.float16, device=device)
+        bias = matrix[0]
+        with torch.cuda.use_mem_pool(pool, device), autocast_to(device, None):
+            F.linear(matrix, matrix)
+            F.linear(matrix, matrix, bias)  # cuBLASLt may have a workspace of its own
+    stream.synchronize()
+    return stream

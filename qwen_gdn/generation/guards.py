@@ -1,27 +1,26 @@
-"""What a graph of some modules depends on, and whether a graph may stand in for them.
+"""What a CUDA graph of some modules depends on, and whether a graph may stand in for them.
 
-A graph reads the weights where they lie, so an optimizer step or `load_state_dict` needs no notice. All else that
-could change a result is in the snapshot.
+A graph reads the weights in place, so an optimizer step or `load_state_dict` needs no notice. All else that could
+change a result is in the snapshot.
 """
 
 import itertools
 import operator
 from collections.abc import Iterable
-from typing import Any
 
-import torch
 from torch import Tensor, nn
-from torch.nn.modules import module as torch_modules
 
-from qwen_gdn.compat.peft import LORA_MODULE
+from qwen_gdn.compat.hooks import Kind, forward_hook_tables, hook_kind, interception, is_library_code, member_tables
+from qwen_gdn.compat.peft import is_lora_layer, lora_state
+from qwen_gdn.generation.fallback import Fallback
 
-_KNOWN = ("torch.nn.modules.", "transformers.activations", "transformers.models.qwen3_", "qwen_gdn.")
-# Transformers leaves these in place for good. They act only on a call that wants inner outputs or gradients.
-_IDLE_HOOKS = ("output_capturing_hook", "make_inputs_require_grads")
-_ADAPTER_STATE = operator.attrgetter("_active_adapter", "_disable_adapters", "merged_adapters", "scaling")
-_TRAINING = operator.attrgetter("training")
+# These change nothing in a call without gradients whose tensors are already on the module's device.
+INERT_HOOKS: tuple[Kind, ...] = ("backward", "idle", "placement")
+
+_KNOWN_CLASSES = ("torch.nn.modules.", "transformers.activations", "transformers.models.qwen3_", "qwen_gdn.")
+_FIXED_ROPE = ("default", "yarn", "linear", "llama3")
 _SHAPE = operator.attrgetter("shape")
-_values = itertools.chain.from_iterable
+_chain = itertools.chain.from_iterable
 
 
 class Snapshot:
@@ -30,84 +29,72 @@ class Snapshot:
     def __init__(self, roots: Iterable[nn.Module]) -> None:
         self.roots = list(roots)
         self.modules = [module for root in self.roots for module in root.modules()]
-        self.attributes = [vars(module) for module in self.modules]
-        self.tensors: list[Any] = [
+        self.tensors: list[Tensor] = [
             tensor for module in self.modules for tensor in (*module.parameters(False), *module.buffers(False))
         ]
-        self.tables: list[Any] = [torch_modules._global_forward_hooks, torch_modules._global_forward_pre_hooks]
-        for module in self.modules:
-            self.tables += module._modules, module._parameters, module._buffers
-            self.tables += module._forward_hooks, module._forward_pre_hooks
-        self.adapters = [module for module in self.modules if _is_lora(module)]
-        self.routers: list[Any] = [module for module in self.modules if _is_router(module)]
-        self.mixtures = [module for module in self.modules if "experts" in module._modules]
-        self.reading = self._read()
+        self._attributes = [vars(module) for module in self.modules]
+        self._members, self._hooks = member_tables(self.modules), forward_hook_tables(self.modules)
+        self._classes = list(dict.fromkeys(type(module) for module in self.modules))
+        self._adapters = [module for module in self.modules if is_lora_layer(module)]
+        self._routers = [module for module in self.modules if "top_k" in vars(module)]
+        self._dropouts = [module for module in self.modules if _dropout_rate(module) is not None]
+        self.state = self._read()
 
-    def _read(self) -> list[Any]:
+    def _read(self) -> list[object]:
+        # Enabling gradient checkpointing adds an idle hook each time, which TRL does at each step.
+        hooks = _chain(table.values() for table in self._hooks if table)
         return [
-            list(map(id, _values(table.values() for table in self.tables if table))),
+            list(map(id, _chain(table.values() for table in self._members if table))),
+            [id(hook) for hook in hooks if hook_kind(hook) != "idle"],
             [type(tensor) in (Tensor, nn.Parameter) and tensor.data_ptr() for tensor in self.tensors],
             list(map(_SHAPE, self.tensors)),
-            list(map(type, self.modules)),
-            list(map(_TRAINING, self.modules)),
-            ["forward" in attributes for attributes in self.attributes],
             [tensor.dtype for tensor in self.tensors[:1]],
-            repr(list(map(_ADAPTER_STATE, self.adapters))),
-            list(map(routing_rule, self.routers)),
+            list(map(type, self.modules)),
+            [kind.forward for kind in self._classes],
+            [attributes["forward"] for attributes in self._attributes if "forward" in attributes],
+            [module.training and _dropout_rate(module) for module in self._dropouts],
+            repr(list(map(lora_state, self._adapters))),
+            list(map(routing_rule, self._routers)),
         ]
 
     def holds(self, roots: Iterable[nn.Module]) -> bool:
-        return list(roots) == self.roots and self._read() == self.reading
+        return list(roots) == self.roots and self._read() == self.state
 
-    def obstacle(self) -> str | None:
+    def fallback(self) -> Fallback | None:
         """Why no graph may stand in for these modules, or None."""
-        if any(self.tables[:2]):
-            return "a global module hook is registered"
-        if len({tensor.device for tensor in self.tensors}) > 1 or any(tensor.is_meta for tensor in self.tensors):
-            return "its weights are offloaded or lie on several devices"
+        if any(tensor.is_meta for tensor in self.tensors):
+            return Fallback("some weights are offloaded", "Give the model enough GPU memory")
         if any(type(tensor) not in (Tensor, nn.Parameter) or tensor.itemsize < 2 for tensor in self.tensors):
-            return "its weights are quantized or sharded"
-        return next(filter(None, map(module_obstacle, self.modules)), None)
+            return Fallback("the weights are quantized or sharded", "Load them whole, in 16 or 32 bits")
+        return next(filter(None, map(_module_fallback, self.modules)), None)
 
 
-def routing_rule(router: Any) -> tuple[int, bool]:
-    """How many experts a token takes, and whether their shares are made to sum to 1."""
-    return router.top_k, bool(getattr(router, "norm_topk_prob", True))
+def routing_rule(router: nn.Module) -> tuple[int, bool]:
+    """How many experts a token takes, and whether their routing weights are made to sum to 1."""
+    return vars(router)["top_k"], bool(getattr(router, "norm_topk_prob", True))
 
 
-def _is_router(module: nn.Module) -> bool:
-    return type(module).__module__.startswith(_KNOWN) and type(module).__name__.endswith("Router")
+def _dropout_rate(module: nn.Module) -> float | None:
+    return module.p if isinstance(module, nn.Dropout) else vars(module).get("attention_dropout")
 
 
-def _is_lora(module: nn.Module) -> bool:
-    return type(module).__module__ == LORA_MODULE and type(module).__name__ in ("Linear", "Embedding")
-
-
-def module_obstacle(module: Any) -> str | None:
+def _module_fallback(module: nn.Module) -> Fallback | None:
     """Why a call of this one module may do more than a graph would replay, or None."""
-    name, hooks = type(module).__name__, (*module._forward_hooks.values(), *module._forward_pre_hooks.values())
-    if "forward" in vars(module):
-        return f"Accelerate or another library has wrapped the forward of a {name}"
-    if any(getattr(hook, "__name__", None) not in _IDLE_HOOKS for hook in hooks):
-        return f"a {name} has a hook"
-    if _is_lora(module):
-        return "an adapter is a variant of LoRA" if getattr(module, "lora_variant", None) else None
-    if not type(module).__module__.startswith(_KNOWN):
-        return f"it holds a {type(module).__module__}.{name}"
-    if module.training and (module.p if isinstance(module, nn.Dropout) else getattr(module, "attention_dropout", 0)):
-        return "dropout is on; call model.eval()"
-    if getattr(module, "rope_type", "default") not in ("default", "yarn", "linear", "llama3"):
-        return f"its {module.rope_type!r} rotary frequencies depend on the length"
+    kind = type(module)
+    if reason := interception(module, INERT_HOOKS):
+        return Fallback(reason, "Remove the hook or wrapper while generating")
+    if is_lora_layer(module):
+        if getattr(module, "lora_variant", None):
+            return Fallback("an adapter is a variant of LoRA, such as DoRA", "Call merge_and_unload()")
+        if module.merged and module.disable_adapters:
+            return Fallback("an adapter is both merged and disabled")
+        return None
+    if not kind.__module__.startswith(_KNOWN_CLASSES):
+        return Fallback(f"the model holds a {kind.__module__}.{kind.__name__}", "Merge or remove it before generating")
+    if not is_library_code(kind.forward):
+        return Fallback(f"the forward of the class {kind.__name__} is replaced", "Restore it before generating")
+    if module.training and _dropout_rate(module):
+        return Fallback("dropout is on", "Call model.eval(), or set the dropout rates to 0")
+    if getattr(module, "rope_type", "default") not in _FIXED_ROPE:
+        return Fallback(f"the {module.rope_type!r} rotary frequencies depend on the length", "Use 'yarn' scaling")
     return None
-
-
-def is_plain_inference(device: torch.device) -> bool:
-    """Whether no gradient, cast, compiler, mode or outer capture has a say in the call that is being made."""
-    return not (
-        torch.compiler.is_compiling()
-        or torch.is_grad_enabled()
-        or torch.is_autocast_enabled(device.type)
-        or torch._C._len_torch_dispatch_stack()
-        or torch._C._is_tracing()
-        or (device.type == "cuda" and torch.cuda.is_current_stream_capturing())
-    )

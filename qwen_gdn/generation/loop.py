@@ -1,88 +1,229 @@
-"""Greedy search and sampling as two graphs a token. The host queues each token before it reads the one before."""
+"""Greedy search and sampling as two graphs a token: the decode step, and the sampler with the head and the embedding.
 
-from collections.abc import Iterator
-from typing import Any
+The next step is queued before the host reads a token, so streamers and the caller's own processors and criteria run
+while the GPU works. Those callbacks still get each token once, in the order that Transformers' loop gives it to them.
+"""
+
+import contextlib
+from typing import NamedTuple, cast
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
+from transformers import Cache
+from transformers.generation import BaseStreamer, LogitsProcessorList
 
-from qwen_gdn.cache.pool import Layers
-from qwen_gdn.generation.cuda_graph import CapturedGraph, in_turn, lasting
+from qwen_gdn.cache.pool import CacheLayers
+from qwen_gdn.generation.bucket import DecodeBucket
+from qwen_gdn.generation.cuda_graph import CapturedGraph, autocast_to, drawing, in_turn, lasting
 from qwen_gdn.generation.guards import Snapshot
-from qwen_gdn.generation.runner import DecodeBucket, GraphRunner
-from qwen_gdn.generation.sampler import GenerationPlan, Sampler, SamplingParams
+from qwen_gdn.generation.plan import GenerationPlan
+from qwen_gdn.generation.runner import GraphRunner
+from qwen_gdn.generation.sampler import INVALID, Sampler, SamplerKind, draw
+from qwen_gdn.layers.types import TextBackbone
 
 _ROOM = 512  # tokens; a cache that needs more moves to a larger pool later
-_MOST_PICKERS = 8
+_MOST_SAMPLERS = 8  # in one bucket
+_FEW_ROWS = 32  # up to here, multiplying by an fp32 head takes less time than converting it for autocast
+
+
+class Generated(NamedTuple):
+    sequences: Tensor
+    scores: tuple[Tensor, ...] | None
+    logits: tuple[Tensor, ...] | None
 
 
 class Loop:
-    """One call of `generate`, from its first new token on."""
+    """One call of `generate`, from the logits of its prefill on."""
 
     def __init__(
-        self, engine: GraphRunner, backbone: Any, head: Snapshot, course: GenerationPlan, streamer: Any
+        self,
+        runner: GraphRunner,
+        backbone: TextBackbone,
+        head: nn.Module,
+        plan: GenerationPlan,
+        autocast: torch.dtype | None,
+        streamer: BaseStreamer | None,
     ) -> None:
-        self.engine, self.backbone, self.head, self.course, self.streamer = engine, backbone, head, course, streamer
-        self.device = backbone.norm.weight.device
-        self.ended: list[bool] = []
+        self._runner, self._backbone, self._head, self._plan = runner, backbone, head, plan
+        self._autocast, self._streamer = autocast, streamer
+        self._scores: tuple[Tensor, ...] | None = () if plan.keeps_scores else None
+        self._logits: tuple[Tensor, ...] | None = () if plan.keeps_logits else None
+        self._calls_back = bool(plan.host_processors or plan.host_criteria)  # these read the sequences at each token
 
-    def run(self, sequences: Tensor, vocabulary: int, cache: Any, positions: Tensor, padding: Tensor | None) -> Tensor:
-        """Continues `sequences`, whose last token is new: it follows the cache, at `positions` [..., rows]."""
-        (rules, least, most), self.ended = self.course, [False] * len(sequences)
-        layers: Any = Layers.of(cache)
-        self._note(sequences[:, -1].cpu())
-        while sequences.shape[1] < most and not all(self.ended):
-            may_end = sequences.shape[1] >= least
-            count = (most if may_end else min(least, most)) - sequences.shape[1]
-            with in_turn(self.device):
-                slot, loan = self.engine.borrow(self.backbone, cache, layers, min(most - sequences.shape[1], _ROOM))
-                slot.aim(loan, positions, padding)
-                picker = self._picker(slot, rules._replace(may_end=may_end), loan.rows, vocabulary)
-                picker.start(sequences, ~torch.tensor(self.ended))
-                slot.pool.inputs[: loan.rows] = self.backbone.embed_tokens(sequences[:, -1])
-            picked = []
+    def run(
+        self,
+        prompts: Tensor,
+        logits: Tensor,
+        processors: LogitsProcessorList,
+        cache: Cache,
+        positions: Tensor,
+        padding: Tensor | None,
+    ) -> Generated:
+        """Continues `prompts`, which fill `cache`. The first new token takes `positions` [..., rows]."""
+        plan, layers, self._sequences = self._plan, cast(CacheLayers, CacheLayers.of(cache)), prompts
+        running, vocabulary = self._first_token(logits, processors)
+        going = bool(running.any())
+        if going and self._sequences.shape[1] < plan.max_length:
+            self._place_head_and_embedding(len(prompts))
+        while going and (length := self._sequences.shape[1]) < plan.max_length:
+            bans_eos = length < plan.min_length
+            kind = SamplerKind.of(plan.params, vocabulary, bans_eos, plan.stop_strings, bool(plan.host_criteria))
+            with in_turn(self._runner.support.stages[0].device):
+                room = min(plan.max_length - length, _ROOM)
+                bucket, binding = self._runner.bind(self._backbone, cache, layers, room, self._autocast)
+                bucket.start(binding, positions, padding)
+                self._embed(bucket, self._sequences[:, -1:], clamp=plan.params.pad_id is not None)
+            count = min(plan.min_length if bans_eos else plan.max_length, plan.max_length) - length
             try:
-                for tokens in self._tokens(slot, picker, min(count, slot.pool.capacity - loan.length)):
-                    picked.append(tokens)
-                    self._note(tokens)
-                    if all(self.ended):
-                        break
+                bucket.step()
+                sampler = self._sampler(bucket, kind, vocabulary)
+                sampler.start([plan.params] * len(prompts), self._sequences, running)
+                going = self._decode(bucket, sampler, min(count, bucket.capacity - binding.length))
+                running = sampler.running[:, 0].clone()
             finally:  # an interrupted call leaves a whole cache too
-                loan.publish(layers, int(slot.pool.length))
-            sequences = torch.cat([sequences, torch.stack(picked, 1).to(self.device)], 1)
-            positions = positions + len(picked)
-        return sequences
+                bucket.finish(binding, layers)
+            positions = positions + (self._sequences.shape[1] - length)
+        return Generated(self._sequences, self._scores, self._logits)
 
-    def _note(self, tokens: Tensor) -> None:
-        ends = self.course.rules.ends
-        self.ended = [ended or token in ends for ended, token in zip(self.ended, tokens.tolist(), strict=True)]
-        if self.streamer is not None:
-            self.streamer.put(tokens)
+    def _first_token(self, logits: Tensor, processors: LogitsProcessorList) -> tuple[Tensor, int]:
+        """Takes it through all of Transformers' own processors. Returns which rows go on, and the number of scores."""
+        plan, scores = self._plan, self._process(logits, processors)
+        with drawing():
+            tokens = draw(scores.softmax(-1)) if plan.params.sample else scores.argmax(-1, keepdim=True)
+        self._sequences, on_host = torch.cat([self._sequences, tokens], 1), tokens[:, 0].cpu()
+        ids = _checked(on_host.tolist())
+        running = torch.tensor([token not in plan.params.eos_ids for token in ids], device="cpu")
+        for criterion in (*plan.stop_strings, *plan.host_criteria):
+            running &= ~_stopped(criterion(self._sequences, self._scores), running)
+        if self._streamer is not None:
+            self._streamer.put(on_host)
+        return running, scores.shape[1]
 
-    def _picker(self, slot: DecodeBucket, rules: SamplingParams, rows: int, vocabulary: int) -> Sampler:
-        key = rules, rows, repr(self.head.reading)
-        picker = slot.pickers.pop(key, None)
-        if picker is None:
+    def _process(self, logits: Tensor, processors: LogitsProcessorList) -> Tensor:
+        logits = logits.to(self._sequences.device, torch.float32, copy=True)
+        with drawing():
+            scores = processors(self._sequences, logits)  # type: ignore[arg-type]
+        if self._scores is not None:
+            self._scores += (scores,)
+        if self._logits is not None:
+            self._logits += (logits,)
+        return scores
+
+    def _place_head_and_embedding(self, rows: int) -> None:
+        """Decides which of the two the sampler's graph holds. The others are called as modules, from the host."""
+        plan, stages = self._plan, self._runner.support.stages
+        self._device = stages[-1].device
+        head, embedding = Snapshot([self._head]), Snapshot([self._backbone.embed_tokens])
+        wants_logits = bool(plan.host_processors or plan.keeps_scores or plan.keeps_logits)
+        self._graphs_head = not wants_logits and _is_graphable(head, self._device)
+        self._graphs_feed = len(stages) == 1 and not plan.host_criteria and _is_graphable(embedding, self._device)
+        self._modules_key = repr([head.state if self._graphs_head else 0, embedding.state if self._graphs_feed else 0])
+        dtypes = {tensor.dtype for tensor in head.tensors} | {self._backbone.norm.weight.dtype}
+        self._head_autocast = None if dtypes == {torch.float32} and rows <= _FEW_ROWS else self._autocast
+
+    def _sampler(self, bucket: DecodeBucket, kind: SamplerKind, vocabulary: int) -> Sampler:
+        rows = len(self._sequences)
+        key = kind, rows, vocabulary, self._modules_key
+        sampler = bucket.samplers.pop(key, None)
+        if sampler is None:
             with lasting():
-                picker = Sampler(rules, rows, vocabulary, CapturedGraph(self.device, self.engine.scratch))
-        slot.pickers[key] = picker
-        if len(slot.pickers) > _MOST_PICKERS:
-            del slot.pickers[next(iter(slot.pickers))]
-        return picker
+                graph = CapturedGraph(self._device, self._runner.memory, self._head_autocast)
+                sampler = Sampler(kind, rows, vocabulary, graph)
+                if not self._graphs_head:
+                    sampler.scores = torch.zeros((rows, vocabulary), dtype=torch.float32, device=self._device)
+        bucket.samplers[key] = sampler
+        if len(bucket.samplers) > _MOST_SAMPLERS:
+            del bucket.samplers[next(iter(bucket.samplers))]
+        return sampler
 
-    def _tokens(self, slot: DecodeBucket, picker: Sampler, count: int) -> Iterator[Tensor]:
-        """Up to `count` tokens for each row, on the host."""
-        arrivals = [torch.cuda.Event() for _ in picker.inbox] if self.device.type == "cuda" else []
-        inbox, head, embedding = picker.inbox.unbind(), self.head.roots[0], self.backbone.embed_tokens
-        for index in range(count + 1):
-            if index < count:
-                with in_turn(self.device):
-                    slot.step(self.backbone)
-                    picker.pick(slot.pool, head, embedding)
-                    inbox[index % 2].copy_(picker.tokens, non_blocking=True)
-                    if arrivals:
-                        arrivals[index % 2].record()
-            if index > 0:
-                if arrivals:
-                    arrivals[(index - 1) % 2].synchronize()
-                yield inbox[(index - 1) % 2][:, 0].clone()
+    def _decode(self, bucket: DecodeBucket, sampler: Sampler, count: int) -> bool:
+        """Adds up to `count` tokens, the first of whose steps is queued. Returns whether any row is still running."""
+        arrival = torch.cuda.Event() if self._device.type == "cuda" else None
+        stream = torch.cuda.current_stream(self._device) if arrival is not None else None
+        new, going = list[list[int]](), True
+        while going and len(new) < count:
+            self._choose(bucket, sampler, is_last=len(new) + 1 == count)
+            sampler.inbox.copy_(sampler.report, non_blocking=True)
+            if arrival is not None:
+                arrival.record(stream)
+            if len(new) + 1 < count:
+                bucket.step()  # if every row has just finished, none is active, and the step changes nothing
+            if arrival is not None:
+                arrival.synchronize()
+            *tokens, any_running = sampler.inbox.tolist()
+            new.append(_checked(tokens))
+            going = bool(any_running)
+            if self._streamer is not None:
+                self._streamer.put(sampler.inbox[:-1].clone())
+        if not self._calls_back:
+            self._sequences = torch.cat([self._sequences, torch.tensor(new, device=self._sequences.device).T], 1)
+        return going
+
+    def _choose(self, bucket: DecodeBucket, sampler: Sampler, is_last: bool) -> None:
+        """Queues the work from a step's outputs to the next step's inputs."""
+        plan, hidden = self._plan, bucket.outputs[: len(sampler.tokens), None]
+        clamp = sampler.kind.sample or sampler.kind.pads
+        if sampler.scores is not None:
+            with self._outside_graph(self._head_autocast):
+                logits = self._head(hidden)[:, 0]
+            sampler.scores.copy_(self._process(logits, plan.host_processors))
+
+        def work() -> None:
+            sampler.choose(self._head(hidden)[:, 0] if sampler.scores is None else sampler.scores)
+            if self._graphs_feed:
+                self._note_running(bucket, sampler)
+                self._embed(bucket, sampler.tokens, clamp)
+
+        with in_turn(self._device):
+            sampler.graph.run(work)
+        if self._calls_back:
+            tokens = sampler.tokens.to(self._sequences.device)
+            if plan.params.sample:  # a criterion may index with it, before the host has seen that it is invalid
+                tokens = tokens.masked_fill(tokens == INVALID, 0)
+            self._sequences = torch.cat([self._sequences, tokens], 1)
+        for criterion in plan.host_criteria:
+            sampler.running[:, 0] &= ~_stopped(criterion(self._sequences, self._scores), sampler.running[:, 0])
+        if not self._graphs_feed:
+            self._note_running(bucket, sampler)
+            if not is_last:
+                self._embed(bucket, sampler.tokens, clamp)
+
+    def _note_running(self, bucket: DecodeBucket, sampler: Sampler) -> None:
+        """As in Transformers, finished rows keep stepping until all have finished."""
+        if sampler.kind.stops or self._plan.host_criteria:
+            going = sampler.running.any() if len(sampler.running) > 1 else sampler.running[0]
+            sampler.report[-1:].copy_(going)
+            for pool in bucket.pools:
+                pool.metadata.active[: len(sampler.running)].copy_(going)
+
+    def _embed(self, bucket: DecodeBucket, tokens: Tensor, clamp: bool) -> None:
+        """With `clamp`, it takes tokens that may have no embedding: a pad, an EOS or an invalid one."""
+        embedding = self._backbone.embed_tokens
+        if clamp:
+            tokens = tokens.clamp(0, embedding.weight.shape[0] - 1)
+        if not embedding.weight.is_meta:
+            tokens = tokens.to(embedding.weight.device)
+        with self._outside_graph(self._autocast):
+            bucket.inputs[: len(tokens)].copy_(embedding(tokens)[:, 0])
+
+    def _outside_graph(self, autocast: torch.dtype | None) -> contextlib.AbstractContextManager[object]:
+        """The autocast of the model's forward, which Accelerate's wrapper would have entered."""
+        return contextlib.nullcontext() if self._autocast is None else autocast_to(self._device, autocast)
+
+
+def _is_graphable(snapshot: Snapshot, device: torch.device) -> bool:
+    return snapshot.fallback() is None and all(tensor.device == device for tensor in snapshot.tensors)
+
+
+def _stopped(answer: Tensor | bool, like: Tensor) -> Tensor:
+    """A criterion's answer, for each row or for all, as booleans on the device of `like`."""
+    return answer.to(like) if isinstance(answer, Tensor) else torch.full_like(like, bool(answer))
+
+
+def _checked(tokens: list[int]) -> list[int]:
+    if INVALID in tokens:
+        raise RuntimeError(
+            f"Cannot sample a token for row {tokens.index(INVALID)}: its probabilities contain nan or inf. Check the "
+            f"weights and the logits processors; in float16, try bfloat16."
+        )
+    return tokens

@@ -1,19 +1,31 @@
-"""One short prompt under a graph, since launching its kernels takes several times as long as running them.
+"""Prefill of short prompts under a CUDA graph, since launching its kernels takes several times as long as running them.
 
-The prompt is padded on the right to a round length. Causal attention never looks there, and the mixer takes the padding
-for a second sequence.
+The prompts' real tokens are packed into one row, which is filled up to a round length. The filling counts as one more
+sequence. The boundaries are on the device, so a graph serves any prompts of about that total length.
 """
 
-from typing import Any
+import itertools
 
 import torch
 from torch import Tensor
+from transformers import PreTrainedConfig
 
 from qwen_gdn.batch.metadata import BatchMetadata, SequenceInfo
-from qwen_gdn.cache.pool import Layers, Stores, unstack
-from qwen_gdn.generation.cuda_graph import CapturedGraph, Scratch
+from qwen_gdn.cache.pool import CacheLayers, Stores
+from qwen_gdn.cache.protocol import MaybeStates, NoRollback, States
+from qwen_gdn.compat.torch import foreach_copy_
+from qwen_gdn.generation.cuda_graph import CapturedGraph, GraphMemory
+from qwen_gdn.layers.types import TextBackbone
 
-LONGEST = 2048
+MAX_TOKENS = 2048  # in the whole batch; longer prompts keep the GPU busy without a graph
+_MAX_STATE_BYTES = 2**30  # the graphs keep a buffer for the states of a whole batch
+
+
+def max_rows(config: PreTrainedConfig) -> int:
+    """The largest batch whose prefill takes a graph."""
+    heads = config.layer_types[: config.num_hidden_layers].count("linear_attention") * config.linear_num_value_heads
+    rows = _MAX_STATE_BYTES // (4 * heads * config.linear_key_head_dim * config.linear_value_head_dim)
+    return 1 << min(max(rows.bit_length() - 1, 0), 6)
 
 
 def _round_up(length: int) -> int:
@@ -22,60 +34,83 @@ def _round_up(length: int) -> int:
 
 
 class PrefillGraphs:
-    """A graph for each round length, and the buffers that they share."""
+    """For batches of up to `rows` prompts: a graph for each round length, and the buffers that they share."""
 
-    def __init__(self, config: Any, like: Tensor, scratch: Scratch) -> None:
-        self.scratch = scratch
-        self.stores = Stores.zeros(config, 1, LONGEST, like)
-        self.hidden = like.new_zeros((1, LONGEST, config.hidden_size))
-        self.positions = like.new_zeros((3, 1, LONGEST), dtype=torch.int64)
-        self.cuts = like.new_zeros(3, dtype=torch.int32)
-        self.replays: dict[int, CapturedGraph] = {}
+    def __init__(self, backbone: TextBackbone, rows: int, memory: GraphMemory, autocast: torch.dtype | None) -> None:
+        config, like = backbone.config, backbone.norm.weight
+        self._rows, self._memory, self._autocast = rows, memory, autocast
+        stored = like.new_empty(0, dtype=autocast)
+        self._stores = Stores.zeros(config, range(config.num_hidden_layers), rows, 1, MAX_TOKENS, stored)
+        self._hidden = like.new_zeros((1, MAX_TOKENS, config.hidden_size))
+        self._positions = like.new_zeros((3, 1, MAX_TOKENS), dtype=torch.int64)
+        self._cu_seqlens = like.new_zeros(rows + 2, dtype=torch.int32)
+        self.graphs: dict[int, CapturedGraph] = {}
 
-    def run(self, backbone: Any, hidden: Tensor, positions: Tensor, layers: Layers) -> Tensor:
-        """The last hidden states of `hidden` [1, T, H]. Fills the empty cache."""
-        length = hidden.shape[1]
-        width = _round_up(length)
-        self.hidden[:, :length] = hidden
-        self.hidden[:, length:width] = 0
-        self.positions[..., :length] = positions
-        self.cuts[1], self.cuts[2] = length, width
-        if width not in self.replays:
-            self.replays[width] = CapturedGraph(hidden.device, self.scratch)
-        self.replays[width].run(lambda: self._work(backbone, width))
-        layers.assign(unstack(Stores(*(store.clone() for store in self.stores.part(1, length)))), length)
-        return self.hidden[:, :length].clone()
+    def run(
+        self,
+        backbone: TextBackbone,
+        hidden: Tensor,
+        positions: Tensor,
+        sequences: SequenceInfo | None,
+        layers: CacheLayers,
+    ) -> Tensor:
+        """The last hidden states of `hidden` [B, T, H], which are zeros at the padding. Fills the empty cache."""
+        rows, width, _ = hidden.shape
+        lengths, real = ((width,) * rows, None) if sequences is None else (sequences.lengths, sequences.real)
+        total = sum(lengths)
+        size, tokens, places = _round_up(total), hidden.flatten(0, 1), positions.expand(3, rows, width).flatten(1)
+        self._hidden[0, :total] = tokens if real is None else tokens.index_select(0, real)
+        self._hidden[0, total:size] = 0
+        self._positions[:, 0, :total] = places if real is None else places.index_select(1, real)
+        offsets = [0, *itertools.accumulate(lengths), *[total] * (self._rows - rows), size]
+        self._cu_seqlens.copy_(torch.tensor(offsets, dtype=torch.int32, device="cpu"), non_blocking=True)
+        if size not in self.graphs:
+            self.graphs[size] = CapturedGraph(hidden.device, self._memory, self._autocast)
+        self.graphs[size].run(lambda: self._work(backbone, size))
 
-    def _work(self, backbone: Any, width: int) -> None:
-        cache: Any = _Collector(backbone.config)
-        metadata = BatchMetadata(cache, SequenceInfo(self.cuts, (width, 0), width, None, False))
-        positions = (self.positions if backbone.rotary_axes else self.positions[0])[..., :width]
-        self.hidden[:, :width] = backbone.run_layers(self.hidden[:, :width], positions, None, metadata)
-        torch._foreach_copy_(unstack(self.stores.part(1, width)), [*cache.convs, *cache.states, *cache.pairs])
+        def unpack(packed: Tensor) -> Tensor:
+            """A copy of [..., real tokens, D] as [..., B, T, D]."""
+            if real is None:
+                return packed.clone().unflatten(-2, (rows, width))
+            padded = packed.new_zeros((*packed.shape[:-2], rows * width, packed.shape[-1]))
+            return padded.index_copy_(-2, real, packed).unflatten(-2, (rows, width))
+
+        conv, states, kv = self._stores.part(rows, total)
+        layers.assign(Stores(conv.clone(), states.clone(), unpack(kv[:, 0]).transpose(1, 2)).unstack(), width)
+        return unpack(self._hidden[0, :total])
+
+    def _work(self, backbone: TextBackbone, size: int) -> None:
+        cache, sequences = _Collector(self._rows), SequenceInfo(self._cu_seqlens, (), size, None, False)
+        # One prompt needs no boundaries in attention, since no token attends to the filling that follows it.
+        metadata = BatchMetadata(cache, sequences, varlen=self._rows > 1)
+        positions = (self._positions if backbone.rotary_axes else self._positions[0])[..., :size]
+        self._hidden[:, :size] = backbone.run_layers(self._hidden[:, :size], positions, None, metadata)
+        foreach_copy_(self._stores.part(self._rows, size).unstack(), [*cache.convs, *cache.states, *cache.kv])
 
 
-class _Collector:
-    """An empty cache, and each of its layers, that notes what it is given."""
+class _Collector(NoRollback):
+    """An empty `LayerCache`, and each of its layers, that keeps what it is given for the first `rows` sequences."""
 
-    record_past = False
-
-    def __init__(self, config: Any) -> None:
-        self.count = config.num_hidden_layers
+    def __init__(self, rows: int) -> None:
+        self._rows = rows
         self.convs: list[Tensor] = []
         self.states: list[Tensor] = []
-        self.pairs: list[Tensor] = []
+        self.kv: list[Tensor] = []
 
     @property
-    def layers(self) -> list["_Collector"]:
-        return [self] * self.count
+    def layers(self) -> "_Collector":
+        return self
 
-    def read(self) -> tuple[None, None]:
+    def __getitem__(self, index: int) -> "_Collector":
+        return self
+
+    def read(self) -> MaybeStates:
         return None, None
 
-    def write(self, states: tuple[Tensor, Tensor], tokens: int) -> None:
-        self.convs.append(states[0][:1])
-        self.states.append(states[1][:1])
+    def write(self, states: States, tokens: int) -> None:
+        self.convs.append(states[0][: self._rows])
+        self.states.append(states[1][: self._rows])
 
     def update(self, keys: Tensor, values: Tensor, index: int) -> tuple[Tensor, Tensor]:
-        self.pairs += keys, values
+        self.kv += keys, values
         return keys, values

@@ -1,136 +1,160 @@
-"""From a step's output to the next step's input on the device: head, logits processors, sampling and stopping."""
+"""From logits to the next token on the device: repetition penalty, sampling and stopping, with per-row settings."""
 
+import copy
 import math
-from typing import Any, NamedTuple
+from collections.abc import Sequence
+from typing import NamedTuple
 
 import torch
-from torch import Tensor, nn
-from transformers import generation
+from torch import Tensor
+from transformers import StopStringCriteria
 
-from qwen_gdn.cache.pool import Pool
 from qwen_gdn.generation.cuda_graph import CapturedGraph
+from qwen_gdn.generation.plan import SamplingParams
 
-_TIES = 32  # top-k also keeps tokens that tie with the k-th, up to this many
-
-# In the order in which `generate` applies them.
-_PROCESSORS = (
-    generation.RepetitionPenaltyLogitsProcessor,
-    generation.MinLengthLogitsProcessor,
-    generation.MinNewTokensLengthLogitsProcessor,
-    generation.TemperatureLogitsWarper,
-    generation.TopKLogitsWarper,
-    generation.TopPLogitsWarper,
-    generation.MinPLogitsWarper,
-)
+INVALID = -(2**62)  # stands for the token of a row whose probabilities are NaN
+_TIES = 32  # top-k also keeps tokens that tie with the k-th, at least this many of them
+_NO_TOKEN = 2**31 - 1  # beyond any vocabulary, so it matches no EOS token and no stop string
 
 
-class SamplingParams(NamedTuple):
-    """How tokens are picked; the key of a graph."""
+class SamplerKind(NamedTuple):
+    """The operations that a sampler's graph holds. The values that they use are device tensors."""
 
-    sample: bool
-    ends: tuple[int, ...] = ()
-    pad: int = 0
-    may_end: bool = True
-    penalty: float = 1.0
-    temperature: float = 1.0
-    top_k: int = 0
-    top_p: float = 1.0
-    min_p: float = 0.0
+    sample: bool = False
+    penalty: bool = False
+    candidates: int = 0  # how many of the largest scores top-k and top-p look at; 0 if neither is used
+    top_k: bool = False
+    top_p: bool = False
+    min_p: bool = False
+    eos_count: int = 0
+    banned_count: int = 0
+    pads: bool = False
+    stop_strings: tuple[StopStringCriteria, ...] = ()
 
+    @classmethod
+    def of(
+        cls,
+        params: SamplingParams,
+        vocabulary: int,
+        bans_eos: bool,
+        stop_strings: tuple[StopStringCriteria, ...],
+        stops_on_host: bool,
+    ) -> "SamplerKind":
+        top_k, top_p = params.sample and 0 < params.top_k < vocabulary, params.sample and params.top_p < 1
+        candidates = min(-(-params.top_k // _TIES) * _TIES + _TIES, vocabulary) if top_k else vocabulary * top_p
+        banned_count = len(_banned(params, vocabulary)) if bans_eos else 0
+        eos_count = 0 if bans_eos else len(params.eos_ids)
+        pads = params.pad_id is not None and bool(eos_count or stop_strings or stops_on_host)
+        return cls(
+            params.sample, params.penalty != 1, candidates, top_k, top_p, params.sample and params.min_p > 0,
+            eos_count, banned_count, pads, stop_strings,
+        )  # fmt: skip
 
-class GenerationPlan(NamedTuple):
-    """The rules of a call, the length that sequences must reach before they may end, and the length that ends them."""
-
-    rules: SamplingParams
-    least: int
-    most: int
-
-
-def read_course(processors: list[Any], criteria: list[Any], config: Any) -> GenerationPlan | None:
-    """None if the call has a processor or a criterion that only the stock loop can apply."""
-    limits = [each.max_length for each in criteria if type(each) is generation.MaxLengthCriteria]
-    enders = [each for each in criteria if type(each) is generation.EosTokenCriteria]
-    kinds = [type(processor) for processor in processors]
-    if not limits or len(limits) + len(enders) < len(criteria) or kinds != [x for x in _PROCESSORS if x in kinds]:
-        return None
-    if not all(isinstance(limit, int) for limit in limits) or (enders and config._pad_token_tensor is None):
-        return None
-    ends = tuple(token for each in enders for token in each.eos_token_id.flatten().tolist())
-    rules, least = SamplingParams(bool(config.do_sample), ends, int(config._pad_token_tensor) if ends else 0), 0
-    for processor in processors:
-        settings = vars(processor)
-        if settings.get("filter_value", -math.inf) != -math.inf or settings.get("min_tokens_to_keep", 1) != 1:
-            return None
-        if settings.get("prompt_ignore_length") is not None:
-            return None
-        if "eos_token_id" in settings:
-            bound = settings.get("min_length", settings.get("prompt_length_to_skip", 0))
-            if tuple(processor.eos_token_id.flatten().tolist()) != ends or not isinstance(bound, int):
-                return None
-            least = max(least, bound + settings.get("min_new_tokens", 0))
-        rules = rules._replace(**{name: settings[name] for name in SamplingParams._fields[4:] if name in settings})
-    return GenerationPlan(rules, least, min(limits))
+    @property
+    def stops(self) -> bool:
+        return bool(self.eos_count or self.stop_strings)
 
 
-def _draw(scores: Tensor, rules: SamplingParams) -> Tensor:
-    """A token [rows, 1] from each row. It uses the generator as `torch.multinomial` does on the whole vocabulary."""
-    noise, size, ids = torch.empty_like(scores, dtype=torch.float32).exponential_(), scores.shape[1], None
-    if rules.top_k or rules.top_p < 1:
-        scores, ids = scores.topk(min((rules.top_k or size) + _TIES, size))
-        noise = noise.gather(1, ids)
-    scores = scores.float() / rules.temperature
-    if 0 < rules.top_k < size:
-        scores.masked_fill_(scores < scores[:, rules.top_k - 1, None], -math.inf)
-    shares = scores.softmax(1)
-    if rules.top_p < 1:
-        shares *= shares.cumsum(1) - shares < max(rules.top_p, 1e-30)
-    if rules.min_p:
-        shares *= shares >= rules.min_p * shares.amax(1, keepdim=True)
-    choice = (shares / noise).argmax(1, keepdim=True)
-    return choice if ids is None else ids.gather(1, choice)
+def _banned(params: SamplingParams, vocabulary: int) -> list[int]:
+    return [token for token in params.eos_ids if 0 <= token < vocabulary]
+
+
+def draw(probabilities: Tensor, noise: Tensor | None = None, ids: Tensor | None = None) -> Tensor:
+    """A token [rows, 1] from each row, or INVALID. It uses the generator as `torch.multinomial` does."""
+    noise = torch.empty_like(probabilities).exponential_() if noise is None else noise
+    best, choice = (probabilities / noise).max(1, keepdim=True)
+    return (choice if ids is None else ids.gather(1, choice)).masked_fill_(best.isnan(), INVALID)
 
 
 class Sampler:
-    """A graph that picks a token for each of a pool's first `rows` rows, and its buffers."""
+    """Chooses a token for each of `rows` rows. Its buffers outlive a call, so that `graph` can hold `choose`."""
 
-    def __init__(self, rules: SamplingParams, rows: int, vocabulary: int, replay: CapturedGraph) -> None:
-        self.rules, self.replay, device = rules, replay, replay.device
-        self.tokens = torch.zeros((rows, 1), dtype=torch.int64, device=device)
+    def __init__(self, kind: SamplerKind, rows: int, vocabulary: int, graph: CapturedGraph) -> None:
+        self.kind, self.graph, self._vocabulary, device = kind, graph, vocabulary, graph.device
+        # What the host reads after each token: the tokens, and whether any row is still running.
+        self.report = torch.ones(rows + 1, dtype=torch.int64, device=device)
+        self.inbox = torch.zeros(rows + 1, dtype=torch.int64, device="cpu", pin_memory=device.type == "cuda")
+        self.tokens = self.report[:rows, None]
         self.running = torch.ones((rows, 1), dtype=torch.bool, device=device)
-        self.ends = torch.tensor(rules.ends, dtype=torch.int64, device=device)
-        self.banned = torch.tensor(
-            [end for end in rules.ends if 0 <= end < vocabulary], dtype=torch.int64, device=device
+        self.scores: Tensor | None = None  # fp32 [rows, vocabulary], where the host computes the graph's input
+        self._params: Sequence[SamplingParams] = ()
+        self._reals = torch.zeros((rows, 4), dtype=torch.float32, device=device)
+        self._integers = self.report.new_zeros((rows, 2 + kind.eos_count + kind.banned_count))
+        self._penalty, self._temperature, self._top_p, self._min_p = self._reals.split(1, 1)
+        self._kth, self._pad, self._eos, self._banned = self._integers.split(
+            [1, 1, kind.eos_count, kind.banned_count], 1
         )
         # The last column takes the ids that the head does not have.
-        self.seen = self.running.new_zeros((rows, vocabulary + 1)) if rules.penalty != 1 else None
-        self.inbox = torch.zeros((2, rows, 1), dtype=torch.int64, device="cpu", pin_memory=device.type == "cuda")
+        self._seen = self.running.new_zeros((rows, vocabulary + 1)) if kind.penalty else None
+        window = max((criterion.maximum_token_len for criterion in kind.stop_strings), default=0)
+        self._recent = self.report.new_zeros((rows, window))
+        self._stop_strings = [_on_device(criterion, device) for criterion in kind.stop_strings]
 
-    def start(self, sequences: Tensor, running: Tensor) -> None:
-        self.running[:, 0] = running
-        if self.seen is not None:
-            self.seen.zero_().scatter_(1, sequences.long().clamp_max(self.seen.shape[1] - 1), True)
+    def start(self, params: Sequence[SamplingParams], sequences: Tensor, running: Tensor) -> None:
+        """Takes each row's settings, its tokens so far, and whether it is still running."""
+        if params != self._params:
+            reals = [[x.penalty, x.temperature, max(x.top_p, 1e-30), x.min_p] for x in params]
+            self._reals.copy_(torch.tensor(reals, device="cpu"))
+            self._integers.copy_(torch.tensor([self._row_integers(x) for x in params], device="cpu"))
+            self._params = params
+        self.running[:, 0].copy_(running)
+        self.report[-1:].fill_(1)
+        if self._seen is not None:
+            self._seen.zero_().scatter_(1, self._columns(sequences.to(self.report)), True)
+        if window := self._recent.shape[1]:
+            self._recent.fill_(_NO_TOKEN)[:, -min(window, sequences.shape[1]) :].copy_(sequences[:, -window:])
 
-    def pick(self, pool: Pool, head: nn.Module, embedding: nn.Module) -> None:
-        self.replay.run(lambda: self._work(pool, head, embedding))
+    def _row_integers(self, params: SamplingParams) -> list[int]:
+        kind = self.kind
+        kth = min(params.top_k or kind.candidates, kind.candidates) - 1
+        eos_ids = [*params.eos_ids, *[_NO_TOKEN] * kind.eos_count][: kind.eos_count]
+        return [kth, params.pad_id or 0, *eos_ids, *_banned(params, self._vocabulary)[: kind.banned_count]]
 
-    def _work(self, pool: Pool, head: nn.Module, embedding: Any) -> None:
-        rules, rows = self.rules, len(self.tokens)
-        scores = head(pool.outputs[:rows])
-        if self.seen is not None:
+    def _columns(self, tokens: Tensor) -> Tensor:
+        return tokens.clamp(-1, self._vocabulary) % (self._vocabulary + 1)
+
+    def choose(self, scores: Tensor) -> None:
+        """Fills `tokens` and updates `running`. It may overwrite `scores` [rows, vocabulary], and never waits."""
+        kind = self.kind
+        if self._seen is not None:
             scores = scores.float()
-            scores = scores.where(
-                ~self.seen[:, :-1], (scores * rules.penalty).where(scores < 0, scores / rules.penalty)
-            )
-        if not rules.may_end:
-            scores.index_fill_(1, self.banned, -math.inf)
-        tokens = _draw(scores, rules) if rules.sample else scores.argmax(1, keepdim=True)
-        if rules.ends and rules.may_end:
-            tokens = tokens.where(self.running, rules.pad)
-            self.running &= (tokens != self.ends).all(1, keepdim=True)
-            pool.live[:rows] = self.running.any()  # a step that was queued past the end then changes nothing
-        self.tokens.copy_(tokens)
-        if rules.ends and rules.may_end:  # such a step is fed too, and the pad or the end may have no embedding
-            tokens = tokens.clamp(0, embedding.weight.shape[0] - 1)
-        if self.seen is not None:
-            self.seen.scatter_(1, tokens.clamp_max(self.seen.shape[1] - 1), True)
-        pool.inputs[:rows] = embedding(tokens[:, 0])
+            penalized = (scores * self._penalty).where(scores < 0, scores / self._penalty)
+            scores = penalized.where(self._seen[:, :-1], scores)
+        if kind.banned_count:
+            scores.scatter_(1, self._banned, -math.inf)
+        tokens = self._sample(scores) if kind.sample else scores.argmax(1, keepdim=True)
+        if kind.pads:
+            torch.where(self.running, tokens, self._pad, out=self.tokens)
+        else:
+            self.tokens.copy_(tokens)
+        if kind.eos_count:
+            differs = self.tokens != self._eos
+            self.running &= differs if kind.eos_count == 1 else differs.all(1, keepdim=True)
+        if self._stop_strings:
+            self._recent.copy_(torch.cat([self._recent[:, 1:], self.tokens.clamp_min(0)], 1))
+            for criterion in self._stop_strings:
+                self.running.masked_fill_(criterion(self._recent, None)[:, None], False)
+        if self._seen is not None:
+            self._seen.scatter_(1, self._columns(self.tokens), True)
+
+    def _sample(self, scores: Tensor) -> Tensor:
+        kind, noise, ids = self.kind, torch.empty_like(scores, dtype=torch.float32).exponential_(), None
+        if kind.candidates:
+            scores, ids = scores.topk(kind.candidates)
+            noise = noise.gather(1, ids)
+        scores = scores / self._temperature  # in fp32
+        if kind.top_k:
+            scores.masked_fill_(scores < scores.gather(1, self._kth), -math.inf)
+        probabilities = scores.softmax(1)
+        if kind.top_p:
+            probabilities *= probabilities.cumsum(1) - probabilities < self._top_p
+        if kind.min_p:
+            probabilities *= probabilities >= self._min_p * probabilities.amax(1, keepdim=True)
+        return draw(probabilities, noise, ids)
+
+
+def _on_device(criterion: StopStringCriteria, device: torch.device) -> StopStringCriteria:
+    """A copy with its tables on `device`. The original moves them to each caller's device, which would free them."""
+    twin = copy.copy(criterion)
+    twin.embedding_vec, twin.target_lens = criterion.embedding_vec.to(device), criterion.target_lens.to(device)
+    return twin

@@ -45,6 +45,3 @@ def rows(tensor: torch.Tensor, leading: int = 2) -> tuple[torch.Tensor, int]:
     if even and (spacing == width or width < spacing <= _WIDEST):
         return tensor, spacing
     return tensor.contiguous(), width
-
-
-card, Card = gpu_info, GpuInfo  # the names that `decode` imports

@@ -17,10 +17,12 @@ from transformers.models.qwen3_5.modeling_qwen3_5 import eager_attention_forward
 
 from qwen_gdn import kernels
 from qwen_gdn.batch.metadata import BatchMetadata, SequenceInfo
-from qwen_gdn.compat.hooks import is_eager
 from qwen_gdn.compat.mixin import Mixin
+from qwen_gdn.compat.modes import is_eager
+from qwen_gdn.compat.transformers import attention_implementation
 from qwen_gdn.layers.linear import project
 from qwen_gdn.layers.norm import is_fusable_norm
+from qwen_gdn.layers.types import NormModule
 
 # Torch 2.11 takes grouped heads as they are; later versions want to be told.
 _GROUPED: dict[str, Any] = {"enable_gqa": True} if "enable_gqa" in inspect.signature(varlen_attn).parameters else {}
@@ -84,13 +86,13 @@ class Attention(Mixin):
         query: Tensor,
         keys: Tensor,
         values: Tensor,
-        mask: Any,
+        mask: Tensor | None,
         dropout: float,
         metadata: BatchMetadata,
         options: dict,
     ) -> tuple[Tensor, Tensor | None]:
         """From [B, heads, T, D] to [B, T, heads, D], and the attention weights if there are any."""
-        implementation, width = self.config._attn_implementation, query.shape[2]
+        implementation, width = attention_implementation(self.config), query.shape[2]
         if implementation == "sdpa" and mask is not None and _must_widen(query.device, query.dtype):
             q, k, v, mask = (part.float() if part.is_floating_point() else part for part in (query, keys, values, mask))
             with torch.autocast(query.device.type, enabled=False):
@@ -114,17 +116,17 @@ def rotation(cos: Tensor, sin: Tensor) -> tuple[Tensor, Tensor]:
     return cos.unsqueeze(2), torch.cat((-first, second), dim=-1).unsqueeze(2)
 
 
-def _norm_rotate(norm: Any, heads: Tensor, cos: Tensor, signed_sin: Tensor) -> Tensor:
+def _norm_rotate(norm: NormModule, heads: Tensor, cos: Tensor, signed_sin: Tensor) -> Tensor:
     size = cos.shape[-1]
     if size and is_fusable_norm(norm) and not cos.requires_grad:
         return kernels.decoder.norm_rotate(heads, norm.weight, cos, signed_sin, norm.eps)
     heads = norm(heads)
-    turning, still = heads.split([size, heads.shape[-1] - size], dim=-1)
-    return torch.cat((torch.addcmul(turning * cos, turning.roll(size // 2, -1), signed_sin), still), dim=-1)
+    rotated, still = heads.split([size, heads.shape[-1] - size], dim=-1)
+    return torch.cat((torch.addcmul(rotated * cos, rotated.roll(size // 2, -1), signed_sin), still), dim=-1)
 
 
 @functools.cache
-def _card_has_flash(device: torch.device) -> bool:
+def _gpu_has_flash(device: torch.device) -> bool:
     return torch.backends.cuda.is_flash_attention_available() and torch.cuda.get_device_capability(device)[0] >= 8
 
 
@@ -132,18 +134,18 @@ def _card_has_flash(device: torch.device) -> bool:
 def has_flash(device: torch.device, dtype: torch.dtype, head_dim: int) -> bool:
     """Whether torch's own FlashAttention kernels take such heads."""
     fits = dtype in (torch.bfloat16, torch.float16) and head_dim % 8 == 0 and head_dim <= 256
-    return fits and device.type == "cuda" and _card_has_flash(device)
+    return fits and device.type == "cuda" and _gpu_has_flash(device)
 
 
 @functools.cache
-def _card_predates_bfloat16(device: torch.device) -> bool:
+def _gpu_predates_bfloat16(device: torch.device) -> bool:
     return torch.cuda.get_device_capability(device)[0] < 8
 
 
 @torch.compiler.assume_constant_result
 def _must_widen(device: torch.device, dtype: torch.dtype) -> bool:
     """Before SM80 no fused kernel takes bf16, and the fallback is T x T."""
-    return dtype == torch.bfloat16 and device.type == "cuda" and _card_predates_bfloat16(device)
+    return dtype == torch.bfloat16 and device.type == "cuda" and _gpu_predates_bfloat16(device)
 
 
 def _in_fp32(attend: Callable[..., Tensor], query: Tensor, key: Tensor, value: Tensor, *options: float) -> Tensor:
@@ -218,18 +220,18 @@ def _has_efficient(query: Tensor, key: Tensor, value: Tensor, dropout: float) ->
 def _attend_varlen(
     query: Tensor, key: Tensor, value: Tensor, sequences: SequenceInfo, scale: float, dropout: float
 ) -> Tensor:
-    """Causal attention within each span, on [B, T, heads, D]."""
+    """Causal attention within each sequence, on [B, T, heads, D]."""
     if not sequences.longest:
         return torch.zeros_like(query)
     q, k, v = sequences.gather(query), sequences.gather(key), sequences.gather(value)
     if not dropout and has_flash(q.device, q.dtype, operator.index(q.shape[2])):
         # Told of a longest sequence of 1, the kernel takes it for decoding, where no sequence is empty.
-        cuts, longest = sequences.cu_seqlens, max(sequences.longest, 2)
-        pack = q, k, v, cuts, cuts, longest, longest
+        offsets, longest = sequences.cu_seqlens, max(sequences.longest, 2)
+        arguments = q, k, v, offsets, offsets, longest, longest
         if not is_eager():
-            output: Any = varlen_attn(*pack, scale=scale, window_size=(-1, 0), **_GROUPED)
-        else:  # the kernel behind it: the wrapper's Python takes longer than the attention of a short pack
-            output = torch.ops.aten._flash_attention_forward(*pack, 0.0, True, False, scale=scale)[0]
+            output: Any = varlen_attn(*arguments, scale=scale, window_size=(-1, 0), **_GROUPED)
+        else:  # the kernel behind it: the wrapper's Python takes longer than the attention of a short packed batch
+            output = torch.ops.aten._flash_attention_forward(*arguments, 0.0, True, False, scale=scale)[0]
     else:
         lengths = [length for length in sequences.lengths or sequences.cu_seqlens.diff().tolist() if length]
         parts = zip(*(part.transpose(0, 1)[None].split(lengths, dim=2) for part in (q, k, v)), strict=True)

@@ -3,15 +3,16 @@
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from qwen_gdn import kernels
 from qwen_gdn.batch.metadata import BatchMetadata
-from qwen_gdn.compat.hooks import is_bare
+from qwen_gdn.compat.hooks import is_bare, is_library_code
 from qwen_gdn.compat.mixin import Mixin
 from qwen_gdn.kernels.spec import WIDEST_RESIDUAL
 from qwen_gdn.layers.linear import project
 from qwen_gdn.layers.norm import is_fusable_norm
+from qwen_gdn.layers.types import NormModule
 
 
 class MLP(Mixin):
@@ -23,9 +24,13 @@ class MLP(Mixin):
         return project(gated, self.down_proj)[0]
 
 
-def is_fusable_silu(activation: Any) -> bool:
+def is_fusable_silu(activation: nn.Module) -> bool:
     """Whether a fused step may compute SiLU in place of calling `activation`."""
-    return type(activation).__name__ in ("SiLU", "SiLUActivation") and is_bare(activation)
+    return is_silu(activation) and is_bare(activation)
+
+
+def is_silu(activation: nn.Module) -> bool:
+    return type(activation).__name__ in ("SiLU", "SiLUActivation") and is_library_code(type(activation).forward)
 
 
 class DecoderLayer(Mixin):
@@ -49,11 +54,11 @@ class DecoderLayer(Mixin):
         return hidden + (update[0] if isinstance(update, tuple) else update)
 
 
-def _add_norm(norm: Any, hidden: Tensor, update: Tensor | None, for_projections: bool) -> tuple[Tensor, Tensor]:
-    """(hidden + update, its norm). Under autocast, each projection would make and keep a narrow copy of the norm."""
+def _add_norm(norm: NormModule, hidden: Tensor, update: Tensor | None, for_projections: bool) -> tuple[Tensor, Tensor]:
+    """(hidden + update, its norm). Under autocast, each projection would make and keep a 16-bit copy of the norm."""
     fits = update is None or update.dtype == hidden.dtype or hidden.dtype == torch.float32
     if fits and hidden.shape[-1] <= WIDEST_RESIDUAL and is_fusable_norm(norm):
-        dtype = kernels.decoder.product_dtype(hidden) if for_projections else hidden.dtype
+        dtype = kernels.decoder.matmul_dtype(hidden) if for_projections else hidden.dtype
         return kernels.decoder.add_norm(hidden, update, norm.weight, norm.eps, dtype)
     total = hidden if update is None else hidden + update
     return total, norm(total)

@@ -1,22 +1,27 @@
 """The forward of the Gated DeltaNet layer. Parameters and their names are upstream's."""
 
 import functools
-from collections.abc import Callable
-from typing import Any
+from collections.abc import Callable, Sequence
+from typing import Any, cast
 
 import torch
 import torch.nn.functional as F
-from torch import Tensor
+from torch import Tensor, nn
 from transformers import Cache
 from transformers.integrations.accelerate import force_accelerate_hooks
 
 from qwen_gdn import kernels
 from qwen_gdn.batch.metadata import BatchMetadata, SequenceInfo, find_sequences
-from qwen_gdn.cache.state import States, adopt, check_rows
+from qwen_gdn.cache.protocol import LayerCache, MaybeStates, States
+from qwen_gdn.cache.state import adopt, check_rows
+from qwen_gdn.compat.mixin import Mixin
 from qwen_gdn.distributed.fsdp import Shardable
 from qwen_gdn.layers.linear import project
+from qwen_gdn.layers.norm import GATES, gated_norm_interception
+from qwen_gdn.layers.unfused_mixer import unfused_mixer
 
 Projections = tuple[Tensor, Tensor, Tensor, Tensor]  # x, z, a and b, as `gated_delta_mixer` takes them
+Mixer = Callable[..., tuple[Tensor, Tensor | None, Tensor | None]]
 
 
 class GatedDeltaNet(Shardable):
@@ -36,9 +41,7 @@ class GatedDeltaNet(Shardable):
     ) -> Tensor:
         if metadata is None:
             metadata = metadata_of_lone_call(hidden_states, *unnamed, **kwargs)
-        return mix(
-            self, self.out_proj, hidden_states, metadata, norm_weight=self.norm.weight, eps=self.layer_norm_epsilon
-        )
+        return mix(self, self.out_proj, hidden_states, metadata, norm=self.norm)
 
 
 class InterleavedGatedDeltaNet(GatedDeltaNet):
@@ -56,27 +59,40 @@ class InterleavedGatedDeltaNet(GatedDeltaNet):
         return x, z.reshape(*x.shape[:2], self.num_v_heads, self.head_v_dim), a.flatten(2), b.flatten(2)
 
 
-def mix(layer: Any, out_proj: Callable, hidden: Tensor, metadata: BatchMetadata, **options: Any) -> Tensor:
-    """The output of a Gated DeltaNet layer. `options` are the mixer's arguments that differ among families."""
-    if "base_layer" in layer.conv1d._modules:
+def mix(
+    layer: Mixin,
+    out_proj: nn.Module,
+    hidden: Tensor,
+    metadata: BatchMetadata,
+    *,
+    norm: Mixin,
+    beta_scale: float = 1.0,
+) -> Tensor:
+    """The output of a Gated DeltaNet layer. `norm` is its gated norm, whose name and class differ among families."""
+    if hasattr(layer.conv1d, "base_layer"):
         raise ValueError("An adapter on conv1d would have no effect. Take it out of target_modules, or merge it.")
     cache, sequences = metadata.cache, metadata.sequences
     rows, width = metadata.compacted or hidden.shape[:2]
     gathers = sequences is not None and metadata.compacted is None
     inputs = layer.project(sequences.gather(hidden)[None] if sequences is not None and gathers else hidden)
-    mixer = functools.partial(
-        kernels.gated_delta_mixer,
-        conv_weight=layer.conv1d.weight.squeeze(1),
-        A_log=layer.A_log,
-        dt_bias=layer.dt_bias,
-        key_dim=layer.head_k_dim,
-        **options,
-    )
+    options = {
+        "conv_weight": layer.conv1d.weight.squeeze(1),
+        "A_log": layer.A_log,
+        "dt_bias": layer.dt_bias,
+        "key_dim": layer.head_k_dim,
+        "beta_scale": beta_scale,
+    }
+    mixer: Mixer
+    if gated_norm_interception(norm):
+        mixer = functools.partial(unfused_mixer, norm=norm, **options)
+    else:
+        options |= {"norm_weight": norm.weight, "eps": norm.variance_epsilon, "gate": GATES[norm.activation]}
+        mixer = functools.partial(kernels.gated_delta_mixer, **options)
     cu_seqlens = None if sequences is None else sequences.cu_seqlens
     if cache is None:
         mixed = mixer(*inputs, cu_seqlens=cu_seqlens)[0]
     else:
-        stored: Any = cache.layers[layer.layer_idx]
+        stored = cache.layers[layer.layer_idx]
         before = stored.read()
         check_rows(before, rows)
         mixed, states = _advance(mixer, inputs, cu_seqlens, before)
@@ -87,15 +103,17 @@ def mix(layer: Any, out_proj: Callable, hidden: Tensor, metadata: BatchMetadata,
     return sequences.scatter(output.squeeze(0), rows, width) if sequences is not None and gathers else output
 
 
-def _advance(mixer: Callable, inputs: Any, cu_seqlens: Tensor | None, before: States) -> tuple[Tensor, States]:
+def _advance(
+    mixer: Mixer, inputs: Sequence[Tensor], cu_seqlens: Tensor | None, before: MaybeStates
+) -> tuple[Tensor, States]:
     mixed, conv, state = mixer(
         *inputs, cu_seqlens=cu_seqlens, conv_state=before[0], initial_state=before[1], output_final_state=True
     )
-    return mixed, (conv, state)
+    return mixed, cast("States", (conv, state))
 
 
 def _replay(
-    mixer: Callable, inputs: Projections, sequences: SequenceInfo | None, width: int, before: States, kept: int
+    mixer: Mixer, inputs: Projections, sequences: SequenceInfo | None, width: int, before: MaybeStates, kept: int
 ) -> States:
     """The states after the first `kept` of a call's `width` columns."""
     if sequences is None or sequences.real is None:
@@ -113,4 +131,7 @@ def metadata_of_lone_call(
     real = None if attention_mask is None else attention_mask[:, -hidden.shape[1] :]
     if cache is not None:
         adopt(cache)
-    return BatchMetadata(cache, find_sequences(hidden, real, None, kwargs.get("seq_idx"), kwargs.get("cu_seq_lens_q")))
+    return BatchMetadata(
+        cast("LayerCache | None", cache),
+        find_sequences(hidden, real, None, kwargs.get("seq_idx"), kwargs.get("cu_seq_lens_q")),
+    )

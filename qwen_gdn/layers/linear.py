@@ -1,26 +1,19 @@
 """Several projections of one input, with their LoRA adapters.
 
-The input's gradient and each adapter's share of an output are summed inside the products, not by passes of their own.
+The input's gradient and each adapter's update are accumulated inside the GEMMs, not by passes of their own.
 """
 
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
 from qwen_gdn import kernels
-from qwen_gdn.compat.hooks import is_bare, is_eager
-from qwen_gdn.compat.peft import LORA_MODULE
-
-
-class _Adapter(NamedTuple):
-    """Adds scale dropout(x) down^T up^T."""
-
-    down: Tensor
-    up: Tensor
-    scale: float
-    dropout: float
+from qwen_gdn.compat.modes import is_eager
+from qwen_gdn.compat.torch import autocast_disabled, dispatch_mode_count
+from qwen_gdn.kernels.descriptors import Adapter, Weight
+from qwen_gdn.layers.weights import linear_weight
 
 
 class _Projections(torch.autograd.Function):
@@ -32,7 +25,7 @@ class _Projections(torch.autograd.Function):
         ctx.scales, outputs = scales, []
         for scale, weight, low, up in zip(scales, tensors[::3], tensors[1::3], tensors[2::3], strict=True):
             output = F.linear(x, weight)
-            if low is not None and torch._C._len_torch_dispatch_stack():  # selective checkpointing may keep `output`
+            if low is not None and dispatch_mode_count():  # selective checkpointing may keep `output`
                 output = output.add(F.linear(low, up).view_as(output), alpha=scale)
             elif low is not None:
                 output.flatten(0, -2).addmm_(low, up.T, alpha=scale)
@@ -43,7 +36,7 @@ class _Projections(torch.autograd.Function):
     def backward(ctx: Any, *outputs: Tensor) -> tuple[Tensor | None, ...]:
         (x, *tensors), (for_x, _, *wanted) = ctx.saved_tensors, ctx.needs_input_grad
         dx, grads = None, list[Tensor | None]()
-        with torch._C._DisableAutocast():  # it would narrow some products alone
+        with autocast_disabled():  # it would narrow only some of the GEMMs
             for place, scale, output in zip(range(0, len(tensors), 3), ctx.scales, outputs, strict=True):
                 (weight, low, up), (for_weight, for_low, for_up) = tensors[place : place + 3], wanted[place : place + 3]
                 grad = output.reshape(-1, output.shape[-1])  # batched gradients have no flatten
@@ -55,66 +48,44 @@ class _Projections(torch.autograd.Function):
         return None if dx is None else dx.view(*outputs[0].shape[:-1], dx.shape[-1]), None, *grads
 
 
-def project(x: Tensor, *layers: Any) -> tuple[Tensor, ...]:
-    """Each layer's output. Unless all are plain products that nobody watches, they are called as modules."""
-    shares = len(layers) > 1 and x.requires_grad and torch.is_grad_enabled()
-    if (shares or any(type(layer) is not nn.Linear for layer in layers)) and _is_plain_call(x):
-        parts: list[Any] = [_take_apart(layer, x) for layer in layers]
-        if all(parts):
-            adapters = [adapter for _, adapter in parts]
-            lows, tensors = _lower(x, [adapter for adapter in adapters if adapter]), list[Tensor | None]()
-            for weight, adapter in parts:
-                tensors += (weight, lows.pop(0), adapter.up.to(x.dtype)) if adapter else (weight, None, None)
-            return _Projections.apply(x, tuple(adapter.scale if adapter else 0.0 for adapter in adapters), *tensors)
+def project(x: Tensor, *layers: nn.Module) -> tuple[Tensor, ...]:
+    """Each layer's output. Unless all may be bypassed, they are called as modules."""
+    shares_backward = len(layers) > 1 and x.requires_grad and torch.is_grad_enabled()
+    if (shares_backward or any(type(layer) is not nn.Linear for layer in layers)) and _is_plain_call(x):
+        found = [fusable_weight(layer, x.dtype) for layer in layers]
+        weights = [weight for weight in found if not isinstance(weight, str)]
+        if len(weights) == len(layers):
+            lows = _down_projections(x, [weight.adapter for weight in weights if weight.adapter])
+            tensors = list[Tensor | None]()
+            for data, adapter in weights:
+                tensors += (data, lows.pop(0), adapter.up.to(x.dtype)) if adapter else (data, None, None)
+            return _Projections.apply(x, tuple(adapter.scale if adapter else 0.0 for _, adapter in weights), *tensors)
     return tuple(layer(x) for layer in layers)
 
 
-def _lower(x: Tensor, adapters: list[_Adapter]) -> list[Tensor]:
+def fusable_weight(layer: nn.Module, dtype: torch.dtype) -> Weight | str:
+    """The weight that `project` multiplies inputs of `dtype` by, or why it calls the layer."""
+    weight = linear_weight(layer)
+    if isinstance(weight, str):
+        return weight
+    if weight.data.dtype != dtype:
+        return "autocast converts the weights at each call"
+    if weight.adapter is None or kernels.decoder.matmul_dtype(weight.adapter.down) == dtype:
+        return weight
+    # Without autocast, PEFT multiplies in the adapter's own dtype. In bf16 inference, the sum is rounded anyway.
+    may_round = dtype == torch.bfloat16 and not torch.is_grad_enabled() and not layer.training
+    return weight if may_round else "an adapter has another dtype than the model, and autocast is off"
+
+
+def _down_projections(x: Tensor, adapters: list[Adapter]) -> list[Tensor]:
     """dropout(x) down^T for each adapter, as [tokens, rank]."""
     if not adapters:
         return []
     rows, downs = x.flatten(0, -2), [adapter.down for adapter in adapters]
     if len(adapters) == 1 or any(adapter.dropout for adapter in adapters):
-        return [F.linear(F.dropout(rows, adapter.dropout), adapter.down) for adapter in adapters]
-    return list(F.linear(rows, torch.cat(downs)).split([down.shape[0] for down in downs], 1))
+        return [F.linear(F.dropout(rows, adapter.dropout), adapter.down.to(x.dtype)) for adapter in adapters]
+    return list(F.linear(rows, torch.cat(downs).to(x.dtype)).split([down.shape[0] for down in downs], 1))
 
 
 def _is_plain_call(x: Tensor) -> bool:
-    return is_eager() and type(x) is Tensor and x.ndim > 1 and kernels.decoder.product_dtype(x) == x.dtype
-
-
-def _weight_of(layer: Any) -> Tensor | None:
-    """The weight, if the layer is one product with it and nobody watches."""
-    if type(layer) is not nn.Linear or not is_bare(layer):
-        return None
-    weight = layer._parameters.get("weight")
-    return weight if type(weight) is nn.Parameter and layer.bias is None else None
-
-
-def _take_apart(layer: Any, x: Tensor) -> tuple[Tensor, _Adapter | None] | None:
-    """A linear layer's weight and its one active adapter of plain LoRA, if any. None for anything else."""
-    adapter = None
-    if type(layer).__name__ == "Linear" and getattr(type(layer).forward, "__module__", None) == LORA_MODULE:
-        if (adapter := _adapter_of(layer, x)) is None:
-            return None
-        layer = layer.base_layer
-    weight = _weight_of(layer)
-    return (weight, adapter) if weight is not None and weight.dtype == x.dtype else None
-
-
-def _adapter_of(layer: Any, x: Tensor) -> _Adapter | None:
-    """Without autocast, PEFT multiplies in the adapter's own dtype, so a wider one is left to it."""
-    names = layer.active_adapters
-    if len(names) != 1 or layer.disable_adapters or layer.merged or getattr(layer, "lora_variant", True):
-        return None
-    name = names[0]
-    if name not in layer.lora_A or not is_bare(layer):
-        return None
-    down, up, dropout = _weight_of(layer.lora_A[name]), _weight_of(layer.lora_B[name]), layer.lora_dropout[name]
-    if down is None or up is None or type(dropout) not in (nn.Identity, nn.Dropout) or not is_bare(dropout):
-        return None
-    if up.dtype != down.dtype or kernels.decoder.product_dtype(down) != x.dtype:
-        return None
-    if not isinstance(scale := layer.scaling[name], (int, float)):
-        return None
-    return _Adapter(down, up, scale, dropout.p if type(dropout) is nn.Dropout and dropout.training else 0.0)
+    return is_eager() and type(x) is Tensor and x.ndim > 1 and kernels.decoder.matmul_dtype(x) == x.dtype

@@ -1,75 +1,82 @@
-"""The forward of a mixture's routed experts: Transformers' grouped products, with the steps around them fused."""
-
-import inspect
-from typing import Any
+"""The forward of an MoE block's routed experts: Transformers' grouped GEMMs, with the steps around them fused."""
 
 import torch
 from torch import Tensor, nn
 from transformers.integrations import moe
 
 from qwen_gdn import kernels
-from qwen_gdn.compat.hooks import is_eager
+from qwen_gdn.compat.hooks import defining_module
 from qwen_gdn.compat.mixin import Mixin
+from qwen_gdn.compat.modes import is_eager
+from qwen_gdn.compat.transformers import experts_implementation, grouped_linear, has_default_gate, is_expert_parallel
 from qwen_gdn.layers.decoder import is_fusable_silu
+from qwen_gdn.layers.types import ExpertsModule, MoEModule
 
 
 class Experts(Mixin):
-    """The sum over each token's chosen experts of share down(silu(gate(x)) up(x))."""
+    """The sum over each token's chosen experts of routing_weight * down(silu(gate(x)) * up(x))."""
 
     def forward(self, hidden_states: Tensor, top_k_index: Tensor, top_k_weights: Tensor) -> Tensor:
-        stock = super().forward
-        if not (is_eager() and _is_plain(self, stock) and _takes_groups(self, hidden_states, top_k_index)):
-            return stock(hidden_states, top_k_index, top_k_weights)
+        if not is_eager() or self.customization() or not self._takes_grouped_gemm(hidden_states, top_k_index):
+            return super().forward(hidden_states, top_k_index, top_k_weights)
         gate_up, down = self.gate_up_proj, self.down_proj
         routes = kernels.experts.sort_routes(top_k_index, len(gate_up))
         rows = kernels.experts.spread(hidden_states.to(gate_up.dtype), routes)
-        rows = moe._grouped_linear(rows, gate_up, routes.ends)
+        rows = grouped_linear(rows, gate_up, routes.ends)
         rows = kernels.experts.weighted_swiglu(rows, top_k_weights.flatten().index_select(0, routes.order))
-        return kernels.experts.collect(moe._grouped_linear(rows, down, routes.ends), routes).to(hidden_states.dtype)
+        return kernels.experts.collect(grouped_linear(rows, down, routes.ends), routes).to(hidden_states.dtype)
+
+    def customization(self) -> str | None:
+        """How these experts differ from Transformers' own, whole and in one process, or None."""
+        if defining_module(super().forward) != moe.__name__ or not has_default_gate(self):
+            return "the forward or the gate of the routed experts is replaced"
+        count = self.config.num_experts
+        if is_expert_parallel(self) or self.num_experts != count:
+            return "the routed experts are spread over several processes"
+        if not all(type(weight) is nn.Parameter and len(weight) == count for weight in self.parameters()):
+            return "the routed experts are quantized or sharded"
+        return None if is_fusable_silu(self.act_fn) else "the activation of the routed experts is hooked or replaced"
+
+    def _takes_grouped_gemm(self, hidden: Tensor, chosen: Tensor) -> bool:
+        """Whether Transformers would run its grouped GEMMs on this call."""
+        implementation = experts_implementation(self.config)
+        if implementation == "auto":
+            implementation = moe.get_best_experts_implementation(self, hidden, chosen)
+        return _is_stock_grouped(implementation) and type(hidden) is Tensor and chosen.numel() > 0
 
 
-def never_waits(block: Any) -> bool:
-    """Whether a CUDA graph can hold a call of a mixture's block. A forward that someone has replaced may wait."""
-    experts = block.experts
-    if not isinstance(experts, Experts) or not _is_plain(experts, super(Experts, experts).forward):
-        return False
-    if not _is_stock_grouped("grouped_mm") or experts.config._experts_implementation not in ("grouped_mm", "auto"):
-        return False
-    untouched = all(_file_of(type(module).forward) == inspect.getfile(type(module)) for module in (block, block.gate))
-    return untouched and _has_grouped_kernel(experts.down_proj)
+def experts_fallback(experts: ExpertsModule) -> str | None:
+    """Why a forward of many tokens runs these experts on Transformers' code and not on our fused steps, or None."""
+    if not isinstance(experts, Experts):
+        return f"the routed experts are a {type(experts).__module__}.{type(experts).__name__}"
+    implementation = experts_implementation(experts.config)
+    if not _is_stock_grouped("grouped_mm" if implementation == "auto" else implementation):
+        return f"experts_implementation is {implementation!r}, and not Transformers' own 'grouped_mm'"
+    return experts.customization()
+
+
+def is_stock_forward(module: nn.Module) -> bool:
+    """Whether a router or an MoE block is Transformers' own class, with the forward that it was written with."""
+    home = type(module).__module__
+    return home.startswith("transformers.models.qwen3_") and defining_module(type(module).forward) == home
+
+
+def host_wait(block: MoEModule) -> str | None:
+    """Why a call of this MoE block may wait for the device, which no CUDA graph can hold, or None."""
+    if reason := experts_fallback(block.experts):
+        return reason
+    if not (is_stock_forward(block) and is_stock_forward(block.gate)):
+        return "the forward of an MoE block or its router is replaced"
+    if not _has_grouped_kernel(block.experts.down_proj):
+        return "torch's grouped GEMM reads the groups' sizes on the host, except in bf16 on Hopper"
+    return None
 
 
 def _has_grouped_kernel(weight: Tensor) -> bool:
-    """Elsewhere torch reads the groups' sizes back, and loops."""
     return (
         weight.is_cuda and weight.dtype == torch.bfloat16 and torch.cuda.get_device_capability(weight.device) == (9, 0)
     )
 
 
-def _file_of(function: Any) -> str | None:
-    return getattr(getattr(function, "__code__", None), "co_filename", None)
-
-
-def _is_plain(experts: Any, stock: Any) -> bool:
-    """Whether the experts are Transformers' own, and all here. Under expert parallelism some routes lead nowhere."""
-    if _file_of(stock) != inspect.getfile(moe):
-        return False
-    if getattr(experts._apply_gate, "__func__", None) is not moe._default_apply_gate:
-        return False
-    count, weights = experts.config.num_experts, experts.parameters()
-    if getattr(experts, "_is_expert_parallel", False) or experts.num_experts != count:
-        return False
-    whole = all(type(weight) is nn.Parameter and len(weight) == count for weight in weights)
-    return whole and is_fusable_silu(experts.act_fn)
-
-
 def _is_stock_grouped(implementation: str) -> bool:
     return moe.ALL_EXPERTS_FUNCTIONS.get(implementation) is moe.grouped_mm_experts_forward
-
-
-def _takes_groups(experts: Any, hidden: Tensor, chosen: Tensor) -> bool:
-    """Whether Transformers would run its grouped products on this call."""
-    implementation = experts.config._experts_implementation
-    if implementation == "auto":
-        implementation = moe.get_best_experts_implementation(experts, hidden, chosen)
-    return _is_stock_grouped(implementation) and type(hidden) is Tensor and chosen.numel() > 0

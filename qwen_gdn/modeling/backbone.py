@@ -1,21 +1,21 @@
-"""The text model's forward: cache, sequence boundaries and positions are settled here, once, for all the layers."""
+"""The text model's forward: it settles the cache, sequence boundaries and positions once, then runs one path."""
 
 import contextlib
-import inspect
 import itertools
 from collections.abc import Iterator
 from contextvars import ContextVar
-from typing import Any, cast
+from typing import Any, TypeGuard, cast
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 from transformers import Cache, DynamicCache, StaticCache
 from transformers.masking_utils import create_causal_mask
 from transformers.modeling_outputs import BaseModelOutputWithPast, MoeModelOutputWithPast
-from transformers.utils.output_capturing import _CAN_RECORD_REGISTRY, _active_collector, capture_outputs
+from transformers.utils.output_capturing import capture_outputs
 
 from qwen_gdn import kernels
 from qwen_gdn.batch.inputs import (
+    Mask,
     check_call,
     check_packed_call,
     check_size,
@@ -25,21 +25,24 @@ from qwen_gdn.batch.inputs import (
 )
 from qwen_gdn.batch.metadata import BatchMetadata, SequenceInfo, find_sequences, sequences_in_mask
 from qwen_gdn.batch.transfer import fetch
-from qwen_gdn.cache.pool import Layers
+from qwen_gdn.cache.history import note_tokens
+from qwen_gdn.cache.protocol import LayerCache
 from qwen_gdn.cache.recompute import RecomputeCache
 from qwen_gdn.cache.state import open_cache
-from qwen_gdn.compat.hooks import is_watched
+from qwen_gdn.compat.modes import call_observer
+from qwen_gdn.compat.transformers import (
+    CACHE_KEYWORD,
+    attention_implementation,
+    collected_outputs,
+    register_recordable_outputs,
+)
 from qwen_gdn.generation.guards import Snapshot
-from qwen_gdn.generation.runner import release_memory, run_graphed
+from qwen_gdn.generation.paths import Choice, ForwardBatch, Path, choose_path, chunk_tokens, sees_shapes
+from qwen_gdn.generation.runner import release_memory
 from qwen_gdn.kernels.dispatch import check_torch
 from qwen_gdn.layers.attention import has_flash, rotation
 from qwen_gdn.modeling.registry import Upstream
 
-# Transformers renamed this keyword, and the output field with it.
-CACHE_KEYWORD = "cache" if "cache" in inspect.signature(create_causal_mask).parameters else "past_key_values"
-
-PREFILL_CHUNK_TOKENS = 32768  # the most that pass through the layers at once, without gradients
-_SHORTEST_CHUNK = 1024
 _prompt_cache: ContextVar[Cache | None] = ContextVar("prompt_cache", default=None)
 
 
@@ -58,21 +61,20 @@ class TextModel(Upstream):
 
     def __init_subclass__(cls, **kwargs: Any) -> None:
         super().__init_subclass__(**kwargs)
-        # Upstream does this in __init__, which a module that is given its class afterwards never runs.
-        _CAN_RECORD_REGISTRY.update({str(cls): getattr(cls, "_can_record_outputs", None)})
+        register_recordable_outputs(cls)
 
 
 class Backbone(TextModel):
     """Embedding, decoder layers and final norm."""
 
-    output_class: Any = BaseModelOutputWithPast
+    output_class: type[BaseModelOutputWithPast] = BaseModelOutputWithPast
     rotary_axes = 3  # time, height and width; 0 for plain [B, T] positions
 
     @capture_outputs
     def forward(
         self,
         input_ids: Tensor | None = None,
-        attention_mask: Tensor | dict[str, Tensor | None] | None = None,
+        attention_mask: Mask = None,
         position_ids: Tensor | None = None,
         past_key_values: Cache | None = None,
         inputs_embeds: Tensor | None = None,
@@ -82,72 +84,123 @@ class Backbone(TextModel):
         cu_seq_lens_q: Tensor | None = None,
         **kwargs: Any,
     ) -> BaseModelOutputWithPast:
-        config = self.config
-        check_call(config, input_ids, inputs_embeds, kwargs)
+        check_call(self.config, input_ids, inputs_embeds, kwargs)
         # They follow from cu_seq_lens_q.
         longest, *_ = [kwargs.pop(name, None) for name in ("max_length_q", "max_length_k", "cu_seq_lens_k")]
         if input_ids is not None:
             check_torch(input_ids.device)
         hidden = self.embed_tokens(input_ids) if inputs_embeds is None else inputs_embeds
-        rows, width, _ = hidden.shape
-        check_size(rows, width)
-
+        check_size(*hidden.shape[:2])
         cache = past_key_values if cache is None else cache
-        recomputes = self.gradient_checkpointing and self.training and torch.is_grad_enabled()
+        if use_cache is None:  # a training step seldom wants one, and would pay for the final states
+            use_cache = self.config.use_cache and not self.training
+
+        plain = attention_mask is None and cache is None and not use_cache and position_ids is not None
+        if plain and self._may_read_offsets_later(cu_seq_lens_q, hidden, longest):
+            # The layers are queued before the host waits for a collator's offsets, so the device never runs dry.
+            width, fetched = hidden.shape[1], fetch(cu_seq_lens_q)
+            harmless = cu_seq_lens_q.clamp(0, width).cummax(0).values.int()
+            claimed = SequenceInfo(harmless, (), min(longest, width), None, True)
+            positions = self._rotary_positions(cast(Tensor, position_ids), width, None)
+            output = self._run(ForwardBatch(hidden, positions, sequences=claimed), kwargs)
+            offsets = fetched() if fetched else cu_seq_lens_q
+            found = find_sequences(torch.empty(1, width, 0, device="cpu"), None, cu_seqlens=offsets)
+            if (width if found is None else found.longest) <= longest:
+                return self.output_class(last_hidden_state=output)
+
+        batch = self._make_batch(hidden, attention_mask, position_ids, cache, use_cache, seq_idx, cu_seq_lens_q, kwargs)
+        output = self._run(batch, kwargs)
+        grows = isinstance(batch.cache, DynamicCache) and batch.ready_mask is None
+        if input_ids is not None and grows and not call_observer(device=hidden.device):
+            note_tokens(batch.cache, input_ids, int(batch.past), batch.padding)
+        return self.output_class(last_hidden_state=output, **{CACHE_KEYWORD: batch.cache})  # type: ignore[arg-type]
+
+    def _may_read_offsets_later(self, offsets: object, hidden: Tensor, longest: object) -> TypeGuard[Tensor]:
+        """Whether the layers need nothing of a packed batch but its offsets on the device and its longest length."""
+        if not isinstance(offsets, Tensor) or offsets.device != hidden.device or offsets.ndim != 1 or len(offsets) < 3:
+            return False
+        if torch.compiler.is_compiling() or collected_outputs() or len(hidden) > 1:
+            return False
+        if type(longest) is not int or longest < 1 or self.config.attention_dropout:
+            return False
+        return has_flash(hidden.device, kernels.decoder.matmul_dtype(hidden), self.config.head_dim)
+
+    @property
+    def _recomputes(self) -> bool:
+        return self.gradient_checkpointing and self.training and torch.is_grad_enabled()
+
+    def _make_batch(
+        self,
+        hidden: Tensor,
+        mask: Mask,
+        position_ids: Tensor | None,
+        cache: Cache | None,
+        use_cache: bool,
+        seq_idx: Tensor | None,
+        cu_seqlens: Tensor | None,
+        options: dict[str, Any],
+    ) -> ForwardBatch:
+        config, (rows, width, _) = self.config, hidden.shape
         if cache is not None:
             open_cache(cache, config)
-        past = 0 if cache is None else cache.get_seq_length()
-        given_mask = attention_mask
-        if isinstance(attention_mask, Tensor) and attention_mask.ndim == 2:
+        past, host_mask = 0 if cache is None else cache.get_seq_length(), mask
+        if isinstance(mask, Tensor) and mask.ndim == 2:
             if isinstance(cache, StaticCache):
-                attention_mask = attention_mask[:, : int(past) + width]  # it may span the whole allocation
-            given_mask = attention_mask.cpu()  # one wait for the device serves both padding and packs
+                mask = mask[:, : int(past) + width]  # it may span the whole allocation
+            host_mask = mask.cpu()  # one wait for the device serves both padding and packing
 
-        real, ready_mask, padded = read_mask(given_mask, rows, width, past)
+        real, ready_mask, padded = read_mask(host_mask, rows, width, past)
         marks = marking_positions(position_ids, width)
-        if seq_idx is None and cu_seq_lens_q is None and width > 1 and isinstance(given_mask, Tensor) and past == 0:
-            seq_idx = sequences_in_mask(given_mask, rows, width)
-        if use_cache is None:  # a training step seldom wants one, and would pay for the final states
-            use_cache = config.use_cache and not self.training
-        if cu_seq_lens_q is not None and attention_mask is None and cache is None and not use_cache:
-            output = self._run_as_marked(hidden, position_ids, cu_seq_lens_q, longest, kwargs)
-            if output is not None:
-                return self.output_class(last_hidden_state=output)
+        if seq_idx is None and cu_seqlens is None and width > 1 and isinstance(host_mask, Tensor) and past == 0:
+            seq_idx = sequences_in_mask(host_mask, rows, width)
         sequences = None
-        if real is not None or marks is not None or seq_idx is not None or cu_seq_lens_q is not None:
-            sequences = find_sequences(hidden, real, marks, seq_idx, cu_seq_lens_q)
+        if real is not None or marks is not None or seq_idx is not None or cu_seqlens is not None:
+            sequences = find_sequences(hidden, real, marks, seq_idx, cu_seqlens)
         if sequences is not None and sequences.packed:
-            check_packed_call(cache, kwargs.get("output_attentions", config.output_attentions))
-        elif use_cache and cache is None and not recomputes:
+            check_packed_call(cache, options.get("output_attentions", config.output_attentions))
+        elif use_cache and cache is None and not self._recomputes:
             cache = DynamicCache(config=config)
             open_cache(cache, config)
 
-        padding: Any = attention_mask if padded else None
+        padding = mask if padded and isinstance(mask, Tensor) else None
         if position_ids is None:
             position_ids = default_positions(hidden, past, sequences, padding)
-        positions = self._rotary_positions(position_ids, width, attention_mask)
-        if sequences is None and ready_mask is None and cache is not None and not _collects_outputs():
-            output = run_graphed(self, hidden, positions, padding, cache)
-            if output is None and padding is None:
-                output = self._run_chunked_prefill(hidden, positions, cache)
-            if output is not None:
-                return self.output_class(last_hidden_state=output, **{CACHE_KEYWORD: cache})
-        metadata, mask = self._plan_attention(hidden, cache, past, sequences, padding, ready_mask)
-        if recomputes and cache is not None:
-            with contextlib.closing(RecomputeCache(cache)) as repeatable:
-                hidden = self.run_layers(
-                    hidden, positions, mask, metadata._replace(cache=cast(Cache, repeatable)), **kwargs
-                )
-        else:
-            hidden = self.run_layers(hidden, positions, mask, metadata, **kwargs)
-        return self.output_class(last_hidden_state=hidden, **{CACHE_KEYWORD: cache})
+        positions = self._rotary_positions(position_ids, width, mask)
+        return ForwardBatch(hidden, positions, cache, past, sequences, padding, ready_mask)
+
+    def _run(self, batch: ForwardBatch, options: dict[str, Any]) -> Tensor:
+        """The last hidden states, by the path that `choose_path` names."""
+        choice, (hidden, positions, cache, past, sequences, padding, _) = choose_path(self, batch), batch
+        if (
+            cache is not None
+            and not torch.compiler.is_compiling()
+            and hidden.shape[1] == 1
+            and not self._trains
+            and past
+        ):
+            warn_of_slow_decode(choice, hidden.device)
+        if choice.runner is not None and cache is not None:
+            if choice.path is Path.DECODE_GRAPH:
+                return choice.runner.decode(self, hidden, positions, padding, cache)
+            return choice.runner.prefill(self, hidden, positions, sequences, cache)
+        if choice.path is Path.CHUNKED_PREFILL:
+            return self._run_chunked_prefill(batch)
+        metadata, mask = self._plan_attention(batch)
+        if cache is None or not self._recomputes:
+            return self.run_layers(hidden, positions, mask, metadata, **options)
+        with contextlib.closing(RecomputeCache(cache)) as recomputing:
+            return self.run_layers(hidden, positions, mask, metadata._replace(cache=recomputing), **options)
+
+    @property
+    def _trains(self) -> bool:
+        return self.training and torch.is_grad_enabled()
 
     def run_layers(
-        self, hidden: Tensor, positions: Tensor, mask: Any, metadata: BatchMetadata, **kwargs: Any
+        self, hidden: Tensor, positions: Tensor, mask: Tensor | None, metadata: BatchMetadata, **kwargs: Any
     ) -> Tensor:
         """The decoder layers and the final norm, at `positions` [B, T] or [3, B, T]. Never waits for the device.
 
-        Padding goes round the layers, unless a hook, or a gradient of their outputs, may count on [B, T, ...].
+        Padding is removed before the layers, unless a hook, or a gradient of their outputs, may count on [B, T, ...].
         """
         if positions.ndim == 2 and self.rotary_axes:
             positions = positions.expand(self.rotary_axes, -1, -1)
@@ -157,9 +210,9 @@ class Backbone(TextModel):
             raise ValueError(f"position_ids has {positions.shape[-2]} rows, but the input has {rows}.")
         cos, sin = rotation(*self.rotary_emb(hidden, positions))
         real = None if sequences is None or not sequences.longest else sequences.real
-        if torch.is_grad_enabled() and _collects_outputs() and "hidden_states" in _active_collector.get():
+        if torch.is_grad_enabled() and "hidden_states" in collected_outputs():
             real = None
-        if sequences is not None and real is not None and not any(is_watched(layer, depth=2) for layer in layers):
+        if sequences is not None and real is not None and not sees_shapes(self):
             hidden, cos, sin = (sequences.gather(x.expand(rows, *x.shape[1:]))[None] for x in (hidden, cos, sin))
             metadata = metadata._replace(compacted=(rows, width))
         for layer in layers:
@@ -171,88 +224,54 @@ class Backbone(TextModel):
             _restore_collected(sequences, batch)
         return self.norm(hidden)
 
-    def _needs_last_only(self, layers: list[Any], metadata: BatchMetadata) -> bool:
+    def _needs_last_only(self, layers: list[nn.Module], metadata: BatchMetadata) -> bool:
         """Whether nobody would see what the last layer and the final norm make of the earlier tokens."""
         if torch.compiler.is_compiling() or metadata.cache is None or metadata.cache is not _prompt_cache.get():
             return False
-        if metadata.sequences is not None or _collects_outputs() or self.config._attn_implementation != "sdpa":
+        if metadata.sequences is not None or collected_outputs() or attention_implementation(self.config) != "sdpa":
             return False
-        return layers.count(layers[-1]) == 1 and not Snapshot([layers[-1], self.norm]).obstacle()
+        return layers.count(layers[-1]) == 1 and not Snapshot([layers[-1], self.norm]).fallback()
 
-    def _run_as_marked(
-        self, hidden: Tensor, position_ids: Tensor | None, offsets: Any, longest: Any, options: dict[str, Any]
-    ) -> Tensor | None:
-        """Queues the layers for a collator's pack before it waits to read the offsets, so the device never runs dry.
-
-        None if the call is of another kind, or if `longest` turns out to be too small.
-        """
-        config, width = self.config, hidden.shape[1]
-        if torch.compiler.is_compiling() or _collects_outputs() or position_ids is None or len(hidden) > 1:
-            return None
-        if not isinstance(offsets, Tensor) or offsets.device != hidden.device or offsets.ndim != 1 or len(offsets) < 3:
-            return None
-        if type(longest) is not int or longest < 1 or config.attention_dropout:
-            return None
-        if not has_flash(hidden.device, kernels.decoder.product_dtype(hidden), config.head_dim):
-            return None
-        fetched, harmless = fetch(offsets), offsets.clamp(0, width).cummax(0).values.int()
-        metadata = BatchMetadata(None, SequenceInfo(harmless, (), min(longest, width), None, True), varlen=True)
-        output = self.run_layers(hidden, self._rotary_positions(position_ids, width, None), None, metadata, **options)
-        sequences = find_sequences(
-            torch.empty(1, width, 0, device="cpu"), None, cu_seqlens=fetched() if fetched else offsets
-        )
-        return output if (width if sequences is None else sequences.longest) <= longest else None
-
-    def _run_chunked_prefill(self, hidden: Tensor, positions: Tensor, cache: Cache) -> Tensor | None:
-        """Bounds the activations of a long, unpadded prompt. None if it is short, or the call is of another kind."""
-        rows, width, _ = hidden.shape
-        size = max(PREFILL_CHUNK_TOKENS // rows, _SHORTEST_CHUNK)
-        if width <= size or torch.is_grad_enabled() or self.config._attn_implementation != "sdpa":
-            return None
-        if Layers.of(cache) is None or any(is_watched(layer, depth=2) for layer in self.layers):
-            return None
-        output, last_only = None, not torch.compiler.is_compiling() and cache is _prompt_cache.get()
-        for start in range(0, width, size):
-            piece = hidden[:, start : start + size]
-            metadata, mask = self._plan_attention(piece, cache, cache.get_seq_length(), None, None, None)
-            piece = self.run_layers(piece, positions[..., start : start + size], mask, metadata)
+    def _run_chunked_prefill(self, batch: ForwardBatch) -> Tensor:
+        """Bounds the activations of long, unpadded prompts."""
+        hidden, cache, size = batch.hidden, cast(Cache, batch.cache), chunk_tokens(len(batch.hidden))
+        last_only = not torch.compiler.is_compiling() and cache is _prompt_cache.get()
+        output = hidden.new_empty((len(hidden), 1, hidden.shape[2]) if last_only else hidden.shape)
+        for start in range(0, hidden.shape[1], size):
+            part = slice(start, start + size)
+            chunk = ForwardBatch(hidden[:, part], batch.positions[..., part], cache, cache.get_seq_length())
+            metadata, mask = self._plan_attention(chunk)
+            states = self.run_layers(chunk.hidden, chunk.positions, mask, metadata)
             if last_only:
-                output = piece[:, -1:].clone()
+                output.copy_(states[:, -1:])
             else:
-                output = piece.new_empty(hidden.shape) if output is None else output
-                output[:, start : start + size] = piece
+                output[:, part] = states
         return output
 
     def _apply(self, *args: Any, **kwargs: Any) -> Any:
         release_memory(self)  # a model that leaves its GPU takes its graphs along
         return super()._apply(*args, **kwargs)
 
-    def _plan_attention(
-        self,
-        hidden: Tensor,
-        cache: Cache | None,
-        past: Any,
-        sequences: SequenceInfo | None,
-        padding: Any,
-        ready_mask: Any,
-    ) -> tuple[BatchMetadata, Any]:
-        """The layout, and a mask for the attention layers if they cannot do without one."""
+    def _plan_attention(self, batch: ForwardBatch) -> tuple[BatchMetadata, Tensor | None]:
+        """The layers' metadata, and a mask for the attention layers if they cannot do without one."""
+        hidden, _, cache, past, sequences, padding, ready_mask = batch
+        metadata = BatchMetadata(cast("LayerCache | None", cache), sequences)
         if sequences is not None and sequences.packed:
             if isinstance(ready_mask, Tensor) and ready_mask.ndim == 4:
-                return BatchMetadata(cache, sequences), sequences.confine(ready_mask, *hidden.shape[:2])
-            return BatchMetadata(cache, sequences, varlen=True), None
+                return metadata, sequences.confine(ready_mask, *hidden.shape[:2])
+            return metadata._replace(varlen=True), None
         if ready_mask is not None:
-            return BatchMetadata(cache, sequences), ready_mask
+            return metadata, ready_mask
         preallocated = isinstance(cache, StaticCache) or getattr(cache, "is_compileable", False)
-        if self.config._attn_implementation == "sdpa" and not preallocated:
+        if attention_implementation(self.config) == "sdpa" and not preallocated:
             if past == 0:
-                return BatchMetadata(cache, sequences, varlen=True), None
+                return metadata._replace(varlen=True), None
             if padding is None:
-                return BatchMetadata(cache, sequences, continues=True), None
+                return metadata._replace(continues=True), None
         mask = create_causal_mask(self.config, hidden, padding, **{CACHE_KEYWORD: cache})  # type: ignore[arg-type]
-        return BatchMetadata(cache, sequences), mask
+        return metadata, cast("Tensor | None", mask)
 
-    def _rotary_positions(self, positions: Tensor, width: int, attention_mask: Any) -> Tensor:
+    def _rotary_positions(self, positions: Tensor, width: int, attention_mask: Mask) -> Tensor:
         if positions.ndim == 3 and positions.shape[-1] == getattr(attention_mask, "shape", (width,))[-1]:
             positions = positions[..., -width:]  # the multimodal model numbers the cached tokens too
         if positions.ndim not in (2, 3) or positions.shape[-1] != width:
@@ -265,18 +284,19 @@ class Backbone(TextModel):
 class MoeBackbone(Backbone):
     """Its output has a place for the router's logits."""
 
-    output_class = MoeModelOutputWithPast
+    output_class = MoeModelOutputWithPast  # type: ignore[assignment]
 
 
-def _collects_outputs() -> bool:
-    """Whether the call asks for hidden states, attention weights or router logits."""
-    return bool(_active_collector.get())
+def warn_of_slow_decode(choice: Choice, device: torch.device) -> None:
+    if choice.fallback is not None and device.type == "cuda":
+        how = "runs layer by layer, without a CUDA graph" if choice.runner is None else "cannot use the fused kernels"
+        choice.fallback.warn_once(f"Decoding {how}")
 
 
 def _restore_collected(sequences: SequenceInfo, batch: Tensor) -> None:
     """Puts the padding back into the hidden states and router logits that Transformers has noted for the output."""
-    collected = _active_collector.get() or {}
+    collected = collected_outputs()
     if states := collected.get("hidden_states"):
         states[:] = [None if state is None else sequences.restore(state, batch) for state in states]
     if logits := collected.get("router_logits"):
-        logits[:] = [sequences.scatter(layer, *batch.shape[:2]).flatten(0, 1) for layer in logits]
+        logits[:] = [sequences.scatter(layer, *batch.shape[:2]).flatten(0, 1) for layer in logits if layer is not None]

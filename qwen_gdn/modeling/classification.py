@@ -9,7 +9,7 @@ from transformers.utils import can_return_tuple
 from qwen_gdn.batch.inputs import marking_positions, read_mask
 from qwen_gdn.batch.metadata import SequenceInfo, find_sequences, sequences_in_mask
 from qwen_gdn.compat.mixin import Mixin
-from qwen_gdn.modeling.backbone import CACHE_KEYWORD
+from qwen_gdn.compat.transformers import CACHE_KEYWORD
 
 
 class SequencePooling(Mixin):

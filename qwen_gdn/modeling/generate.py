@@ -1,163 +1,245 @@
 """What the stock `generate` needs from a model with a head in order to be exact, and its way into the graphed loop."""
 
 import contextlib
-from typing import Any
+import copy
+from typing import Any, TypeGuard, cast
 
 import torch
 from torch import Tensor
-from transformers.generation import GenerateDecoderOnlyOutput
+from transformers import Cache, GenerationConfig, PreTrainedTokenizerBase
+from transformers.generation import BaseStreamer, GenerateDecoderOnlyOutput, LogitsProcessorList, StoppingCriteriaList
 from transformers.masking_utils import create_masks_for_generate
 
-from qwen_gdn.cache.pool import Layers
+from qwen_gdn.cache.history import check_extends, note_tokens
 from qwen_gdn.cache.state import StateLayer, open_cache
+from qwen_gdn.compat.hooks import interception, is_library_code, wrapper_autocast
 from qwen_gdn.compat.mixin import Mixin
-from qwen_gdn.generation.cuda_graph import drawing
-from qwen_gdn.generation.guards import Snapshot, module_obstacle
+from qwen_gdn.compat.transformers import (
+    CACHE_KEYWORD,
+    is_callers_cache,
+    mask_length_of,
+    prepare_generation_config_quickly,
+)
+from qwen_gdn.generation.cuda_graph import autocast_dtype, drawing
+from qwen_gdn.generation.fallback import Fallback
+from qwen_gdn.generation.guards import INERT_HOOKS
 from qwen_gdn.generation.loop import Loop
-from qwen_gdn.generation.runner import may_graph, ready_engine
-from qwen_gdn.generation.sampler import GenerationPlan, read_course
+from qwen_gdn.generation.paths import cache_fallback, choose_decode, mode_fallback
+from qwen_gdn.generation.plan import make_plan
+from qwen_gdn.generation.stop_strings import stop_string_criterion
 from qwen_gdn.kernels.dispatch import check_torch
-from qwen_gdn.modeling.backbone import CACHE_KEYWORD, Backbone, reading_last_token
+from qwen_gdn.modeling.backbone import Backbone, reading_last_token, warn_of_slow_decode
 
-_STEPWISE_OUTPUTS = ("output_scores", "output_logits", "output_attentions", "output_hidden_states")
 _STEPWISE_METHODS = ("prepare_inputs_for_generation", "_update_model_kwargs_for_generation")
-_PREFILLED = "_prefilled"  # among the model's arguments, the outputs of a prompt that has already run
+_PREFILLED = "_prefilled"  # among the model's arguments, the outputs of a prefill that has already run
+
+ModelKwargs = dict[str, Any]  # what `generate` passes to the forward
+Output = Tensor | GenerateDecoderOnlyOutput
 
 
 class Generation(Mixin):
-    """Overrides of `GenerationMixin`."""
+    """Overrides of `GenerationMixin`. tests/compat checks that Transformers still has and calls each of them."""
 
-    _is_stateful = False  # our cache can give back rejected draft tokens
+    _is_stateful = False  # our cache can roll back rejected draft tokens
 
-    def _prepare_generation_config(self, generation_config: Any, *args: Any, **kwargs: Any) -> Any:
-        """To look for generation settings in the model's config, upstream may build a default one, in a millisecond."""
-        upstream, config = super()._prepare_generation_config, self.config
-        names = self.generation_config._get_default_generation_params().keys() - {"use_cache"}
-        if generation_config is not None or any(getattr(config, name, None) is not None for name in names):
+    def _prepare_generation_config(self, generation_config: GenerationConfig | None, *args: Any, **kwargs: Any) -> Any:
+        if "cache" in kwargs and CACHE_KEYWORD not in kwargs:  # the newer keyword, on an older Transformers
+            kwargs[CACHE_KEYWORD] = kwargs.pop("cache")
+        upstream = super()._prepare_generation_config
+        if generation_config is not None:
             return upstream(generation_config, *args, **kwargs)
-        model = _View(self, config=_View(config, _get_generation_parameters=dict))
-        return upstream.__func__(model, None, *args, **kwargs)
+        return prepare_generation_config_quickly(self, upstream, *args, **kwargs)
 
-    def _validate_model_kwargs(self, model_kwargs: dict[str, Any]) -> None:
+    def _validate_model_kwargs(self, model_kwargs: ModelKwargs) -> None:
         check_torch(self.device)
         super()._validate_model_kwargs(model_kwargs)
+
+    def _get_stopping_criteria(
+        self,
+        generation_config: GenerationConfig,
+        stopping_criteria: StoppingCriteriaList | None,
+        tokenizer: PreTrainedTokenizerBase | None = None,
+    ) -> StoppingCriteriaList:
+        if generation_config.stop_strings is None or not isinstance(tokenizer, PreTrainedTokenizerBase):
+            return super()._get_stopping_criteria(generation_config, stopping_criteria, tokenizer)
+        criterion, others = (
+            stop_string_criterion(tokenizer, generation_config.stop_strings),
+            copy.copy(generation_config),
+        )
+        others.stop_strings = None
+        criteria = super()._get_stopping_criteria(others, stopping_criteria, tokenizer)
+        if type(criterion) not in map(type, criteria):  # as upstream has it, the caller's own takes precedence
+            criteria.append(criterion)
+        return criteria
 
     def _sample(
         self,
         input_ids: Tensor,
-        logits_processor: Any,
-        stopping_criteria: Any,
-        generation_config: Any,
+        logits_processor: LogitsProcessorList,
+        stopping_criteria: StoppingCriteriaList,
+        generation_config: GenerationConfig,
         synced_gpus: bool = False,
-        streamer: Any = None,
+        streamer: BaseStreamer | None = None,
         **model_kwargs: Any,
-    ) -> Any:
-        config, cache = generation_config, model_kwargs.get(CACHE_KEYWORD)
-        backbone: Any = getattr(self.model, "language_model", self.model)
-        course = engine = None
-        if not synced_gpus and model_kwargs.get("use_cache") and not _reads_each_step(config, model_kwargs):
-            course = self._graphed_course(backbone, input_ids, logits_processor, stopping_criteria, config, cache)
-        if course is not None:
+    ) -> Output:
+        config, mask = generation_config, model_kwargs.get("attention_mask")
+        cache = cast(Cache, model_kwargs.get(CACHE_KEYWORD))  # or None, in which case the stock loop runs
+        backbone = text_model_of(self)
+        device = backbone.norm.weight.device
+        fallback = self._call_fallback(device, config, synced_gpus, model_kwargs)
+        if fallback is None:
             kept = model_kwargs.get("logits_to_keep")
             with reading_last_token(cache if isinstance(kept, int) and kept == 1 else None):
                 model_kwargs[_PREFILLED] = self._prefill(input_ids, config, model_kwargs, is_first_iteration=True)
-            engine = ready_engine(backbone, input_ids.device, len(input_ids))  # while the device runs the prompt
-        if course is None or engine is None:  # each one-token forward may still be a graph
+            # The rest is prepared while the device runs the prefill.
+            autocast = wrapper_autocast(self, device.type) or autocast_dtype(device)
+            choice = choose_decode(backbone, cache, autocast)
+        elif device.type == "cuda":
+            fallback.warn_once("generate() takes Transformers' slower loop")
+
+        if fallback is not None or choice.runner is None:  # each one-token forward may still be a graph
             with drawing() if config.do_sample else contextlib.nullcontext():
-                return super()._sample(
+                output = super()._sample(
                     input_ids, logits_processor, stopping_criteria, config, synced_gpus, streamer, **model_kwargs
                 )
+        else:
+            warn_of_slow_decode(choice, device)
+            plan, logits = make_plan(logits_processor, stopping_criteria, config), model_kwargs.pop(_PREFILLED).logits
+            positions = model_kwargs["position_ids"][..., -1] + 1
+            positions = positions[-3:] if positions.ndim == 2 else positions  # of four axes, the first counts tokens
+            logits = logits[:, -1].clone() if logits.shape[1] > 1 else logits[:, 0]
+            loop = Loop(choice.runner, backbone, self.lm_head, plan, autocast, streamer)
+            result = loop.run(input_ids, logits, logits_processor, cache, positions, model_kwargs.get("attention_mask"))
+            if streamer is not None:
+                streamer.end()
+            output = result.sequences
+            if config.return_dict_in_generate:
+                output = GenerateDecoderOnlyOutput(**result._asdict(), **{CACHE_KEYWORD: cache})  # type: ignore[arg-type]
+        _note_output(cache, output, mask, config)
+        return output
 
-        loop, outputs = Loop(engine, backbone, Snapshot([self.lm_head]), course, streamer), model_kwargs.pop(_PREFILLED)
-        scores = logits_processor(input_ids, outputs.logits[:, -1].to(torch.float32, copy=True))
-        del outputs
-        with drawing():
-            first = scores.softmax(-1).multinomial(1) if config.do_sample else scores.argmax(-1, keepdim=True)
-        positions = model_kwargs["position_ids"][..., -1] + 1
-        positions = positions[-3:] if positions.ndim == 2 else positions  # of four axes, the first counts tokens
-        sequences: Any = torch.cat([input_ids, first], 1)
-        sequences = loop.run(sequences, scores.shape[1], cache, positions, model_kwargs.get("attention_mask"))
-        if streamer is not None:
-            streamer.end()
-        if not config.return_dict_in_generate:
-            return sequences
-        return GenerateDecoderOnlyOutput(sequences=sequences, **{CACHE_KEYWORD: cache})
+    def _call_fallback(
+        self, device: torch.device, config: GenerationConfig, synced_gpus: bool, model_kwargs: ModelKwargs
+    ) -> Fallback | None:
+        """Why graphs cannot do all that the stock loop and the forwards above the backbone would in this call."""
+        cache, mask, positions = (model_kwargs.get(name) for name in (CACHE_KEYWORD, "attention_mask", "position_ids"))
+        if fallback := mode_fallback(device) or loop_fallback(self):
+            return fallback
+        if synced_gpus or config.is_assistant:
+            return Fallback("the call keeps in step with other processes, or drafts for another model")
+        if not model_kwargs.get("use_cache") or cache is None:
+            return Fallback("the call has no cache", "Pass use_cache=True")
+        if config.output_attentions or config.output_hidden_states:
+            return Fallback("the call asks for hidden states, attentions or router logits", "Leave those outputs off")
+        if (
+            (mask is not None and getattr(mask, "ndim", None) != 2)
+            or positions is None
+            or positions.is_floating_point()
+        ):
+            return Fallback(
+                "the call has a 4-D mask or fractional positions", "Pass a 2-D mask and integer position_ids"
+            )
+        open_cache(cache, text_model_of(self).config)
+        return cache_fallback(cache)
 
-    def _graphed_course(
-        self, backbone: Any, input_ids: Tensor, processors: Any, criteria: Any, config: Any, cache: Any
-    ) -> GenerationPlan | None:
-        """None unless graphs can do all that the stock loop and the forwards above the backbone would."""
-        if not may_graph(input_ids.device) or loop_obstacle(self) or backbone.norm.weight.device != input_ids.device:
-            return None
-        if cache is not None:
-            open_cache(cache, backbone.config)
-        return None if Layers.of(cache) is None else read_course(processors, criteria, config)
-
-    def _prefill(self, input_ids: Tensor, generation_config: Any, model_kwargs: dict, *args: Any, **kwargs: Any) -> Any:
+    def _prefill(
+        self,
+        input_ids: Tensor,
+        generation_config: GenerationConfig,
+        model_kwargs: ModelKwargs,
+        *args: Any,
+        **kwargs: Any,
+    ) -> Any:
         if _PREFILLED in model_kwargs:
             return model_kwargs.pop(_PREFILLED)
-        mask = model_kwargs.get("attention_mask")
+        cache, mask = model_kwargs.get(CACHE_KEYWORD), model_kwargs.get("attention_mask")
+        unpadded = self._check_prompt(model_kwargs)  # first, as afterwards the host would wait for the whole prefill
+        # With a longer mask, `input_ids` holds only the new tokens. An assistant's cache is cropped to fit.
+        whole = (
+            model_kwargs.get("inputs_embeds") is None and mask_length_of(generation_config, mask) == input_ids.shape[1]
+        )
+        if whole and _is_filled(cache) and not generation_config.is_assistant:
+            check_extends(cache, input_ids, mask)
+        outputs = super()._prefill(input_ids, generation_config, model_kwargs, *args, **kwargs)
         # Every step would read a mask of ones on the host, only to find no padding. A static cache's masks are made
         # outside the compiled step, and only from a mask.
-        compiled = getattr(model_kwargs.get(CACHE_KEYWORD), "is_compileable", False)
-        # Read first: afterwards the host would wait for the whole prompt.
-        needless = isinstance(mask, Tensor) and mask.ndim == 2 and not compiled and bool(mask.all())
-        outputs = super()._prefill(input_ids, generation_config, model_kwargs, *args, **kwargs)
-        if needless:
+        if unpadded and not getattr(cache, "is_compileable", False):
             model_kwargs["attention_mask"] = None
         return outputs
+
+    def _check_prompt(self, model_kwargs: ModelKwargs) -> bool:
+        """Refuses a row that ends in padding, and returns whether the call has a 2-D mask of ones."""
+        if getattr(self.config.get_text_config(), "output_router_logits", False):
+            model_kwargs["output_router_logits"] = False  # their loss is for training, and fails on a padded step
+        mask = model_kwargs.get("attention_mask")
+        if not isinstance(mask, Tensor) or mask.ndim != 2:
+            return False
+        real = mask.cpu().bool()
+        if real.numel() and not real[:, -1].all():
+            raise ValueError(
+                f"Row {int(real[:, -1].int().argmin())} of the prompts ends in padding, but generate() continues from "
+                f"the last column. Pad on the left: tokenizer(texts, padding=True, padding_side='left')."
+            )
+        return bool(real.all())
 
     def _beam_search(self, *args: Any, **kwargs: Any) -> Any:
         with drawing():
             return super()._beam_search(*args, **kwargs)
 
-    def _assisted_decoding(self, *args: Any, **kwargs: Any) -> Any:
+    def _assisted_decoding(self, input_ids: Tensor, *args: Any, **kwargs: Any) -> Output:
+        cache = kwargs.get(CACHE_KEYWORD)
+        self._check_prompt(kwargs)
+        if _is_filled(cache):
+            raise ValueError(
+                "Transformers feeds the whole prompt again when it drafts tokens (prompt_lookup_num_tokens or "
+                "assistant_model), so it cannot continue from a filled cache. Pass no cache, or do not draft."
+            )
         try:
             with drawing():
-                return super()._assisted_decoding(*args, **kwargs)
+                output = super()._assisted_decoding(input_ids, *args, **kwargs)
         finally:  # a cache that went on recording would keep a state for every later step
-            for layer in getattr(kwargs.get(CACHE_KEYWORD), "layers", ()):
+            for layer in getattr(cache, "layers", ()):
                 if isinstance(layer, StateLayer):
                     layer.stop_recording()
+        _note_output(cache, output, kwargs.get("attention_mask"), kwargs["generation_config"])
+        return output
 
     @staticmethod
     def create_masks_for_generate(**kwargs: Any) -> Any:
-        """Upstream takes a single token for a real one, but a prompt that is fed in pieces may have padding there."""
+        """Upstream takes a single token for a real one, but a chunk of a prompt may have padding there."""
         masks, padding = create_masks_for_generate(**kwargs), kwargs["attention_mask"]
         if padding is not None and kwargs["inputs_embeds"].shape[1] == 1 and not padding[:, -1].all():
             masks["linear_attention"] = padding[:, -1:]
         return masks
 
 
-class _View:
-    """An object with some attributes replaced, for one reader. Other threads see the object as it is."""
-
-    def __init__(self, whole: Any, **replaced: Any) -> None:
-        vars(self).update(replaced, _whole=whole)
-
-    def __getattr__(self, name: str) -> Any:
-        return getattr(self._whole, name)
+def text_model_of(model: Generation) -> Backbone:
+    return cast(Backbone, getattr(model.model, "language_model", model.model))
 
 
-def loop_obstacle(model: Any) -> str | None:
-    """Why graphs may not stand in for what lies around the backbone of `model`, or None."""
-    backbone, head = getattr(model.model, "language_model", model.model), Snapshot([model.lm_head])
+def loop_fallback(model: Generation) -> Fallback | None:
+    """Why the graphed loop may not stand in for the forwards around the layers of `model`, or None."""
+    backbone = text_model_of(model)
     if not isinstance(backbone, Backbone):
-        return "its text model is not ours"
-    if replaced := [name for name in _STEPWISE_METHODS if name in vars(model)]:
-        return f"another library has replaced its {replaced[0]}"
-    if obstacle := next(filter(None, map(module_obstacle, (model, model.model, backbone))), None) or head.obstacle():
-        return obstacle
-    return None if head.tensors[0].device == backbone.norm.weight.device else "its head is on another device"
+        return Fallback("the text model is not ours", "Call qwen_gdn.patch(model)")
+    for name in _STEPWISE_METHODS:
+        if name in vars(model) or not is_library_code(getattr(type(model), name)):
+            return Fallback(f"the model's {name} is replaced", "Generate with a model that has the stock one")
+    for module in (model, model.model, backbone):
+        if reason := interception(module, (*INERT_HOOKS, "autocast", "trl") if module is model else INERT_HOOKS):
+            return Fallback(reason, "Remove the hook or wrapper while generating")
+        if not is_library_code(type(module).forward):
+            return Fallback(f"the class {type(module).__name__} has a forward of its own", "Generate with our class")
+    return None
 
 
-def _reads_each_step(config: Any, model_kwargs: dict[str, Any]) -> bool:
-    """Whether a call wants more of each step than its token, or steers it in a way that only the forward knows."""
-    mask, positions = model_kwargs.get("attention_mask"), model_kwargs.get("position_ids")
-    return bool(
-        config.is_assistant
-        or any(getattr(config, name) for name in _STEPWISE_OUTPUTS)
-        or (mask is not None and getattr(mask, "ndim", None) != 2)
-        or positions is None
-        or positions.is_floating_point()
-    )
+def _is_filled(cache: Cache | None) -> TypeGuard[Cache]:
+    return cache is not None and bool(cache.get_seq_length())
+
+
+def _note_output(cache: Cache | None, output: Output, mask: Tensor | None, config: GenerationConfig) -> None:
+    """Notes the tokens of a cache that the caller can see. The last token of the output is not in it yet."""
+    if cache is not None and (config.return_dict_in_generate or is_callers_cache(cache)):
+        cached = (output if isinstance(output, Tensor) else output.sequences)[:, :-1]
+        if (start := int(cache.get_seq_length()) - cached.shape[1]) >= 0:
+            note_tokens(cache, cached, start, mask)

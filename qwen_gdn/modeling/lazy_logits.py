@@ -7,8 +7,8 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 from torch import Tensor
-from torch.utils._mode_utils import no_dispatch
-from torch.utils._pytree import tree_map_only
+
+from qwen_gdn.compat.torch import disabled_torch_function, make_wrapper_subclass, no_dispatch, tree_map_only, version_of
 
 _aten = torch.ops.aten
 _BYPASSED = (
@@ -23,13 +23,13 @@ class LazyLogits(Tensor):
     Casts and copies stay lazy, since Accelerate and DistributedDataParallel make them of every output.
     """
 
-    __torch_function__ = torch._C._disabled_torch_function_impl  # type: ignore[assignment]
+    __torch_function__ = disabled_torch_function  # type: ignore[assignment]
     _compute: Callable[[], Tensor] | None
     _computed: Tensor
 
     @staticmethod
     def __new__(cls, compute: Callable[[], Tensor] | None, shape: Any, dtype: torch.dtype, device: torch.device) -> Any:
-        lazy = Tensor._make_wrapper_subclass(cls, shape, dtype=dtype, device=device)
+        lazy = make_wrapper_subclass(cls, shape, dtype=dtype, device=device)
         lazy._compute = compute
         return lazy
 
@@ -129,10 +129,10 @@ class _Head(torch.autograd.Function):
         ctx.save_for_backward(hidden, weight)
         ctx.set_materialize_grads(False)
         rows, kept = hidden.detach(), weight.detach().to(dtype, copy=changes)
-        version = None if kept.is_inference() else kept._version
+        version = None if kept.is_inference() else version_of(kept)
 
         def compute() -> Tensor:
-            if version is not None and kept._version != version:
+            if version is not None and version_of(kept) != version:
                 raise RuntimeError(
                     "The frozen lm_head was changed after the forward whose logits are being read. Read them earlier, "
                     "or call model.set_return_logits(True)."

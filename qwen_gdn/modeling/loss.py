@@ -12,8 +12,10 @@ from transformers.loss.loss_utils import ForCausalLMLoss
 
 from qwen_gdn import kernels
 from qwen_gdn.batch.transfer import fetch
-from qwen_gdn.compat.hooks import SHARDING, is_bare, is_eager, is_watched
+from qwen_gdn.compat.hooks import is_bare
 from qwen_gdn.compat.mixin import Mixin
+from qwen_gdn.compat.modes import is_eager
+from qwen_gdn.layers.weights import linear_weight
 from qwen_gdn.modeling.lazy_logits import lazy_logits
 
 
@@ -36,6 +38,11 @@ class FusedLoss(Mixin):
         """
         self._return_logits = _checked(return_logits)
 
+    @property
+    def returns_logits(self) -> bool | None:
+        """What `set_return_logits` last set."""
+        return self._return_logits
+
 
 def _checked(return_logits: Any) -> bool | None:
     if return_logits is not None and not isinstance(return_logits, bool):
@@ -55,27 +62,22 @@ def _forward_of(cls: Any, upstream: Callable) -> Callable:
             if _checked(return_logits) is None:
                 return_logits = self._return_logits if self.training else True
             fuses = is_eager() if return_logits is None else not return_logits
-            if fuses and self.loss_function is ForCausalLMLoss and _is_linear(self.lm_head):
+            if fuses and not loss_fallback(self):
                 return upstream(_Fusing(self, labels, kwargs, return_logits is None), *args, **kwargs)
         return super(cls, self).forward(*args, **kwargs)
 
     return functools.update_wrapper(forward, signed, updated=())
 
 
-def _is_linear(head: Any) -> bool:
-    """Whether the head is one product with its weight, and nobody looks at its logits."""
-    if type(head).forward is not nn.Linear.forward or head.bias is not None:
-        return False
-    if type(getattr(head.weight, "_local_tensor", head.weight)) not in (nn.Parameter, Tensor):  # quantized
-        return False
-    if is_bare(head):
-        return type(head.weight) in (nn.Parameter, Tensor)
-    if torch.compiler.is_compiling() or is_watched(head, known=SHARDING):
-        return False
-    if "forward" not in vars(head):
-        return True
-    placed = type(getattr(head, "_hf_hook", None)).__name__ == "AlignDevicesHook"
-    return placed and getattr(head._old_forward, "__func__", None) is nn.Linear.forward
+def loss_fallback(model: FusedLoss) -> str | None:
+    """Why `model` computes its logits and then the stock loss, in place of the fused loss, or None."""
+    if model.loss_function is not ForCausalLMLoss:
+        return "the model has a loss_function of its own"
+    # These hooks only bring the weight, and the loss can run between them. A compiled forward cannot arrange that.
+    head = linear_weight(model.lm_head, () if torch.compiler.is_compiling() else ("fsdp", "placement", "offload"))
+    if isinstance(head, str):
+        return f"lm_head has to be called, as {head}"
+    return None if isinstance(model.lm_head, nn.Linear) else "lm_head has an adapter"
 
 
 class _Fusing:
@@ -129,7 +131,7 @@ class _Fusing:
         if not self.lazy:
             return loss, None
         changes = head.weight.requires_grad or getattr(head, "_is_fsdp_managed_module", False)  # FSDP frees it
-        return loss, lazy_logits(hidden, head.weight, kernels.decoder.product_dtype(hidden), changes)
+        return loss, lazy_logits(hidden, head.weight, kernels.decoder.matmul_dtype(hidden), changes)
 
     def loss_function(self, *args: Any, **kwargs: Any) -> Tensor:
         return self.loss

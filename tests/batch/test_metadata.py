@@ -139,7 +139,7 @@ def test_padding_leaves_no_trace_in_the_cache(name, pieces):
     mask = bits([row + "111" for row in MASKS[name]])
     ids, real, cache = tokens(*mask.shape), mask.bool(), DynamicCache(config=ours.config)
     steps = zip(ids.split(pieces, dim=1), itertools.accumulate(pieces), strict=True)
-    logits = [ours(piece, attention_mask=mask[:, :end], past_key_values=cache).logits for piece, end in steps]
+    logits = [ours(piece, attention_mask=mask[:, :end], cache=cache).logits for piece, end in steps]
     assert_close(torch.cat(logits, 1)[real], alone(stock, [row[keep] for row, keep in zip(ids, real, strict=True)]))
 
 
@@ -207,7 +207,7 @@ def test_packs_and_padding_on_the_triton_kernels(monkeypatch):
     ids, real = tokens(2, 5), mask.bool()
     with torch.no_grad():
         steps = [(0, 1), (1, 3), (3, 4), (4, 5)]
-        logits = [ours(ids[:, a:b], attention_mask=mask[:, :b], past_key_values=cache).logits for a, b in steps]
+        logits = [ours(ids[:, a:b], attention_mask=mask[:, :b], cache=cache).logits for a, b in steps]
     assert_close(torch.cat(logits, 1)[real], alone(stock, ids[real].split([3, 2])))
 
 
@@ -329,7 +329,7 @@ def test_fused_attention_is_as_accurate_as_stock(case, autocast, monkeypatch):
         ({"position_ids": [[0, 1]]}, r"position_ids has shape \(1, 2\)"),
         ({"attention_mask": [[1, 1]]}, r"attention_mask has shape \(1, 2\)"),
         ({"attention_mask": [[1] * 10]}, r"attention_mask has shape \(1, 10\)"),
-        ({"seq_idx": [[0] * 4 + [1] * 5], "past_key_values": DynamicCache()}, "packed.*Pass no cache"),
+        ({"seq_idx": [[0] * 4 + [1] * 5], "cache": DynamicCache()}, "packed.*Pass no cache"),
         ({"seq_idx": [[0] * 4 + [1] * 5], "output_attentions": True}, "packed.*attention weights"),
         ({"is_causal": False}, "is_causal=False"),
     ],

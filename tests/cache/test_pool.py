@@ -6,7 +6,8 @@ from unittest import mock
 import pytest
 import torch
 
-from qwen_gdn.generation import runner
+from qwen_gdn.generation import runner, support
+from qwen_gdn.generation.bucket import DecodeBucket
 from tests.modeling import tiny
 from tests.modeling.tiny import DEVICE, assert_close, cache_of, error, greedy, make_pair, tokens
 
@@ -14,9 +15,9 @@ from tests.modeling.tiny import DEVICE, assert_close, cache_of, error, greedy, m
 @pytest.fixture(autouse=True)
 def steps(monkeypatch):
     """Counts the graphed steps. Without a GPU they run uncaptured."""
-    monkeypatch.setattr(runner, "DEVICES", ("cuda", "cpu"))
+    monkeypatch.setattr(support, "DEVICES", ("cuda", "cpu"))
     with (
-        mock.patch.object(runner.DecodeBucket, "step", autospec=True, side_effect=runner.DecodeBucket.step) as step,
+        mock.patch.object(DecodeBucket, "step", autospec=True, side_effect=DecodeBucket.step) as step,
         torch.no_grad(),
     ):
         yield step
@@ -24,7 +25,7 @@ def steps(monkeypatch):
 
 def stepped(model, ids):
     """The cache after `ids`, of which the last is a step, and that step's logits."""
-    output = model(ids[:, -1:], past_key_values=cache_of(model(ids[:, :-1])))
+    output = model(ids[:, -1:], cache=cache_of(model(ids[:, :-1])))
     return cache_of(output), output.logits
 
 
@@ -40,7 +41,7 @@ def test_row_operations_reach_the_pool(steps, operation, argument, rows):
     (ours, stock), ids = make_pair(), tokens(3, 23)
     cache, _ = stepped(ours, ids[:, :6])
     getattr(cache, operation)(torch.tensor(argument, device=DEVICE) if isinstance(argument, list) else argument)
-    got = [ours(piece, past_key_values=cache).logits for piece in ids[rows, 6:].split([1, 16], 1)]
+    got = [ours(piece, cache=cache).logits for piece in ids[rows, 6:].split([1, 16], 1)]
     assert_close(torch.cat(got, 1), stock(ids[rows]).logits[:, 6:])
     assert steps.call_count == 2
 
@@ -80,13 +81,13 @@ def test_an_adapter_on_one_projection_reaches_a_step_that_was_fused(monkeypatch,
     cache = cache_of(ours(ids[:, :-1]))
     with monkeypatch.context() as patch:
         patch.setenv("QWEN_GDN_BACKEND", "triton")
-        base = ours(ids[:, -1:], past_key_values=cache).logits.clone()
-        assert runner.runner_of(ours.model).unfused is None
+        base = ours(ids[:, -1:], cache=cache).logits.clone()
+        assert runner.runner_of(ours.model).support.fused is None
     for model in (ours, stock):
         torch.manual_seed(3)
         peft.get_peft_model(model, peft.LoraConfig(r=4, target_modules=["in_proj_qkv"], init_lora_weights=False)).eval()
     cache, want = cache_of(stock(ids[:, :-1])), stock(ids).logits[:, -1:]
     monkeypatch.setenv("QWEN_GDN_BACKEND", "triton")
-    assert_close(ours(ids[:, -1:], past_key_values=cache).logits, want)
+    assert_close(ours(ids[:, -1:], cache=cache).logits, want)
     assert error(base, want) > 0.01
     assert steps.call_count == 2

@@ -9,10 +9,19 @@ import torch
 from transformers import GenerationConfig
 from transformers.generation import utils as generation
 
-from qwen_gdn.generation import guards, runner
+from qwen_gdn.generation import guards, paths, prefill, support
 from qwen_gdn.layers import decoder
-from qwen_gdn.modeling import backbone
-from tests.modeling.tiny import KINDS, assert_close, cache_of, greedy, image_prompt, make_ours, make_pair, tokens
+from tests.modeling.tiny import (
+    KINDS,
+    assert_close,
+    cache_of,
+    greedy,
+    image_prompt,
+    make_ours,
+    make_pair,
+    tokens,
+    with_cache,
+)
 
 ENDS_IN_ATTENTION = {"layer_types": ["linear_attention", "full_attention", "full_attention"]}
 
@@ -20,34 +29,34 @@ ENDS_IN_ATTENTION = {"layer_types": ["linear_attention", "full_attention", "full
 @pytest.fixture(autouse=True)
 def widths(monkeypatch):
     """The tokens a row that each decoder layer returns, for the calls that give it several."""
-    monkeypatch.setattr(runner, "DEVICES", ("cuda", "cpu"))
-    monkeypatch.setattr(runner, "LONGEST", 1)
-    monkeypatch.setattr("qwen_gdn.modeling.foreign._is_unchanged_layer", lambda layer: True)  # despite the spy below
-    seen, plain = [], decoder.DecoderLayer.forward
+    monkeypatch.setattr(support, "DEVICES", ("cuda", "cpu"))
+    monkeypatch.setattr(prefill, "MAX_TOKENS", 1)
+    seen, given, plain = [], [], decoder._add_norm
 
-    def forward(self, hidden, *args, **kwargs):
-        output = plain(self, hidden, *args, **kwargs)
-        if hidden.shape[1] > 1:
-            seen.append(output.shape[1])
-        return output
+    def add_norm(norm, hidden, update, for_projections):
+        """A layer calls it with its input, and again after its mixer."""
+        if update is None:
+            given.append(hidden.shape[1])
+        elif given[-1] > 1:
+            seen.append(hidden.shape[1])
+        return plain(norm, hidden, update, for_projections)
 
-    for layer in decoder.DecoderLayer.__subclasses__():
-        monkeypatch.setattr(layer, "forward", forward)
+    monkeypatch.setattr(decoder, "_add_norm", add_norm)
     with torch.no_grad():
         yield seen
 
 
 def assert_same_call(ours, stock, ids, **options):
     """The logits of the first token, the tokens, and what the cache makes of more."""
-    with mock.patch.object(torch.nn.Linear, "forward", autospec=True, side_effect=torch.nn.Linear.forward) as linear:
+    with mock.patch.object(torch.nn.functional, "linear", wraps=torch.nn.functional.linear) as linear:
         got, want = (greedy(model, ids, 3, return_dict_in_generate=True, **options) for model in (ours, stock))
     heads = ours.lm_head, stock.lm_head
-    last = [[call.args[1] for call in linear.call_args_list if call.args[0] is head] for head in heads]
+    last = [[call.args[0] for call in linear.call_args_list if call.args[1] is head.weight] for head in heads]
     first = 0 if "prefill_chunk_size" not in options else -(-ids.shape[1] // options["prefill_chunk_size"]) - 1
     assert_close(last[0][first][:, -1], last[1][first][:, -1])
     assert torch.equal(got.sequences, want.sequences)
     more = tokens(len(ids), 1)
-    assert_close(ours(more, past_key_values=cache_of(got)).logits, stock(more, past_key_values=cache_of(want)).logits)
+    assert_close(ours(more, cache=cache_of(got)).logits, stock(more, **with_cache(cache_of(want))).logits)
 
 
 @pytest.mark.parametrize("layers", [{}, ENDS_IN_ATTENTION], ids=["mixer last", "attention last"])
@@ -67,11 +76,11 @@ def test_a_prompt_with_an_image(widths):
 
 
 @pytest.mark.parametrize("length", [9, 10, 12])
-@pytest.mark.parametrize("chunked", [False, True], ids=["our pieces", "prefill_chunk_size"])
-def test_a_prompt_in_pieces(monkeypatch, widths, chunked, length):
+@pytest.mark.parametrize("chunked", [False, True], ids=["our chunks", "prefill_chunk_size"])
+def test_a_prompt_in_chunks(monkeypatch, widths, chunked, length):
     if not chunked:
-        monkeypatch.setattr(backbone, "PREFILL_CHUNK_TOKENS", 4)
-        monkeypatch.setattr(backbone, "_SHORTEST_CHUNK", 1)
+        monkeypatch.setattr(paths, "PREFILL_CHUNK_TOKENS", 4)
+        monkeypatch.setattr(paths, "_SHORTEST_CHUNK", 1)
     options = {"prefill_chunk_size": 4} if chunked else {}
     assert_same_call(*make_pair(**ENDS_IN_ATTENTION), tokens(1, length), **options)
     assert widths[:6] == [4, 4, 1] * 2
@@ -106,13 +115,13 @@ def test_eager_attention_gets_every_token(widths):
     assert widths == [9, 9, 9]
 
 
-def test_the_model_is_surveyed_once_and_after_the_prompt(widths):
-    ours, surveys, plain = make_ours(), [], guards.Snapshot.holds
+def test_the_model_is_checked_once_and_after_the_prompt(widths):
+    ours, checks, plain = make_ours(), [], guards.Snapshot.holds
     greedy(ours, tokens(1, 9))
     widths.clear()
-    with mock.patch.object(guards.Snapshot, "holds", lambda *args: surveys.append(len(widths)) or plain(*args)):
+    with mock.patch.object(guards.Snapshot, "holds", lambda *args: checks.append(len(widths)) or plain(*args)):
         greedy(ours, tokens(1, 9))
-    assert surveys == [3]
+    assert checks == [3]
 
 
 def test_generation_settings_are_prepared_as_stock_does_without_a_new_config():

@@ -8,7 +8,7 @@ import torch
 from transformers import DynamicCache, StaticCache
 
 from tests.modeling import tiny
-from tests.modeling.tiny import DEVICE, assert_close, cache_of, greedy, make_ours, make_pair, tokens
+from tests.modeling.tiny import DEVICE, assert_close, cache_of, greedy, make_ours, make_pair, tokens, with_cache
 
 
 def left_padded():
@@ -47,7 +47,7 @@ def test_left_padded_rows_equal_their_runs_alone(kind):
 
 
 @pytest.mark.parametrize("cache", ["dynamic", "static"])
-def test_padding_in_a_piece_of_one_token_is_skipped(cache):
+def test_padding_in_a_chunk_of_one_token_is_skipped(cache):
     ours = make_ours()
     ids, mask = left_padded()
     mask[0, 3:5] = 0
@@ -68,7 +68,7 @@ def test_the_multimodal_class_steps_by_hand_after_generating():
     ids, mask = left_padded()
     first = greedy(ours, ids, 2, attention_mask=mask, return_dict_in_generate=True)
     mask = torch.nn.functional.pad(mask, (0, 2), value=1)
-    got = ours(first.sequences[:, -1:], attention_mask=mask, past_key_values=cache_of(first)).logits
+    got = ours(first.sequences[:, -1:], attention_mask=mask, cache=cache_of(first)).logits
     assert_close(got, ours(first.sequences, attention_mask=mask).logits[:, -1:])
 
 
@@ -79,14 +79,15 @@ def test_unpadded_steps_get_no_mask():
     assert masks[1:] == [None, None]
 
 
+@pytest.mark.filterwarnings("ignore:`past_key_values` is deprecated")
 @pytest.mark.parametrize("keyword", ["past_key_values", "cache"])
 @pytest.mark.parametrize("static", [False, True], ids=["dynamic", "static"])
 @torch.no_grad()
-def test_pieces_through_a_cache_equal_one_pass(keyword, static):
+def test_chunks_through_a_cache_equal_one_pass(keyword, static):
     ours, stock = make_pair()
     ids = tokens(2, 90)
     cache = StaticCache(config=ours.config, max_cache_len=100) if static else DynamicCache()
-    logits = [ours(piece, **{keyword: cache}).logits for piece in ids.split([2, 1, 70, 16, 1], dim=1)]
+    logits = [ours(chunk, **{keyword: cache}).logits for chunk in ids.split([2, 1, 70, 16, 1], dim=1)]
     assert_close(torch.cat(logits, dim=1), stock(ids).logits)
     assert cache.get_seq_length() == 90
 
@@ -99,7 +100,7 @@ def test_caches_pass_between_ours_and_stock():
     assert_close(mine.layers[0].recurrent_states[0], theirs.layers[0].recurrent_states[0])
     assert_close(mine.layers[0].conv_states[0], theirs.layers[0].conv_states[0])
     for first, second, cache in ((stock, ours, mine), (ours, stock, theirs)):
-        steps = [first(ids[:, 6:7], past_key_values=cache), second(ids[:, 7:], past_key_values=cache)]
+        steps = [first(ids[:, 6:7], **with_cache(cache)), second(ids[:, 7:], **with_cache(cache))]
         assert_close(torch.cat([step.logits for step in steps], dim=1), stock(ids).logits[:, 6:])
 
 
@@ -109,7 +110,7 @@ def test_a_chat_continues_from_a_returned_cache(kind):
     first = greedy(ours, tokens(1, 6), 4, return_dict_in_generate=True)
     chat = torch.cat([first.sequences, tokens(1, 5)], dim=1)
     options = {"attention_mask": torch.ones_like(chat)}
-    assert torch.equal(greedy(ours, chat, past_key_values=cache_of(first), **options), greedy(ours, chat, **options))
+    assert torch.equal(greedy(ours, chat, cache=cache_of(first), **options), greedy(ours, chat, **options))
 
 
 @pytest.mark.parametrize(
@@ -125,7 +126,7 @@ def test_row_operations_reach_the_states(operation, argument, rows):
     ours, ids = make_ours(), tokens(3, 9)
     cache = cache_of(ours(ids[:, :6]))
     getattr(cache, operation)(torch.tensor(argument, device=DEVICE) if isinstance(argument, list) else argument)
-    assert_close(ours(ids[rows, 6:], past_key_values=cache).logits, ours(ids[rows]).logits[:, 6:])
+    assert_close(ours(ids[rows, 6:], cache=cache).logits, ours(ids[rows]).logits[:, 6:])
 
 
 @torch.no_grad()
@@ -134,16 +135,16 @@ def test_copies_of_a_cache_are_independent():
     cache = cache_of(ours(prompt))
     for twin in (copy.deepcopy(cache), pickle.loads(pickle.dumps(cache)), cache):
         rest = tokens(1, 3)
-        assert_close(ours(rest, past_key_values=twin).logits, ours(torch.cat([prompt, rest], dim=1)).logits[:, 6:])
+        assert_close(ours(rest, cache=twin).logits, ours(torch.cat([prompt, rest], dim=1)).logits[:, 6:])
 
 
 @torch.no_grad()
 def test_a_reset_static_cache_starts_afresh():
     ours, ids = make_ours(), tokens(2, 6)
     cache = StaticCache(config=ours.config, max_cache_len=16)
-    ours(tokens(2, 9), past_key_values=cache)
+    ours(tokens(2, 9), cache=cache)
     cache.reset()
-    assert_close(ours(ids, past_key_values=cache).logits, ours(ids).logits)
+    assert_close(ours(ids, cache=cache).logits, ours(ids).logits)
 
 
 @pytest.mark.parametrize("padded", [False, True])
@@ -155,10 +156,10 @@ def test_crop_gives_back_recorded_tokens(dropped, padded):
     mask[1, 2:7:2] = int(not padded)
     cache.activate_past_recording()
     for start, end in ((0, 5), (5, 9)):
-        ours(ids[:, start:end], attention_mask=mask[:, :end], past_key_values=cache)
+        ours(ids[:, start:end], attention_mask=mask[:, :end], cache=cache)
     cache.crop(-dropped)
     kept, real = 9 - dropped, mask[:, 9 - dropped :].bool()
-    got = ours(ids[:, kept:], attention_mask=mask, past_key_values=cache).logits
+    got = ours(ids[:, kept:], attention_mask=mask, cache=cache).logits
     assert_close(got[real], ours(ids, attention_mask=mask).logits[:, kept:][real])
 
 
@@ -192,7 +193,7 @@ def test_drafts_never_change_the_tokens(draft):
 def test_backward_runs_through_a_cache():
     ours, stock = make_pair()
     ids, cache = tokens(2, 12), DynamicCache()
-    logits = torch.cat([ours(piece, past_key_values=cache).logits for piece in ids.split([5, 1, 6], dim=1)], dim=1)
+    logits = torch.cat([ours(chunk, cache=cache).logits for chunk in ids.split([5, 1, 6], dim=1)], dim=1)
     got, want = tiny.gradients(ours, logits.square().sum()), tiny.gradients(stock, stock(ids).logits.square().sum())
     tiny.assert_close_gradients(got, want)
 
@@ -200,7 +201,7 @@ def test_backward_runs_through_a_cache():
 def test_generating_in_the_middle_of_checkpointed_training():
     ours, ids = make_ours(), tokens(1, 6)
     want = greedy(ours, ids)
-    ours.train().gradient_checkpointing_enable()
+    tiny.enable_checkpointing(ours.train())
     assert torch.equal(greedy(ours, ids), want)
 
 
@@ -208,13 +209,13 @@ def test_a_cache_with_other_rows_is_refused():
     ours = tiny.make_ours()
     cache = tiny.cache_of(ours(tokens(1, 3), use_cache=True))
     with pytest.raises(ValueError, match="cache holds 1 rows, but the input has 2"):
-        ours(tokens(2, 1), past_key_values=cache)
+        ours(tokens(2, 1), cache=cache)
 
 
 def test_the_cache_of_another_model_is_refused():
     config = tiny.make_config(layer_types=["full_attention", "linear_attention", "linear_attention"])
     with pytest.raises(ValueError, match="does not have this model's layers"):
-        make_ours()(tokens(1, 4), past_key_values=DynamicCache(config=config))
+        make_ours()(tokens(1, 4), cache=DynamicCache(config=config))
 
 
 @pytest.mark.gpu
@@ -229,7 +230,7 @@ def test_bf16_decoding_is_as_accurate_as_stock(padded):
     def decode(model):
         cache, ends = DynamicCache(config=model.config), [8, *range(9, 33), 40]
         steps = zip([0, *ends], ends, strict=False)
-        logits = [model(ids[:, a:b], attention_mask=mask[:, :b], past_key_values=cache).logits for a, b in steps]
+        logits = [model(ids[:, a:b], attention_mask=mask[:, :b], **with_cache(cache)).logits for a, b in steps]
         return torch.cat(logits, dim=1)[mask.bool()]
 
     want = decode(stock)

@@ -15,7 +15,8 @@ import torch
 import transformers
 
 import qwen_gdn
-from qwen_gdn.generation import cuda_graph, loop, runner
+from qwen_gdn.generation import cuda_graph, loop, runner, support
+from qwen_gdn.generation.bucket import DecodeBucket
 from tests.modeling.tiny import (
     DEVICE,
     assert_close,
@@ -26,15 +27,16 @@ from tests.modeling.tiny import (
     make_pair,
     tokens,
     video_prompt,
+    with_cache,
 )
 
 
 @pytest.fixture(autouse=True)
 def steps(monkeypatch):
     """Counts the graphed steps."""
-    monkeypatch.setattr(runner, "DEVICES", ("cuda", "cpu"))
+    monkeypatch.setattr(support, "DEVICES", ("cuda", "cpu"))
     with (
-        mock.patch.object(runner.DecodeBucket, "step", autospec=True, side_effect=runner.DecodeBucket.step) as step,
+        mock.patch.object(DecodeBucket, "step", autospec=True, side_effect=DecodeBucket.step) as step,
         torch.no_grad(),
     ):
         yield step
@@ -103,7 +105,7 @@ def test_the_fused_step_matches_stock(monkeypatch, steps, kind, rows, dtype):
     monkeypatch.setenv("QWEN_GDN_BACKEND", "triton")
     got = [ours(rest[:, i : i + 1], mask[:, : 41 + i], positions[..., 40 + i : 41 + i], cache).logits for i in range(3)]
     assert steps.call_count == 3
-    assert runner_of(ours).unfused is None
+    assert runner_of(ours).support.fused is None
 
     def stock_logits(row):
         ids, real = torch.cat([prompt["input_ids"], rest], 1)[row], mask[row].bool()
@@ -178,42 +180,30 @@ def test_rows_end_apart_and_the_cache_stops_with_the_last(loops):
     assert streams[0].ended
     assert loops.call_count == 1
     more = tokens(2, 3)
-    assert_close(ours(more, past_key_values=cache_of(got)).logits, stock(more, past_key_values=cache_of(want)).logits)
+    assert_close(ours(more, cache=cache_of(got)).logits, stock(more, **with_cache(cache_of(want))).logits)
 
 
-def test_a_cache_outgrows_its_pool(monkeypatch, loops):
-    monkeypatch.setattr(runner, "_LEAST_CAPACITY", 8)
+def test_a_cache_outgrows_its_pool(monkeypatch):
     monkeypatch.setattr(loop, "_ROOM", 2)
     ours, stock = make_pair()
-    batch = left_padded(2, 5)
-    got = greedy(ours, batch["input_ids"], 16, attention_mask=batch["attention_mask"], repetition_penalty=1.0)
-    assert torch.equal(got[:, 5:], stock_rows(stock, batch, 16))
-    assert sorted(slot.pool.capacity for slot in runner_of(ours).slots) == [8, 16, 32]
-
-
-def test_a_callers_processor_and_criterion_get_the_graphed_step(steps, loops):
-    ours, stock = make_pair()
-    ids = tokens(1, 5)
-    options = {
-        "logits_processor": [lambda ids, scores: scores.roll(1, 1)],
-        "stopping_criteria": [lambda ids, scores: torch.full((1,), ids.shape[1] == 10, device=ids.device)],
-    }
-    assert torch.equal(greedy(ours, ids, **options), greedy(stock, ids, **options))
-    assert (loops.call_count, steps.call_count) == (0, 4)
+    batch = left_padded(2, 250)
+    got = greedy(ours, batch["input_ids"], 12, attention_mask=batch["attention_mask"], repetition_penalty=1.0)
+    assert torch.equal(got[:, 250:], stock_rows(stock, batch, 12))
+    assert sorted(bucket.capacity for bucket in runner_of(ours).buckets) == [256, 512]
 
 
 def test_caches_that_step_in_turn_keep_their_own_states(steps):
     ours, stock = make_pair()
     texts = tokens(3, 1, 8)
     caches = [cache_of(ours(text[:, :5])) for text in texts[:2]]
-    ours(texts[1][:, 5:6], past_key_values=caches[1])
+    ours(texts[1][:, 5:6], cache=caches[1])
     held = caches[1].layers[1].keys
     before = held.clone()
     texts[2][:, :6] = texts[1][:, :6]
     caches.append(pickle.loads(pickle.dumps(copy.deepcopy(caches[1]))))
     for text, cache in [*zip(texts, caches, strict=True)] * 2:
         place = int(cache.get_seq_length())
-        got = ours(text[:, place : place + 1], past_key_values=cache).logits
+        got = ours(text[:, place : place + 1], cache=cache).logits
         assert_close(got, stock(text[:, : place + 1]).logits[:, -1:])
     del caches, cache
     greedy(ours, tokens(1, 5))
@@ -229,10 +219,10 @@ def test_pools_and_graphs_serve_later_calls_and_can_be_released():
             greedy(ours, tokens(rows, width), 3)
     finally:
         gc.enable()
-    (slot,) = runner_of(ours).slots
-    assert slot.pool.free
+    (bucket,) = runner_of(ours).buckets
+    assert bucket.free
     qwen_gdn.release_memory(ours)
-    assert not runner_of(ours).slots
+    assert not runner_of(ours).buckets
 
 
 def test_new_weights_are_never_stale(steps):
@@ -310,10 +300,10 @@ def test_an_interrupted_call_leaves_the_model_and_the_cache_whole():
     ids, cache = tokens(1, 5), transformers.DynamicCache(config=ours.config)
     want = greedy(stock, ids, 10)
     with pytest.raises(KeyboardInterrupt):
-        greedy(ours, ids, past_key_values=cache, streamer=Collector(fail_at=3))
+        greedy(ours, ids, cache=cache, streamer=Collector(fail_at=3))
     assert torch.equal(greedy(ours, ids, 10), want)
     place = int(cache.get_seq_length())
-    assert_close(ours(want[:, place:], past_key_values=cache).logits, stock(want).logits[:, place:])
+    assert_close(ours(want[:, place:], cache=cache).logits, stock(want).logits[:, place:])
 
 
 @pytest.mark.parametrize("sampling", [False, True], ids=["greedy", "one samples"])
@@ -338,23 +328,23 @@ def test_prompts_of_one_round_length_share_a_graph():
     for length in (100, 7, 128):
         ids = tokens(1, length + 2)
         output = ours(ids[:, :length])
-        rest = ours(ids[:, length:], past_key_values=cache_of(output))
+        rest = ours(ids[:, length:], cache=cache_of(output))
         assert_close(torch.cat([output.logits, rest.logits], 1), stock(ids).logits)
-    assert list(runner_of(ours).prompts.replays) == [128]
+    assert list(runner_of(ours).prefills[1, None].graphs) == [128]
 
 
 def test_an_interrupt_inside_the_first_step_leaves_the_cache_whole():
     ours, stock = make_pair()
     ids = tokens(1, 7)
-    cache, plain = cache_of(ours(ids[:, :5])), runner.CapturedGraph.run
+    cache, plain = cache_of(ours(ids[:, :5])), cuda_graph.CapturedGraph.run
 
     def interrupted(self, work):
         plain(self, work)
         raise KeyboardInterrupt
 
-    with mock.patch.object(runner.CapturedGraph, "run", interrupted), pytest.raises(KeyboardInterrupt):
-        ours(ids[:, 5:6], past_key_values=cache)
-    got = [ours(token, past_key_values=cache).logits for token in ids[:, 5:].split(1, 1)]
+    with mock.patch.object(cuda_graph.CapturedGraph, "run", interrupted), pytest.raises(KeyboardInterrupt):
+        ours(ids[:, 5:6], cache=cache)
+    got = [ours(token, cache=cache).logits for token in ids[:, 5:].split(1, 1)]
     assert_close(torch.cat(got, 1), stock(ids).logits[:, 5:])
 
 
@@ -379,14 +369,14 @@ def test_a_pad_outside_the_vocabulary_is_never_embedded(loops):
 def test_a_pickled_cache_holds_only_its_own_part_of_the_pool():
     ours, _ = make_pair()
     cache = cache_of(greedy(ours, tokens(3, 5), return_dict_in_generate=True))
-    assert len(pickle.dumps(cache)) < runner_of(ours).slots[0].pool.nbytes
+    assert len(pickle.dumps(cache)) < runner_of(ours).buckets[0].nbytes
 
 
 def test_the_graphs_are_not_copied_and_end_with_their_model(steps):
     ours, _ = make_pair()
     want = greedy(ours, ids := tokens(1, 5))
     for twin in (copy.deepcopy(ours), pickle.loads(pickle.dumps(ours))):
-        assert not runner_of(twin).slots
+        assert not runner_of(twin).buckets
         assert torch.equal(greedy(twin, ids), want)
     ours.model.norm.register_forward_hook(lambda *_, owner=ours: None)
     gone = weakref.ref(runner_of(ours))
@@ -399,10 +389,10 @@ def test_the_graphs_are_not_copied_and_end_with_their_model(steps):
 def test_describe_names_what_keeps_generate_from_its_loop(steps, loops):
     ours, _ = make_pair()
     assert "slower loop" not in qwen_gdn.describe(ours)
-    ours.lm_head.register_forward_hook(lambda *_: None)
+    ours.register_forward_hook(lambda *_: None)
     greedy(ours, tokens(1, 5))
     assert (loops.call_count, steps.call_count) == (0, 7)
-    assert "slower loop: a Linear has a hook" in qwen_gdn.describe(ours)
+    assert "slower loop: a Qwen3_5ForCausalLM has a hook" in qwen_gdn.describe(ours)
 
 
 @pytest.mark.gpu
@@ -410,10 +400,22 @@ def test_a_models_graphs_outlive_those_of_another():
     first, second, ids = make_pair()[0], make_pair()[0], tokens(1, 9)
     want = greedy(first, ids)
     assert torch.equal(greedy(second, ids), want)
-    assert runner_of(first).scratch.stream(ids.device) != runner_of(second).scratch.stream(ids.device)
     qwen_gdn.release_memory(first)
     torch.cuda.empty_cache()
     assert torch.equal(greedy(second, ids), want)
+
+
+@pytest.mark.gpu
+def test_releasing_the_graphs_leaves_no_memory_behind(steps):
+    ours, ids, held = make_pair()[0].bfloat16(), tokens(1, 9), []
+    for _ in range(40):
+        greedy(ours, ids, 3)
+        steps.reset_mock()  # it holds the buckets
+        gc.collect()
+        qwen_gdn.release_memory(ours)
+        torch.cuda.empty_cache()
+        held.append((torch.cuda.memory_allocated(), torch.cuda.memory_reserved()))
+    assert held[-1] <= held[1]
 
 
 @pytest.mark.gpu
@@ -428,12 +430,13 @@ def test_later_calls_only_replay():
         torch.cuda.synchronize()
         with mock.patch.object(type(ours.model), "run_layers", side_effect=AssertionError), torch.inference_mode():
             assert torch.equal(greedy(ours, ids), want)
-    assert all(slot._replay.graph is not None for slot in runner_of(ours).slots)
+    assert all(bucket.stages[0].graph.graph is not None for bucket in runner_of(ours).buckets)
 
 
-def test_a_long_prompt_passes_in_pieces(monkeypatch):
-    monkeypatch.setattr("qwen_gdn.modeling.backbone.PREFILL_CHUNK_TOKENS", 16)
-    monkeypatch.setattr("qwen_gdn.modeling.backbone._SHORTEST_CHUNK", 1)
+def test_a_long_prompt_passes_in_chunks(monkeypatch):
+    monkeypatch.setattr("qwen_gdn.generation.paths.PREFILL_CHUNK_TOKENS", 16)
+    monkeypatch.setattr("qwen_gdn.generation.prefill.MAX_TOKENS", 16)
+    monkeypatch.setattr("qwen_gdn.generation.paths._SHORTEST_CHUNK", 1)
     ours, stock = make_pair()
     ids, layers = tokens(2, 21), type(ours.model)
     with mock.patch.object(layers, "run_layers", autospec=True, side_effect=layers.run_layers) as run:

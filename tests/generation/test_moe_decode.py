@@ -1,4 +1,4 @@
-"""Mixtures of experts and Qwen3-Next on the graphed step. Without a GPU its kernels are interpreted, uncaptured."""
+"""MoE models and Qwen3-Next on the graphed step. Without a GPU its kernels are interpreted, uncaptured."""
 
 import functools
 from unittest import mock
@@ -7,7 +7,7 @@ import pytest
 import torch
 
 import qwen_gdn
-from qwen_gdn.generation import runner
+from qwen_gdn.generation import decode, runner
 from qwen_gdn.layers import moe
 from tests.generation.test_graphs import left_padded, loops, runner_of, steps, stock_rows  # noqa: F401
 from tests.modeling.tiny import assert_close, cache_of, error, greedy, image_prompt, make_pair, tokens
@@ -28,7 +28,7 @@ def check_a_step(ours, stock, monkeypatch):
         patch.setenv("QWEN_GDN_BACKEND", "reference")
         cache = cache_of(stock(ids[:, :5]))
         patch.setenv("QWEN_GDN_BACKEND", "triton")
-        got = ours(ids[:, 5:], past_key_values=cache).logits
+        got = ours(ids[:, 5:], cache=cache).logits
     assert_close(got, stock(ids).logits[:, 5:])
     return got
 
@@ -69,7 +69,7 @@ def test_decoding_after_an_image(triton, loops):
     prompt = image_prompt()
     assert torch.equal(greedy(ours, count=4, **prompt), greedy(stock, count=4, **prompt))
     assert loops.call_count == 1
-    assert runner_of(ours).prompts is None
+    assert not runner_of(ours).prefills
 
 
 @pytest.mark.parametrize("kind", ["moe_text", "next"])
@@ -83,7 +83,7 @@ def test_only_experts_that_never_wait_take_the_prompts_graph(triton, monkeypatch
     elif change in ("block", "router"):
         owner = type(block if change == "block" else block.gate)
         monkeypatch.setattr(owner, "forward", functools.wraps(stock := owner.forward)(lambda *args: stock(*args)))
-    with mock.patch.object(runner.PrefillGraphs, "run", return_value=None) as run:
+    with mock.patch.object(runner.GraphRunner, "prefill", side_effect=lambda _, hidden, *rest: hidden) as run:
         ours(tokens(1, 3), use_cache=True)
     assert run.called == (change is None)
 
@@ -98,23 +98,31 @@ def test_a_prompt_in_bf16_on_hopper_replays_with_new_routes(triton, kind):
         ids = tokens(1, length)
         got, want = (ours(ids, use_cache=graphed).logits[0] for graphed in (True, False))
         assert torch.tensor(list(map(error, got, want))).median() < 2e-2  # a near tie may flip a token's route
-    assert runner_of(ours).prompts.replays[128].graph is not None
+    assert runner_of(ours).prefills[1, None].graphs[128].graph is not None
     ours.set_experts_implementation("eager")
     assert ours(tokens(1, 200), use_cache=True).logits.isfinite().all()
-    assert not runner_of(ours).prompts or 256 not in runner_of(ours).prompts.replays
+    assert all(256 not in prefill.graphs for prefill in runner_of(ours).prefills.values())
 
 
 def test_what_the_fused_step_cannot_serve_runs_layer_by_layer(steps, monkeypatch):
-    peft = pytest.importorskip("peft")
     monkeypatch.setenv("QWEN_GDN_BACKEND", "triton")
     ours, stock = make_pair("moe_text")
-    assert "fused step, for up to 64 rows" in qwen_gdn.describe(ours)
-    with monkeypatch.context() as patch:
-        patch.setattr(runner, "MOST_ROUTED_ROWS", 0)
-        check_a_step(ours, stock, monkeypatch)
-    peft.get_peft_model(ours, peft.LoraConfig(r=4, target_modules=["q_proj"])).eval()
-    assert "without a graph: it has adapters" in qwen_gdn.describe(ours)
+    for model in (ours, stock):
+        model.model.layers[0].mlp.experts.act_fn = torch.nn.ReLU()
+    check_a_step(ours, stock, monkeypatch)
+    assert "without a CUDA graph: only the fused step can route" in qwen_gdn.describe(ours)
     assert not steps.called
+
+
+@pytest.mark.parametrize("rows", [3, pytest.param(70, marks=pytest.mark.full)])
+def test_a_large_batch_takes_grouped_gemms(steps, monkeypatch, rows):
+    monkeypatch.setattr(decode, "GROUPED_ROWS", 2)
+    ours, stock = make_pair("moe_text", num_hidden_layers=2, layer_types=["linear_attention", "full_attention"])
+    ids = tokens(rows, 4)
+    cache = cache_of(stock(ids[:, :3]))
+    monkeypatch.setenv("QWEN_GDN_BACKEND", "triton")
+    assert_close(ours(ids[:, 3:], cache=cache).logits, stock(ids).logits[:, 3:])
+    assert steps.call_count == 1
 
 
 def test_a_callers_router_is_called(steps, monkeypatch):

@@ -17,7 +17,7 @@ import transformers
 from accelerate import cpu_offload
 
 import qwen_gdn
-from qwen_gdn.modeling.backbone import CACHE_KEYWORD
+from qwen_gdn.compat.transformers import CACHE_KEYWORD
 from qwen_gdn.modeling.hybrids.families import FAMILIES
 from tests.modeling import tiny
 from tests.modeling.tiny import DEVICE, assert_close, assert_close_gradients, cache_of, gradients, greedy, tokens
@@ -418,11 +418,16 @@ def test_a_fresh_process_imports_no_family_until_it_unpickles_one(tmp_path):
     subprocess.run([sys.executable, "-c", code, tmp_path / "model"], cwd=Path(qwen_gdn.__file__).parents[1], check=True)
 
 
+def test_a_hook_on_the_gated_norm_acts():
+    ours, stock, ids = qwen_gdn.patch(make_stock("olmo_hybrid")), make_stock("olmo_hybrid"), tokens(1, 6)
+    for model in (ours, stock):
+        model.model.layers[0].linear_attn.o_norm.register_forward_hook(lambda _, __, output: output.flip(-1))
+    assert_close(ours(ids).logits, stock(ids).logits)
+
+
 def test_changes_that_the_fused_layer_would_not_run_are_refused(monkeypatch):
     ours, ids = qwen_gdn.patch(make_stock("olmo_hybrid")), tokens(1, 6)
     layer = ours.model.layers[0].linear_attn
-    with layer.o_norm.register_forward_hook(lambda *_: None), pytest.raises(ValueError, match=r"RMSNormGated.*hook"):
-        ours(ids)
     layer.forward = lambda hidden_states, **kwargs: hidden_states
     ours(ids, use_cache=False)
     with pytest.raises(ValueError, match="forward of OlmoHybridGatedDeltaNet was replaced"):

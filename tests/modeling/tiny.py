@@ -1,7 +1,6 @@
 """Tiny models of every family. All share one head layout, since each layout compiles its own GPU kernels."""
 
 import copy
-import inspect
 import json
 import os
 from pathlib import Path
@@ -9,11 +8,10 @@ from pathlib import Path
 import torch
 import transformers
 from safetensors.torch import load_file, save_file
-from transformers.masking_utils import create_causal_mask
 
 import qwen_gdn
+from qwen_gdn.compat.transformers import CACHE_KEYWORD
 
-CACHE_KEYWORD = "cache" if "cache" in inspect.signature(create_causal_mask).parameters else "past_key_values"
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
 DATA = Path(__file__).resolve().parents[1] / "data"
 KINDS = ("text", "multimodal", "moe_text", "moe_multimodal", "next")

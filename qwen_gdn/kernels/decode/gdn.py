@@ -1,4 +1,4 @@
-"""One token of the delta rule, with its L2 norm, gates and gated norm; a program owns a head's state, in place.
+"""One token of the gated delta rule, with its L2 norm, gates and gated norm; a program updates one head's state.
 
 u = beta (v - exp(g) S^T k)        o = exp(g) S^T q + <q, k> u        S' = exp(g) S + k u^T
 """
@@ -7,29 +7,34 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from qwen_gdn.kernels.decode.pdl import await_inputs, enter, overlap_options
+from qwen_gdn.kernels.decode.lora import load_down, partial_lora, store_partial_low
+from qwen_gdn.kernels.decode.pdl import await_inputs, enter, pdl_options
+from qwen_gdn.kernels.descriptors import RowMetadata, Weight
 from qwen_gdn.kernels.triton.maths import L2_EPS, gates, sigmoid, within
 from qwen_gdn.kernels.triton.runtime import launch, padded
 
 
 @triton.jit
 def _advance(
-    projected, states, A_log, dt_bias, norm_weight, eps, live, out,
+    projected, states, A_log, dt_bias, norm_weight, eps, slots, active, out, down, lora_scale, low,
     HK: tl.constexpr, HV: tl.constexpr, K: tl.constexpr, V: tl.constexpr, BK: tl.constexpr, BV: tl.constexpr,
-    RELEASE: tl.constexpr,
+    R: tl.constexpr, BR: tl.constexpr, RELEASE: tl.constexpr,
 ):  # fmt: skip
     enter(RELEASE)
     row, head = tl.program_id(0) // HV, tl.program_id(0) % HV
-    if tl.load(live + row) == 0:
+    slot = tl.load(slots + row)
+    if tl.load(active + row) == 0:
         await_inputs(RELEASE)
         return
     ks, vs = tl.arange(0, BK), tl.arange(0, BV)
     k_mask, v_mask = within(ks, K)[:, None], within(vs, V)[None, :]
     ks, vs = ks[:, None], vs[None, :]
-    states += tl.program_id(0).to(tl.int64) * (K * V)
+    states += (slot.to(tl.int64) * HV + head) * (K * V)
     state = tl.load(states + (ks * V + vs), mask=k_mask & v_mask, other=0.0, eviction_policy="evict_first")
     rate, bias = tl.load(A_log + head), tl.load(dt_bias + head)
     weight = tl.load(norm_weight + vs, mask=v_mask, other=0.0).to(tl.float32)
+    if down is not None:
+        down_tile = load_down(down, head * V + vs, v_mask, HV * V, R, BR)
     await_inputs(RELEASE)
 
     projected += row * (2 * HK * K + 2 * HV * V + 2 * HV)  # q, k, v, z, a, b
@@ -48,19 +53,27 @@ def _advance(
     o = q_scale * (decay * read + tl.sum(q * k) * written)
     o *= tl.rsqrt(tl.sum(o * o) * (1.0 / V) + eps) * weight * z * sigmoid(z)
     tl.store(out + tl.program_id(0) * V + vs, o.to(out.dtype.element_ty), mask=v_mask)
+    if down is not None:
+        store_partial_low(low, down_tile, o, lora_scale, R)
     tl.store(states + (ks * V + vs), decay * state + k * written, mask=k_mask & v_mask, eviction_policy="evict_first")
 
 
 def advance(
-    projected: Tensor, states: Tensor, A_log: Tensor, dt_bias: Tensor, norm_weight: Tensor, eps: float, live: Tensor,
-    out: Tensor,
-) -> None:  # fmt: skip
-    """Advances `states` [rows, Hv, K, V] and fills `out` [rows, Hv V]. q, k and v in `projected` are convolved."""
-    rows, heads, key_dim, value_dim = states.shape
+    projected: Tensor, states: Tensor, A_log: Tensor, dt_bias: Tensor, norm_weight: Tensor, eps: float,
+    metadata: RowMetadata, following: Weight, low: Tensor, out: Tensor,
+) -> int:  # fmt: skip
+    """Advances `states` [slots, Hv, K, V] and fills `out` [rows, Hv V]. q, k and v in `projected` are convolved.
+
+    `following` is the output projection. Returns the number of parts for `project_onto`, as `PartialLora` explains.
+    """
+    rows, (_, heads, key_dim, value_dim) = len(out), states.shape
     key_heads = (projected.shape[1] - 2 * heads * (value_dim + 1)) // (2 * key_dim)
     keys, values = padded(key_dim), padded(value_dim)
+    lora = partial_lora(following, low, rows, heads)
     launch(
-        _advance, rows * heads, projected, states, A_log, dt_bias, norm_weight, eps, live, out,
-        HK=key_heads, HV=heads, K=key_dim, V=value_dim, BK=keys, BV=values,
-        num_warps=8 if keys * values <= 128 * 128 else 16, **overlap_options(out, "start" if rows == 1 else "end"),
+        _advance, rows * heads,
+        projected, states, A_log, dt_bias, norm_weight, eps, metadata.slots, metadata.active, out, *lora.arguments,
+        HK=key_heads, HV=heads, K=key_dim, V=value_dim, BK=keys, BV=values, **lora.constants,
+        num_warps=8 if keys * values <= 128 * 128 else 16, **pdl_options(out, "start" if rows == 1 else "end"),
     )  # fmt: skip
+    return lora.parts

@@ -1,69 +1,31 @@
 """A few rows times up to four weight matrices, read in place; a program owns a block of one matrix's outputs.
 
-One row takes plain multiplications: a program's weights wait in its registers until the input is ready, and the norm
-in front rides along. More rows take the tensor cores, after a norm of their own. What follows the product rides in
-its epilogue: the convolution with its SiLU, SwiGLU, or the residual add. Each channel of the convolution has one
-owner, so its history shifts in place.
+The epilogue applies what follows the GEMM: the convolution with its SiLU, SwiGLU, or the residual add. Each channel of
+the convolution has one owner, so its state shifts in place.
 """
 
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import Literal, NamedTuple
 
 import triton
 import triton.language as tl
 from torch import Tensor
 
-from qwen_gdn.kernels.decode.norm import normalize
-from qwen_gdn.kernels.decode.pdl import Release, await_inputs, enter, overlap_options
+from qwen_gdn.kernels.decode.gemm import lora_tiles, times_row, times_rows
+from qwen_gdn.kernels.decode.lora import adapter_arguments, lora_down, rank_constants, rank_tile
+from qwen_gdn.kernels.decode.norm import Norm, normalize
+from qwen_gdn.kernels.decode.pdl import Release, enter, pdl_options
 from qwen_gdn.kernels.decode.tiles import tiles_for
-from qwen_gdn.kernels.triton.maths import dot, sigmoid, within
-from qwen_gdn.kernels.triton.runtime import cdiv, launch
+from qwen_gdn.kernels.descriptors import Weight
+from qwen_gdn.kernels.triton.maths import sigmoid
+from qwen_gdn.kernels.triton.runtime import cdiv, launch, padded
 
-# By epilogue, as measured on an H100.
+Epilogue = Literal["convolve", "store", "gate", "add"]
+
+# By epilogue, as measured on an H100 and, with adapters, on an H200.
 _RELEASE_OF_ONE_ROW: dict[str, Release] = {"convolve": "inputs", "store": "inputs", "gate": "start", "add": "start"}
 _RELEASE_OF_ROWS: dict[str, Release] = {"convolve": "end", "store": "end", "gate": "end", "add": "inputs"}
-
-
-@triton.jit
-def times_row(x, norm_weight, eps, left, right, ns, exists, K: tl.constexpr, BK: tl.constexpr, RELEASE: tl.constexpr):
-    """(left x, right x) as [BN, 1] tiles. `right` may be None."""
-    ks = tl.arange(0, BK)
-    inside = within(ks, K)
-    places, mask = ns[:, None] * K + ks[None, :], exists[:, None] & inside[None, :]
-    left_tile = tl.load(left + places, mask=mask, other=0.0, eviction_policy="evict_first")
-    if right is not None:
-        right_tile = tl.load(right + places, mask=mask, other=0.0, eviction_policy="evict_first")
-    if norm_weight is not None:
-        scale = tl.load(norm_weight + ks[None, :], mask=inside[None, :], other=0.0)
-    await_inputs(RELEASE)
-    row, factor = tl.load(x + ks[None, :], mask=inside[None, :], other=0.0).to(tl.float32), 1.0
-    if norm_weight is not None:
-        factor = tl.rsqrt(tl.sum(row * row, 1, keep_dims=True) * (1.0 / K) + eps)
-        row *= 1.0 + scale.to(tl.float32)
-    first = tl.sum(left_tile.to(tl.float32) * row, 1, keep_dims=True) * factor
-    second = first
-    if right is not None:
-        second = tl.sum(right_tile.to(tl.float32) * row, 1, keep_dims=True) * factor
-    return first, second
-
-
-@triton.jit
-def _times_rows(
-    x, left, right, ns, exists, ms, K: tl.constexpr, BK: tl.constexpr, STAGES: tl.constexpr, RELEASE: tl.constexpr
-):
-    """(left x^T, right x^T) as [BN, BM] tiles."""
-    await_inputs(RELEASE)
-    first = tl.zeros((ns.shape[0], ms.shape[0]), tl.float32)
-    second = tl.zeros((ns.shape[0], ms.shape[0]), tl.float32)
-    for start in tl.range(0, K, BK, num_stages=STAGES):
-        ks = start + tl.arange(0, BK)
-        inside = within(ks, K)[None, :]
-        rows = tl.trans(tl.load(x + (ms[:, None] * K + ks[None, :]), mask=inside, other=0.0))
-        places, mask = ns[:, None] * K + ks[None, :], exists[:, None] & inside
-        first = dot(tl.load(left + places, mask=mask, other=0.0, eviction_policy="evict_first"), rows, first)
-        if right is not None:
-            second = dot(tl.load(right + places, mask=mask, other=0.0, eviction_policy="evict_first"), rows, second)
-    return first, second
+_RELEASE_OF_ADAPTED_ROWS: dict[str, Release] = {"convolve": "inputs", "store": "start", "gate": "start", "add": "start"}
 
 
 @triton.jit
@@ -76,9 +38,10 @@ def shift(window, newest):
 
 @triton.jit(do_not_specialize=["rows"])
 def _project(
-    x, norm_weight, eps, w0, w1, w2, w3, out, taps, history, live, rows,
-    K: tl.constexpr, N0: tl.constexpr, N1: tl.constexpr, N2: tl.constexpr, N3: tl.constexpr, EPILOGUE: tl.constexpr,
-    BM: tl.constexpr, BN: tl.constexpr, BK: tl.constexpr, STAGES: tl.constexpr, RELEASE: tl.constexpr,
+    x, norm_weight, eps, w0, w1, w2, w3, u0, u1, u2, u3, low, out, taps, history, slots, active, rows,
+    K: tl.constexpr, N0: tl.constexpr, N1: tl.constexpr, N2: tl.constexpr, N3: tl.constexpr,
+    R0: tl.constexpr, R1: tl.constexpr, R2: tl.constexpr, R3: tl.constexpr, PARTS: tl.constexpr, EPILOGUE: tl.constexpr,
+    BM: tl.constexpr, BN: tl.constexpr, BK: tl.constexpr, BR: tl.constexpr, STAGES: tl.constexpr, RELEASE: tl.constexpr,
 ):  # fmt: skip
     enter(RELEASE)
     END0: tl.constexpr = (N0 + BN - 1) // BN
@@ -93,25 +56,39 @@ def _project(
         weight, start, size, column = w2, (block - END1) * BN, N2, N0 + N1
     if N3 > 0 and block >= END2:
         weight, start, size, column = w3, (block - END2) * BN, N3, N0 + N1 + N2
-    ns = tl.arange(0, BN)
+    ns, safe_ms = tl.arange(0, BN), tl.minimum(ms, rows - 1)
     exists = ns < size - start
     channels, mask = (start + ns)[None, :], (ms < rows)[:, None] & exists[None, :]
 
     if EPILOGUE == "convolve":
         convolved = column + channels < N0
-        shifts = (mask & convolved & (tl.load(live + tl.minimum(ms, rows - 1)) != 0)[:, None])[:, :, None]
-        history += ((ms.to(tl.int64)[:, None] * N0 + channels) * 4)[:, :, None] + tl.arange(0, 4)
+        slot, is_active = tl.load(slots + safe_ms), tl.load(active + safe_ms) != 0
+        shifts = (mask & convolved & is_active[:, None])[:, :, None]
+        history += ((slot.to(tl.int64)[:, None] * N0 + channels) * 4)[:, :, None] + tl.arange(0, 4)
         window = tl.load(history, mask=shifts, other=0.0)
         weights = tl.load(taps + (channels * 4)[:, :, None] + tl.arange(0, 4), mask=convolved[:, :, None], other=0.0)
 
     left = weight + start.to(tl.int64) * K
     right = w1 + start.to(tl.int64) * K if EPILOGUE == "gate" else None
-    if BM == 1:
-        result, up = times_row(x, norm_weight, eps, left, right, ns, exists, K, BK, RELEASE)
+    if low is not None:
+        up, rank, offset = u0, R0, 0
+        if N1 > 0 and block >= END0:
+            up, rank, offset = u1, R1, R0
+        if N2 > 0 and block >= END1:
+            up, rank, offset = u2, R2, R0 + R1
+        if N3 > 0 and block >= END2:
+            up, rank, offset = u3, R3, R0 + R1 + R2
+        lows = low + safe_ms * (R0 + R1 + R2 + R3)
+        left_lora = lora_tiles(up, (start + ns) * rank, 1, exists, lows + offset, rank, BR, PARTS)
+        right_lora = lora_tiles(u1, (start + ns) * R1, 1, exists, lows + R0, R1, BR) if EPILOGUE == "gate" else None
     else:
-        result, up = _times_rows(x, left, right, ns, exists, tl.minimum(ms, rows - 1), K, BK, STAGES, RELEASE)
+        left_lora, right_lora = None, None
+    if BM == 1:
+        result, other = times_row(x, norm_weight, eps, left, right, left_lora, right_lora, ns, exists, K, BK, RELEASE)
+    else:
+        result, other = times_rows(x, left, right, left_lora, right_lora, ns, exists, safe_ms, K, BK, STAGES, RELEASE)
 
-    result, up = tl.trans(result), tl.trans(up)
+    result, other = tl.trans(result), tl.trans(other)
     out += ms[:, None] * (N0 + N1 + N2 + N3) + (column + channels)
     if EPILOGUE == "convolve":
         window = shift(window.to(tl.float32), result)
@@ -120,67 +97,81 @@ def _project(
         tl.debug_barrier()
         tl.store(history, window.to(history.dtype.element_ty), mask=shifts)
     elif EPILOGUE == "gate":
-        result *= sigmoid(result) * up
+        result *= sigmoid(result) * other
     elif EPILOGUE == "add":
         result += tl.load(out, mask=mask, other=0.0)
     tl.store(out, result.to(out.dtype.element_ty), mask=mask)
 
 
-class Norm(NamedTuple):
-    """The zero-centred RMS norm in front of a product, and a buffer for its result."""
-
-    weight: Tensor
-    eps: float
-    scratch: Tensor
-
-
 class Convolution(NamedTuple):
-    """Taps [channels, 4], history [rows, channels, 4] and the rows' `live` flags."""
+    """The taps [channels, 4], the states [slots, channels, 4], and each row's slot and whether it is active."""
 
     taps: Tensor
     history: Tensor
-    live: Tensor
+    slots: Tensor
+    active: Tensor
 
 
 def _launch(
     x: Tensor,
-    weights: Sequence[Tensor],
+    weights: Sequence[Weight],
+    low: Tensor,
     out: Tensor,
-    epilogue: str,
+    epilogue: Epilogue,
     norm: Norm | None = None,
     convolution: Convolution | None = None,
     first: bool = False,
+    parts: int = 0,
 ) -> None:
     (rows, width), gated = x.shape, epilogue == "gate"
+    adapted = any(weight.adapter for weight in weights)
+    if adapted and not parts:
+        lora_down(x, norm, weights, low, first)
+        first = False
     if norm is not None and rows > 1:
-        normalize(x, norm.weight, norm.eps, norm.scratch, first)
-        x, norm, first = norm.scratch, None, False
-    sizes = [len(weight) for weight in weights[: 1 if gated else None]]
-    tiles = tiles_for(x.device, weights[0].dtype, rows, sum(sizes), width, gated)
+        if not adapted:
+            normalize(x, norm, first)
+        x, norm, first = norm.output, None, False
+    sizes = [weight.outputs for weight in weights[: 1 if gated else None]]
+    tiles = tiles_for(x.device, weights[0].data.dtype, rows, sum(sizes), width, gated)
+    if parts:  # the up matrix, repeated for each part, takes registers too
+        tiles["BN"] = max(tiles["BN"] // 2, 1)
     if convolution and rows == 1 and tiles["num_warps"] == 2:
         tiles.setdefault("maxnreg", 168)  # left alone, ptxas takes 210, and fewer programs fit on an SM
-    release = (_RELEASE_OF_ONE_ROW if rows == 1 else _RELEASE_OF_ROWS)[epilogue]
+    releases = _RELEASE_OF_ONE_ROW if rows == 1 else _RELEASE_OF_ADAPTED_ROWS if adapted else _RELEASE_OF_ROWS
+    matrices = [weight.data for weight in weights]
     launch(
         _project, cdiv(rows, tiles["BM"]) * sum(cdiv(size, tiles["BN"]) for size in sizes),
-        x, *(norm[:2] if norm else (None, 0.0)), *weights, *[weights[0]] * (4 - len(weights)), out,
-        *(convolution or (None, None, None)), rows,
-        K=width, **dict(zip(("N0", "N1", "N2", "N3"), [*sizes, 0, 0, 0], strict=False)), EPILOGUE=epilogue,
-        **tiles, **overlap_options(x, release, first),
+        x, *((norm.weight, norm.eps) if norm else (None, 0.0)), *matrices, *matrices[:1] * (4 - len(matrices)),
+        *adapter_arguments(weights, "up"), low if adapted else None, out, *(convolution or [None] * 4), rows,
+        K=width, **dict(zip(("N0", "N1", "N2", "N3"), [*sizes, 0, 0, 0], strict=False)), **rank_constants(weights),
+        PARTS=max(parts, 1), EPILOGUE=epilogue, BR=max(rank_tile(*weights), padded(parts * weights[0].rank)),
+        **tiles, **pdl_options(x, releases[epilogue], first),
     )  # fmt: skip
 
 
 def project(
-    residual: Tensor, norm: Norm, weights: Sequence[Tensor], out: Tensor, convolution: Convolution | None, first: bool
+    x: Tensor,
+    norm: Norm | None,
+    weights: Sequence[Weight],
+    low: Tensor,
+    out: Tensor,
+    convolution: Convolution | None = None,
+    first: bool = False,
 ) -> None:
-    """Fills the fp32 `out` with the products side by side. A convolution and its SiLU follow the first of them."""
-    _launch(residual, weights, out, "convolve" if convolution else "store", norm, convolution, first)
+    """Fills the fp32 `out` with the projections side by side. A convolution and its SiLU follow the first of them.
+
+    Here and below, `low` is fp32 scratch memory with room for each row's low-rank activations. `first` marks the
+    first launch of a step.
+    """
+    _launch(x, weights, low, out, "convolve" if convolution else "store", norm, convolution, first)
 
 
-def project_gated(residual: Tensor, norm: Norm, gate: Tensor, up: Tensor, out: Tensor) -> None:
-    """Fills `out` with silu(x gate^T) x up^T."""
-    _launch(residual, (gate, up), out, "gate", norm)
+def project_gated(residual: Tensor, norm: Norm, gate: Weight, up: Weight, low: Tensor, out: Tensor) -> None:
+    """Fills `out` with silu(x gate^T) x up^T, where x is the normalized residual stream."""
+    _launch(residual, (gate, up), low, out, "gate", norm)
 
 
-def project_onto(x: Tensor, weight: Tensor, residual: Tensor) -> None:
-    """Adds x weight^T to the fp32 `residual`."""
-    _launch(x, (weight,), residual, "add")
+def project_onto(x: Tensor, weight: Weight, low: Tensor, residual: Tensor, parts: int = 0) -> None:
+    """Adds x weight^T to the fp32 `residual`. With `parts`, the kernel before has already filled `low`."""
+    _launch(x, (weight,), low, residual, "add", parts=parts)

@@ -1,8 +1,8 @@
-"""One token of a mixture of experts, in three launches that read only the chosen experts' weights.
+"""The MoE block of a small batch, in three launches that read only the chosen experts' weights.
 
 `route` chooses a row's experts, `expand` computes each one's SwiGLU, and `contract` adds their outputs and the shared
-expert's to the residual stream, in a fixed order. Rows share no reads, so this suits a few of them. Which weights a
-program needs is a result of the step, so none are loaded ahead of the inputs.
+expert's to the residual stream, in a fixed order. Each row reads its experts by itself; `moe_grouped.py` serves larger
+batches. Which weights a program needs is a result of the step, so none are loaded ahead of the inputs.
 """
 
 from typing import NamedTuple
@@ -11,9 +11,12 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from qwen_gdn.kernels.decode.linear import Norm, times_row
-from qwen_gdn.kernels.decode.pdl import await_inputs, enter, overlap_options
+from qwen_gdn.kernels.decode.gemm import lora_row, lora_tiles, times_row
+from qwen_gdn.kernels.decode.lora import expert_lora_down, expert_up_arguments, lora_down, rank_tile
+from qwen_gdn.kernels.decode.norm import Norm
+from qwen_gdn.kernels.decode.pdl import await_inputs, enter, pdl_options
 from qwen_gdn.kernels.decode.tiles import tiles_for
+from qwen_gdn.kernels.descriptors import Weight
 from qwen_gdn.kernels.triton.maths import sigmoid, within
 from qwen_gdn.kernels.triton.runtime import cdiv, launch, padded
 
@@ -22,44 +25,53 @@ _CONTRACTED_BYTES = 4096  # of each expert's weights, for one program
 
 @triton.jit
 def _route(
-    logits, chosen, shares, E: tl.constexpr, TOP: tl.constexpr, RENORMALISE: tl.constexpr, BE: tl.constexpr,
+    logits, chosen, routing_weights, E: tl.constexpr, TOP: tl.constexpr, RENORMALIZE: tl.constexpr, BE: tl.constexpr,
     BT: tl.constexpr, RELEASE: tl.constexpr,
 ):  # fmt: skip
     enter(RELEASE)
-    row, es, slots = tl.program_id(0), tl.arange(0, BE), tl.arange(0, BT)
+    row, es, places = tl.program_id(0), tl.arange(0, BE), tl.arange(0, BT)
     await_inputs(RELEASE)
     logits += row * (E + 1)
     scores = tl.load(logits + es, mask=es < E, other=-float("inf"))
     odds = tl.exp(scores - tl.max(scores))
     left = tl.where(es < E, odds, -1.0)
     experts, taken = tl.zeros((BT,), tl.int32), tl.zeros((BT,), tl.float32)
-    for slot in tl.static_range(TOP):
+    for place in tl.static_range(TOP):
         expert = tl.min(tl.where(left == tl.max(left), es, E - 1))  # within the weights even if all are NaN
-        experts = tl.where(slots == slot, expert, experts)
-        taken = tl.where(slots == slot, tl.sum(tl.where(es == expert, odds, 0.0)), taken)
+        experts = tl.where(places == place, expert, experts)
+        taken = tl.where(places == place, tl.sum(tl.where(es == expert, odds, 0.0)), taken)
         left = tl.where(es == expert, -1.0, left)
     taken /= tl.sum(odds)
-    if RENORMALISE:
+    if RENORMALIZE:
         taken /= tl.sum(taken)
-    taken = tl.where(slots == TOP, sigmoid(tl.load(logits + E)), taken)
-    tl.store(chosen + row * TOP + slots, experts, mask=slots < TOP)
-    tl.store(shares + row * (TOP + 1) + slots, taken, mask=slots <= TOP)
+    taken = tl.where(places == TOP, sigmoid(tl.load(logits + E)), taken)
+    tl.store(chosen + row * TOP + places, experts, mask=places < TOP)
+    tl.store(routing_weights + row * (TOP + 1) + places, taken, mask=places <= TOP)
 
 
 @triton.jit
 def _expand(
-    residual, norm_weight, eps, weights, chosen, live, out,
-    K: tl.constexpr, N: tl.constexpr, TOP: tl.constexpr, BN: tl.constexpr, BK: tl.constexpr, RELEASE: tl.constexpr,
+    residual, norm_weight, eps, weights, up, expert_stride, output_stride, rank_stride, low, chosen, active, out,
+    K: tl.constexpr, N: tl.constexpr, R: tl.constexpr, TOP: tl.constexpr,
+    BN: tl.constexpr, BK: tl.constexpr, BR: tl.constexpr, RELEASE: tl.constexpr,
 ):  # fmt: skip
     enter(RELEASE)
     BLOCKS: tl.constexpr = (N + BN - 1) // BN
     pair, start, ns = tl.program_id(0) // BLOCKS, tl.program_id(0) % BLOCKS * BN, tl.arange(0, BN)
     row, exists = pair // TOP, start + ns < N
     await_inputs(RELEASE)
-    if tl.load(live + row) != 0:
-        gates = weights + (tl.load(chosen + pair).to(tl.int64) * (2 * N) + start) * K
-        gate, up = times_row(residual + row * K, norm_weight, eps, gates, gates + N * K, ns, exists, K, BK, "")
-        result = (gate * sigmoid(gate) * up).to(out.dtype.element_ty)
+    if tl.load(active + row) != 0:
+        expert = tl.load(chosen + pair)
+        left = weights + (expert.to(tl.int64) * (2 * N) + start) * K
+        if up is not None:
+            ups, lows = expert * expert_stride + (start + ns) * output_stride, low + pair * R + tl.arange(0, 1)
+            left_lora = lora_tiles(up, ups, rank_stride, exists, lows, R, BR)
+            right_lora = lora_tiles(up, ups + N * output_stride, rank_stride, exists, lows, R, BR)
+        else:
+            left_lora, right_lora = None, None
+        x = residual + row * K
+        gate, other = times_row(x, norm_weight, eps, left, left + N * K, left_lora, right_lora, ns, exists, K, BK, "")
+        result = (gate * sigmoid(gate) * other).to(out.dtype.element_ty)
         tl.store(out + pair * N + (start + ns)[:, None], result, mask=exists[:, None])
 
 
@@ -76,67 +88,89 @@ def _terms(weight, x, ns, exists, K: tl.constexpr, BK: tl.constexpr):
 
 @triton.jit
 def _contract(
-    routed, weights, shared, shared_weight, chosen, shares, live, residual,
-    N: tl.constexpr, K: tl.constexpr, S: tl.constexpr, TOP: tl.constexpr,
-    BN: tl.constexpr, BK: tl.constexpr, BS: tl.constexpr, RELEASE: tl.constexpr,
+    routed, weights, up, expert_stride, output_stride, rank_stride, low, shared, shared_weight, shared_up, shared_low,
+    chosen, routing_weights, active, residual,
+    N: tl.constexpr, K: tl.constexpr, S: tl.constexpr, R: tl.constexpr, SHARED_R: tl.constexpr, TOP: tl.constexpr,
+    BN: tl.constexpr, BK: tl.constexpr, BS: tl.constexpr, BR: tl.constexpr, RELEASE: tl.constexpr,
 ):  # fmt: skip
     enter(RELEASE)
     BLOCKS: tl.constexpr = (N + BN - 1) // BN
     row, ns = tl.program_id(0) // BLOCKS, tl.program_id(0) % BLOCKS * BN + tl.arange(0, BN)
     exists = ns < N
     await_inputs(RELEASE)
-    if tl.load(live + row) != 0:
-        shares += row * (TOP + 1)
+    if tl.load(active + row) != 0:
+        routing_weights += row * (TOP + 1)
         terms = tl.zeros((BN, BK), tl.float32)
-        for slot in tl.static_range(TOP):
-            pair = row * TOP + slot
+        for place in tl.static_range(TOP):
+            pair = row * TOP + place
             weight = weights + tl.load(chosen + pair).to(tl.int64) * (N * K)
-            terms += tl.load(shares + slot) * _terms(weight, routed + pair * K, ns, exists, K, BK)
+            terms += tl.load(routing_weights + place) * _terms(weight, routed + pair * K, ns, exists, K, BK)
         update = tl.sum(terms, 1)
-        update += tl.load(shares + TOP) * tl.sum(_terms(shared_weight, shared + row * S, ns, exists, S, BS), 1)
+        shared_output = tl.sum(_terms(shared_weight, shared + row * S, ns, exists, S, BS), 1)
+        if up is not None:
+            for place in tl.static_range(TOP):
+                pair = row * TOP + place
+                ups = tl.load(chosen + pair) * expert_stride + ns * output_stride
+                lora = lora_tiles(up, ups, rank_stride, exists, low + pair * R + tl.arange(0, 1), R, BR)
+                update += tl.load(routing_weights + place) * tl.reshape(lora_row(lora), (BN,))
+        if shared_up is not None:
+            lows = shared_low + row * SHARED_R + tl.arange(0, 1)
+            shared_lora = lora_tiles(shared_up, ns * SHARED_R, 1, exists, lows, SHARED_R, BR)
+            shared_output += tl.reshape(lora_row(shared_lora), (BN,))
+        update += tl.load(routing_weights + TOP) * shared_output
         update += tl.load(residual + row * N + ns, mask=exists, other=0.0)
         tl.debug_barrier()  # several warps may hold the same output
         tl.store(residual + row * N + ns, update, mask=exists)
 
 
 class Routing(NamedTuple):
-    """Each row's experts, int32 [rows, top], and their fp32 shares [rows, top + 1], the shared expert's last."""
+    """Each row's experts, int32 [rows, top], and fp32 routing weights [rows, top + 1], the shared expert's last."""
 
     chosen: Tensor
-    shares: Tensor
+    weights: Tensor
 
 
 def route(logits: Tensor, renormalize: bool, routing: Routing) -> None:
     """Fills `routing` from the fp32 `logits` [rows, experts + 1], whose last column gates the shared expert."""
     (rows, top), experts = routing.chosen.shape, logits.shape[1] - 1
     launch(
-        _route, rows, logits, *routing, E=experts, TOP=top, RENORMALISE=renormalize, BE=padded(experts),
-        BT=padded(top + 1), num_warps=1, **overlap_options(logits, "inputs"),
+        _route, rows, logits, *routing, E=experts, TOP=top, RENORMALIZE=renormalize, BE=padded(experts),
+        BT=padded(top + 1), num_warps=1, **pdl_options(logits, "inputs"),
     )  # fmt: skip
 
 
-def expand(residual: Tensor, norm: Norm, weights: Tensor, routing: Routing, live: Tensor, out: Tensor) -> None:
-    """Fills `out` [rows, top, N]. `weights` [experts, 2 N, K] holds each expert's gate, then its up projection."""
+def expand(
+    residual: Tensor, norm: Norm, gate_up: Weight, routing: Routing, active: Tensor, low: Tensor, out: Tensor
+) -> None:
+    """Fills `out` [rows, top, N]. `gate_up` [experts, 2 N, K] holds each expert's gate, then its up projection."""
     (rows, top, size), width = out.shape, residual.shape[1]
-    tiles = tiles_for(residual.device, weights.dtype, 1, size, width, True)
+    expert_lora_down(residual, norm, gate_up, routing.chosen, low)
+    tiles = tiles_for(residual.device, gate_up.data.dtype, 1, size, width, True)
     launch(
         _expand, rows * top * cdiv(size, tiles["BN"]),
-        residual, norm.weight, norm.eps, weights, routing.chosen, live, out,
-        K=width, N=size, TOP=top, BN=tiles["BN"], BK=tiles["BK"], num_warps=tiles["num_warps"],
-        **overlap_options(out, "end"),
+        residual, norm.weight, norm.eps, gate_up.data, *expert_up_arguments(gate_up), low, routing.chosen, active, out,
+        K=width, N=size, R=gate_up.rank, TOP=top, BN=tiles["BN"], BK=tiles["BK"], BR=rank_tile(gate_up),
+        num_warps=tiles["num_warps"], **pdl_options(out, "end"),
     )  # fmt: skip
 
 
 def contract(
-    routed: Tensor, weights: Tensor, shared: Tensor, shared_weight: Tensor, routing: Routing, live: Tensor,
-    residual: Tensor,
+    routed: Tensor, down: Weight, shared: Tensor, shared_down: Weight, routing: Routing, active: Tensor,
+    low: Tensor, shared_low: Tensor, residual: Tensor,
 ) -> None:  # fmt: skip
-    """Adds to `residual` the shares of `routed` [rows, top, K] times `weights` [experts, N, K], and of `shared`."""
+    """Adds to `residual` the weighted down projections of `routed` [rows, top, K] and of `shared` [rows, S]."""
     (rows, top, width), size, shared_width = routed.shape, residual.shape[1], shared.shape[1]
-    row_bytes = padded(max(width, shared_width)) * weights.itemsize
+    expert_lora_down(routed, None, down, routing.chosen, low)
+    if shared_down.adapter:
+        lora_down(shared, None, [shared_down], shared_low)
+    row_bytes = padded(max(width, shared_width)) * down.data.itemsize
     block = min(max(_CONTRACTED_BYTES // row_bytes, 1), padded(size))
     launch(
-        _contract, rows * cdiv(size, block), routed, weights, shared, shared_weight, *routing, live, residual,
-        N=size, K=width, S=shared_width, TOP=top, BN=block, BK=padded(width), BS=padded(shared_width), num_warps=4,
-        **overlap_options(residual, "end"),
+        _contract, rows * cdiv(size, block),
+        routed, down.data, *expert_up_arguments(down), low,
+        shared, shared_down.data, shared_down.adapter and shared_down.adapter.up, shared_low,
+        *routing, active, residual,
+        N=size, K=width, S=shared_width, R=down.rank, SHARED_R=shared_down.rank, TOP=top,
+        BN=block, BK=padded(width), BS=padded(shared_width), BR=rank_tile(down, shared_down), num_warps=4,
+        **pdl_options(residual, "end"),
     )  # fmt: skip

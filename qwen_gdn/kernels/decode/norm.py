@@ -1,10 +1,12 @@
 """x rsqrt(mean(x^2) + eps) (1 + weight), from the fp32 residual stream; a program owns a row."""
 
+from typing import NamedTuple
+
 import triton
 import triton.language as tl
 from torch import Tensor
 
-from qwen_gdn.kernels.decode.pdl import await_inputs, enter, overlap_options
+from qwen_gdn.kernels.decode.pdl import await_inputs, enter, pdl_options
 from qwen_gdn.kernels.triton.maths import within
 from qwen_gdn.kernels.triton.runtime import launch, padded
 
@@ -21,18 +23,18 @@ def _normalize(x, weight, out, eps, D: tl.constexpr, BD: tl.constexpr, RELEASE: 
     tl.store(out + places, row.to(out.dtype.element_ty), mask=inside)
 
 
-def normalize(x: Tensor, weight: Tensor, eps: float, out: Tensor, first: bool = False) -> None:
-    """Fills `out` from `x`, both [rows, D]."""
+class Norm(NamedTuple):
+    """A zero-centered RMS norm, and a buffer [rows, D] for its result."""
+
+    weight: Tensor
+    eps: float
+    output: Tensor
+
+
+def normalize(x: Tensor, norm: Norm, first: bool = False) -> None:
+    """Fills `norm.output` from `x` [rows, D]."""
     rows, size = x.shape
     launch(
-        _normalize,
-        rows,
-        x,
-        weight,
-        out,
-        eps,
-        D=size,
-        BD=padded(size),
-        num_warps=4,
-        **overlap_options(x, "start" if rows == 1 else "inputs", first),
-    )
+        _normalize, rows, x, norm.weight, norm.output, norm.eps, D=size, BD=padded(size), num_warps=4,
+        **pdl_options(x, "start" if rows == 1 else "inputs", first),
+    )  # fmt: skip

@@ -1,6 +1,6 @@
 """Puts Qwen3-Next's projections in the order that `advance` reads, and convolves q, k and v.
 
-A program owns a block of one row's columns, and shifts their history in place.
+A program owns a block of one row's columns, and shifts their convolution state in place.
 """
 
 import triton
@@ -8,7 +8,7 @@ import triton.language as tl
 from torch import Tensor
 
 from qwen_gdn.kernels.decode.linear import Convolution, shift
-from qwen_gdn.kernels.decode.pdl import await_inputs, enter, overlap_options
+from qwen_gdn.kernels.decode.pdl import await_inputs, enter, pdl_options
 from qwen_gdn.kernels.triton.maths import sigmoid
 from qwen_gdn.kernels.triton.runtime import cdiv, launch
 
@@ -17,15 +17,15 @@ _BLOCK = 128
 
 @triton.jit
 def _regroup(
-    grouped, sources, taps, history, live, out, N: tl.constexpr, CHANNELS: tl.constexpr, BN: tl.constexpr,
+    grouped, sources, taps, history, slots, active, out, N: tl.constexpr, CHANNELS: tl.constexpr, BN: tl.constexpr,
     RELEASE: tl.constexpr,
 ):  # fmt: skip
     enter(RELEASE)
     BLOCKS: tl.constexpr = (N + BN - 1) // BN
     row, ns = tl.program_id(0) // BLOCKS, (tl.program_id(0) % BLOCKS * BN + tl.arange(0, BN))[None, :]
     convolved, places = ns < CHANNELS, (ns * 4)[:, :, None] + tl.arange(0, 4)
-    shifts = (convolved & (tl.load(live + row + tl.arange(0, 1)) != 0)[:, None])[:, :, None]
-    history += row.to(tl.int64) * (CHANNELS * 4) + places
+    shifts = (convolved & (tl.load(active + row + tl.arange(0, 1)) != 0)[:, None])[:, :, None]
+    history += tl.load(slots + row).to(tl.int64) * (CHANNELS * 4) + places
     window = tl.load(history, mask=shifts, other=0.0)
     weights = tl.load(taps + places, mask=convolved[:, :, None], other=0.0)
     source = tl.load(sources + ns, mask=ns < N, other=0)
@@ -43,5 +43,5 @@ def regroup(grouped: Tensor, sources: Tensor, convolution: Convolution, out: Ten
     rows, size = out.shape
     launch(
         _regroup, rows * cdiv(size, _BLOCK), grouped, sources, *convolution, out,
-        N=size, CHANNELS=len(convolution.taps), BN=_BLOCK, num_warps=4, **overlap_options(out, "inputs"),
+        N=size, CHANNELS=len(convolution.taps), BN=_BLOCK, num_warps=4, **pdl_options(out, "inputs"),
     )  # fmt: skip

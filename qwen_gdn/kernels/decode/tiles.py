@@ -1,9 +1,11 @@
-"""Tile sizes of the step's products, from the card and the matrix. Tuned on an H100, for the 0.8B and 9B shapes."""
+"""Tile sizes of the decode GEMMs. They were tuned on an H100, for the 0.8B, 9B and 35B-A3B shapes."""
 
 import torch
 
-from qwen_gdn.kernels.launch import card
+from qwen_gdn.kernels.decode.pdl import Release
+from qwen_gdn.kernels.launch import gpu_info
 from qwen_gdn.kernels.triton.runtime import padded
+from qwen_gdn.kernels.triton.settings import has_dot_race
 
 _WARP_BYTES = 8192  # of weights, held in one warp's registers
 _SM_REGISTERS = 65536
@@ -12,8 +14,8 @@ _SM_REGISTERS = 65536
 def tiles_for(
     device: torch.device, dtype: torch.dtype, rows: int, outputs: int, width: int, gated: bool
 ) -> dict[str, int]:
-    """The constants BM, BN, BK, STAGES and Triton's options. A gated product holds two tiles of weights."""
-    widens, roomy = outputs > width, card(device).shared_bytes >= 227 * 1024
+    """The constants BM, BN, BK, STAGES and Triton's options. A gated GEMM holds two tiles of weights."""
+    widens, roomy = outputs > width, gpu_info(device).shared_bytes >= 227 * 1024
     if rows == 1:
         row_bytes = padded(width) * dtype.itemsize << gated
         warps = min(max(2 if widens else 4, row_bytes // _WARP_BYTES), 16)
@@ -23,8 +25,9 @@ def tiles_for(
         most_rows, block, depth_bytes, stages = 32, 64 >> gated, 256, 4
     elif outputs > 2048:
         most_rows, block, depth_bytes, stages = 32, 32, 512, 4
-    else:  # few outputs need small tiles to fill the card
+    else:  # few outputs need small tiles to fill the GPU
         most_rows, block, depth_bytes, stages = 16, 16, 512, 6
+    block = min(block, _most_outputs(device))
     if dtype.itemsize == 4 and (not roomy or (gated and not widens)):  # the split operands of tf32x3 would spill
         depth_bytes //= 2
     return {
@@ -37,6 +40,35 @@ def tiles_for(
     }
 
 
+def lora_tiles_for(rows: int, width: int) -> tuple[dict[str, int], Release]:
+    """The constants of the LoRA down projection, and when it lets the next kernel start."""
+    columns = padded(width)
+    if rows == 1:
+        return {"BM": 1, "BN": 1, "BK": columns, "num_warps": min(max(columns // 1024, 4), 16)}, "start"
+    ranks = min(max(32768 // columns, 1), 8)
+    tiles = {"BM": 1 if rows <= 32 else 4, "BN": ranks, "BK": columns, "num_warps": 8}
+    return tiles, "inputs" if columns <= 2048 else "start"
+
+
+def grouped_tiles_for(
+    device: torch.device, dtype: torch.dtype, pairs_an_expert: float, width: int, gated: bool
+) -> dict[str, int]:
+    """The constants of the routed experts' grouped GEMMs. One tile of rows should hold most experts' pairs."""
+    roomy = gpu_info(device).shared_bytes >= 227 * 1024
+    return {
+        "BM": 16 if pairs_an_expert <= 8 else 32,
+        "BN": min(64 >> gated, _most_outputs(device)),
+        "BK": max(min((256 if roomy else 128) // dtype.itemsize, padded(width)), 16),
+        "STAGES": 3,
+        "num_warps": 4,
+    }
+
+
+def _most_outputs(device: torch.device) -> int:
+    """Tiles of under 64 outputs stay clear of the instructions that race on Blackwell with an older Triton."""
+    return 32 if has_dot_race(gpu_info(device)) else 64
+
+
 def _registers(roomy: bool, warps: int) -> dict[str, int]:
-    """All that a thread may have. On the cards with less shared memory, ptxas would stop at far fewer and spill."""
+    """All that a thread may have. On the GPUs with less shared memory, ptxas would stop at far fewer and spill."""
     return {} if roomy else {"maxnreg": min(_SM_REGISTERS // (32 * warps), 255)}

@@ -12,8 +12,6 @@ from qwen_gdn.kernels.ops.loss import matmul_dtype
 
 __all__ = ["add_norm", "gated", "matmul_dtype", "norm_rotate"]
 
-product_dtype = matmul_dtype  # the name that the layers and the model use
-
 
 def add_norm(x: Tensor, update: Tensor | None, weight: Tensor, eps: float, dtype: torch.dtype) -> tuple[Tensor, Tensor]:
     """(x + update in the dtype of x, its norm in `dtype`), for rows of up to spec.WIDEST_RESIDUAL.

@@ -19,9 +19,9 @@ from qwen_gdn.batch.inputs import (
 )
 from qwen_gdn.batch.metadata import BatchMetadata, SequenceInfo, find_sequences, sequences_in_mask
 from qwen_gdn.cache.state import check_rows
-from qwen_gdn.compat.auto_classes import attention_implementation
+from qwen_gdn.compat.transformers import CACHE_KEYWORD, attention_implementation
 from qwen_gdn.kernels.dispatch import check_torch
-from qwen_gdn.modeling.backbone import CACHE_KEYWORD, TextModel
+from qwen_gdn.modeling.backbone import TextModel
 from qwen_gdn.modeling.foreign import checking_mixers
 from qwen_gdn.modeling.hybrids.cache import open_shared_cache
 from qwen_gdn.modeling.registry import follow_stock
@@ -88,7 +88,9 @@ class HybridBackbone(TextModel):
         elif padded or real is not None:
             _check_padding(config, mask, real, width)
         if position_ids is None and (packed or padded):
-            position_ids = default_positions(batch, past, sequences, mask if padded else None)
+            position_ids = default_positions(
+                batch, past, sequences, mask if padded and isinstance(mask, Tensor) else None
+            )
         # Without packing, the stock arguments tell a layer all that it needs, whoever wrote it.
         with checking_mixers(self.layers, ["linear_attn"]) if packed else contextlib.nullcontext():
             return super().forward(
@@ -131,9 +133,6 @@ def packing_refusal(config: PreTrainedConfig) -> str | None:
             f"Call model.set_attn_implementation('sdpa'), or pad instead"
         )
     return None
-
-
-packing_obstacle = packing_refusal  # its name in version 0.1.0
 
 
 def _check_padding(config: PreTrainedConfig, mask: Mask, real: Tensor | None, width: int) -> None:

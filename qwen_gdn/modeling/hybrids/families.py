@@ -11,8 +11,9 @@ from typing import NamedTuple
 from torch import nn
 from transformers import PreTrainedConfig
 
+from qwen_gdn.layers.norm import GATES
 from qwen_gdn.modeling.hybrids.backbone import HybridBackbone
-from qwen_gdn.modeling.hybrids.layers import GATES, OlmoGatedDeltaNet, QwenLikeGatedDeltaNet
+from qwen_gdn.modeling.hybrids.layers import OlmoGatedDeltaNet, QwenLikeGatedDeltaNet
 from qwen_gdn.modeling.registry import replaces_stock, wraps_stock
 from qwen_gdn.modeling.stock import original_class
 

@@ -1,6 +1,6 @@
 """The forwards of these models' Gated DeltaNet layers, called with upstream's arguments by a stock decoder layer."""
 
-from typing import Any
+from typing import Any, cast
 
 import torch
 from torch import Tensor, nn
@@ -8,15 +8,12 @@ from transformers import Cache
 from transformers.integrations.accelerate import force_accelerate_hooks
 
 from qwen_gdn.batch.metadata import BatchMetadata
+from qwen_gdn.cache.protocol import LayerCache
 from qwen_gdn.cache.state import StateLayer, adopt
-from qwen_gdn.compat.hooks import is_watched
 from qwen_gdn.compat.mixin import Mixin
 from qwen_gdn.layers.gdn import GatedDeltaNet, Projections, metadata_of_lone_call, mix
 from qwen_gdn.layers.linear import project
 from qwen_gdn.modeling.hybrids.cache import share
-from qwen_gdn.modeling.stock import foreign_code
-
-GATES = {"silu": "silu", "swish": "silu", "sigmoid": "sigmoid"}  # the mixer's name for each of upstream's
 
 
 class HybridGatedDeltaNet(Mixin):
@@ -36,27 +33,13 @@ class HybridGatedDeltaNet(Mixin):
         metadata: BatchMetadata | None = None,
         **kwargs: object,
     ) -> Tensor:
-        if not torch.compiler.is_compiling():
-            _check_gated_norm(self, norm)
         sequences = (metadata or metadata_of_lone_call(hidden_states, None, attention_mask, **kwargs)).sequences
         cache = cache_params if cache is None else cache  # not the metadata's: gradient checkpointing withholds it
         if cache is not None and not isinstance(cache.layers[self.layer_idx], StateLayer):
             adopt(cache)  # the stock text model has just made it
             share(cache)
-        return mix(
-            self, out_proj, hidden_states, BatchMetadata(cache, sequences),
-            norm_weight=norm.weight, eps=norm.variance_epsilon,
-            gate=GATES[str(norm.activation)], beta_scale=self.beta_scale,
-        )  # fmt: skip
-
-
-def _check_gated_norm(layer: nn.Module, norm: nn.Module) -> None:
-    """The mixer reads the norm's weight and never calls it."""
-    if is_watched(norm) or foreign_code(type(norm).forward):
-        raise ValueError(
-            f"The {type(norm).__name__} in {type(layer).__name__} has a hook or another library's forward, which the "
-            f"fused layer would not run. Remove it, or use the model without patch."
-        )
+        metadata = BatchMetadata(cast("LayerCache | None", cache), sequences)
+        return mix(self, out_proj, hidden_states, metadata, norm=norm, beta_scale=self.beta_scale)
 
 
 class QwenLikeGatedDeltaNet(HybridGatedDeltaNet):

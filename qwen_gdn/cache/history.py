@@ -1,0 +1,60 @@
+"""The token ids that a cache holds, so that `generate` can refuse a prompt that does not extend them.
+
+Transformers only counts a cache's tokens, and skips that many of the next prompt whatever they are.
+"""
+
+import torch
+from torch import Tensor
+from transformers import Cache
+
+from qwen_gdn.cache.state import StateLayer
+
+_PADDING = -1
+
+
+def _keeper(cache: Cache | None) -> StateLayer | None:
+    """The first state layer keeps the ids, since it sees each reordering, crop and reset."""
+    return next((layer for layer in getattr(cache, "layers", ()) if isinstance(layer, StateLayer)), None)
+
+
+def _marked(ids: Tensor, start: int, mask: Tensor | None) -> Tensor:
+    """A copy of `ids`, the tokens from `start` on, with one id for all padding. `mask` starts at token 0."""
+    marked = ids.to(torch.int64, copy=True)
+    if mask is not None and mask.ndim == 2:
+        padding = mask[:, start : start + ids.shape[1]].to(ids.device) == 0
+        marked[:, : padding.shape[1]].masked_fill_(padding, _PADDING)
+    return marked
+
+
+def note_tokens(cache: Cache | None, ids: Tensor, start: int, mask: Tensor | None) -> None:
+    """Notes that `cache` holds `ids` [B, T] from token `start` on. Nothing is noted after a gap in the known ids."""
+    if (keeper := _keeper(cache)) is None:
+        return
+    known = keeper.token_ids
+    if start == 0:
+        keeper.token_ids = _marked(ids, 0, mask)
+    elif known is not None and known.shape[1] >= start and len(known) == len(ids):
+        keeper.token_ids = torch.cat([known[:, :start].to(ids.device), _marked(ids, start, mask)], 1)
+
+
+def check_extends(cache: Cache, prompt: Tensor, mask: Tensor | None) -> None:
+    """Refuses a whole `prompt` [B, T] that does not start with the tokens of `cache` and add at least one."""
+    length, keeper = int(cache.get_seq_length()), _keeper(cache)
+    remedy = "A recurrent state cannot be rewound, so pass no cache, or a copy that was made before the two parted."
+    if prompt.shape[1] <= length:
+        raise ValueError(
+            f"The cache holds {length} tokens, but the prompt has only {prompt.shape[1]}. Pass the cached tokens and "
+            f"at least one more, or only the new ones with an attention_mask that covers all. {remedy}"
+        )
+    known = None if keeper is None else keeper.token_ids
+    if known is None or len(known) != len(prompt):
+        return
+    differs = (
+        known[:, :length].to(prompt.device) != _marked(prompt[:, : min(known.shape[1], length)], 0, mask)
+    ).nonzero()
+    if len(differs):
+        row, place = differs[0].tolist()
+        raise ValueError(
+            f"The prompt does not extend the tokens in the cache: row {row} differs at token {place}. Qwen's chat "
+            f"template causes this when it drops the <think> block of an earlier turn. {remedy}"
+        )

@@ -1,0 +1,85 @@
+"""The private names of Transformers that the layers and generation use. tests/compat checks each of them."""
+
+import inspect
+from collections.abc import Callable
+
+from torch import Tensor, nn
+from transformers import GenerationConfig, PreTrainedConfig
+from transformers.integrations import moe
+from transformers.masking_utils import create_causal_mask
+from transformers.utils import output_capturing
+
+NEWEST_TESTED = {"torch": (2, 13), "transformers": (5, 27), "triton": (3, 9), "peft": (0, 22)}
+
+# Transformers renamed this keyword, and the output field with it.
+CACHE_KEYWORD = "cache" if "cache" in inspect.signature(create_causal_mask).parameters else "past_key_values"
+
+
+def collected_outputs() -> dict[str, list[Tensor | None]]:
+    """The hidden states, attention weights and router logits that this call is collecting, by name."""
+    return output_capturing._active_collector.get() or {}
+
+
+def register_recordable_outputs(model_class: type) -> None:
+    """Lets a class return inner outputs. Transformers does this in `__init__`, which a patched module never runs."""
+    output_capturing._CAN_RECORD_REGISTRY.update({str(model_class): getattr(model_class, "_can_record_outputs", None)})
+
+
+def attention_implementation(config: PreTrainedConfig) -> str:
+    return config._attn_implementation
+
+
+def experts_implementation(config: PreTrainedConfig) -> str:
+    return config._experts_implementation
+
+
+def grouped_linear(rows: Tensor, weight: Tensor, ends: Tensor) -> Tensor:
+    """A grouped GEMM: the rows up to each of `ends` are multiplied by that expert's weight."""
+    return moe._grouped_linear(rows, weight, ends)
+
+
+def has_default_gate(experts: nn.Module) -> bool:
+    """Whether the experts compute activation(gate) * up."""
+    return getattr(experts._apply_gate, "__func__", None) is moe._default_apply_gate
+
+
+def is_expert_parallel(experts: nn.Module) -> bool:
+    return getattr(experts, "_is_expert_parallel", False)
+
+
+def pad_token_of(config: GenerationConfig) -> int | None:
+    """The pad token that `generate` has settled on for this call."""
+    token = config._pad_token_tensor  # type: ignore[attr-defined]
+    return None if token is None else int(token)
+
+
+def mask_length_of(config: GenerationConfig, mask: Tensor | None) -> int | None:
+    """The length of the call's attention mask. Newer releases drop a mask of ones, and note its length."""
+    return getattr(config, "_mask_length", None) if mask is None else mask.shape[-1]
+
+
+def is_callers_cache(cache: object) -> bool:
+    """Whether the caller of `generate` passed this cache in."""
+    return getattr(cache, "_is_user_defined", False)
+
+
+def prepare_generation_config_quickly(
+    model: nn.Module, upstream: Callable[..., object], *args: object, **kwargs: object
+) -> object:
+    """`_prepare_generation_config` for a call without a config, less the millisecond that it takes to build a default
+    model config. Upstream does that only to look for generation settings in the model's own."""
+    config, defaults = model.config, GenerationConfig._get_default_generation_params().keys() - {"use_cache"}
+    if any(getattr(config, name, None) is not None for name in defaults):
+        return upstream(None, *args, **kwargs)
+    view = _View(model, config=_View(config, _get_generation_parameters=dict))
+    return upstream.__func__(view, None, *args, **kwargs)  # type: ignore[attr-defined]
+
+
+class _View:
+    """An object with some attributes replaced, for one reader. Other threads see the object as it is."""
+
+    def __init__(self, whole: object, **replaced: object) -> None:
+        vars(self).update(replaced, _whole=whole)
+
+    def __getattr__(self, name: str) -> object:
+        return getattr(self._whole, name)

@@ -1,0 +1,112 @@
+"""The device functions that multiply a block of one weight matrix, or of a gate and an up matrix, by a few rows.
+
+One row is a GEMV on plain multiplications: the weights wait in registers until the input is ready, and the RMS norm in
+front is fused. More rows take the tensor cores. Either form adds a LoRA's up projection of the low-rank activations
+that `lora.py` has computed.
+"""
+
+import triton
+import triton.language as tl
+
+from qwen_gdn.kernels.decode.pdl import await_inputs
+from qwen_gdn.kernels.triton.maths import dot, within
+
+
+@triton.jit
+def lora_tiles(up, up_rows, rank_stride, exists, low_rows, rank, BR: tl.constexpr, PARTS: tl.constexpr = 1):
+    """Pointers and masks for an adapter's up matrix [BN, BR] and its low-rank activations [BM, BR].
+
+    Activations that come in several PARTS lie one part after another, and the up matrix is repeated for each.
+    """
+    rs = tl.arange(0, BR)[None, :]
+    ups, inside = up + (up_rows[:, None] + (rs % rank if PARTS > 1 else rs) * rank_stride), rs < rank * PARTS
+    return ups, exists[:, None] & inside, low_rows[:, None] + rs, inside
+
+
+@triton.jit
+def _load_up(lora):
+    return tl.load(lora[0], mask=lora[1], other=0.0)
+
+
+@triton.jit
+def _load_low(lora):
+    return tl.load(lora[2], mask=lora[3], other=0.0)
+
+
+@triton.jit
+def lora_row(lora):
+    """One row's update as a [BN, 1] tile."""
+    return tl.sum(_load_up(lora).to(tl.float32) * _load_low(lora), 1, keep_dims=True)
+
+
+@triton.jit
+def times_row(
+    x, norm_weight, eps, left, right, left_lora, right_lora, ns, exists, K: tl.constexpr, BK: tl.constexpr,
+    RELEASE: tl.constexpr,
+):  # fmt: skip
+    """(left x, right x) as [BN, 1] tiles. `norm_weight`, `right` and the results of `lora_tiles` may be None."""
+    ks = tl.arange(0, BK)
+    inside = within(ks, K)
+    places, mask = ns[:, None] * K + ks[None, :], exists[:, None] & inside[None, :]
+    left_tile = tl.load(left + places, mask=mask, other=0.0, eviction_policy="evict_first")
+    if right is not None:
+        right_tile = tl.load(right + places, mask=mask, other=0.0, eviction_policy="evict_first")
+    if norm_weight is not None:
+        scale = tl.load(norm_weight + ks[None, :], mask=inside[None, :], other=0.0)
+    if left_lora is not None:
+        left_up = _load_up(left_lora)
+    if right_lora is not None:
+        right_up = _load_up(right_lora)
+    await_inputs(RELEASE)
+    row, factor = tl.load(x + ks[None, :], mask=inside[None, :], other=0.0).to(tl.float32), 1.0
+    if left_lora is not None:
+        left_low = _load_low(left_lora)
+    if right_lora is not None:
+        right_low = _load_low(right_lora)
+    if norm_weight is not None:
+        factor = tl.rsqrt(tl.sum(row * row, 1, keep_dims=True) * (1.0 / K) + eps)
+        row *= 1.0 + scale.to(tl.float32)
+    first = tl.sum(left_tile.to(tl.float32) * row, 1, keep_dims=True)
+    if left_lora is not None:
+        first += tl.sum(left_up.to(tl.float32) * left_low, 1, keep_dims=True)
+    second = first
+    if right is not None:
+        second = tl.sum(right_tile.to(tl.float32) * row, 1, keep_dims=True)
+        if right_lora is not None:
+            second += tl.sum(right_up.to(tl.float32) * right_low, 1, keep_dims=True)
+    return first * factor, second * factor
+
+
+@triton.jit
+def times_rows(
+    x, left, right, left_lora, right_lora, ns, exists, ms, K: tl.constexpr, BK: tl.constexpr, STAGES: tl.constexpr,
+    RELEASE: tl.constexpr,
+):  # fmt: skip
+    """(left x[ms]^T, right x[ms]^T) as [BN, BM] tiles. Like autocast, it rounds the weights to the dtype of x."""
+    DTYPE: tl.constexpr = x.dtype.element_ty
+    if left_lora is not None:
+        left_up = _load_up(left_lora).to(DTYPE)
+    if right_lora is not None:
+        right_up = _load_up(right_lora).to(DTYPE)
+    await_inputs(RELEASE)
+    if left_lora is not None:
+        left_low = _load_low(left_lora)
+    if right_lora is not None:
+        right_low = _load_low(right_lora)
+    first = tl.zeros((ns.shape[0], ms.shape[0]), tl.float32)
+    second = tl.zeros((ns.shape[0], ms.shape[0]), tl.float32)
+    for start in tl.range(0, K, BK, num_stages=STAGES):
+        ks = start + tl.arange(0, BK)
+        inside = within(ks, K)[None, :]
+        rows = tl.trans(tl.load(x + (ms[:, None] * K + ks[None, :]), mask=inside, other=0.0))
+        places, mask = ns[:, None] * K + ks[None, :], exists[:, None] & inside
+        tile = tl.load(left + places, mask=mask, other=0.0, eviction_policy="evict_first")
+        first = dot(tile.to(DTYPE), rows, first)
+        if right is not None:
+            tile = tl.load(right + places, mask=mask, other=0.0, eviction_policy="evict_first")
+            second = dot(tile.to(DTYPE), rows, second)
+    if left_lora is not None:
+        first = dot(left_up, tl.trans(left_low.to(DTYPE)), first)
+    if right_lora is not None:
+        second = dot(right_up, tl.trans(right_low.to(DTYPE)), second)
+    return first, second
