@@ -18,6 +18,7 @@ Kind = Literal[
     "offload",  # Accelerate's hook, where it also brings the weights
     "autocast",  # the wrapper that Accelerate leaves on a model that it prepared for mixed precision
     "trl",  # the wrapper by which TRL's trainers add their fused head, which acts only in a call that asks for it
+    "stock",  # the stock forward behind ours, left by a wrapper from before `patch` or by Accelerate's `unwrap_model`
     "fsdp",  # FSDP's hooks, which gather and free the weights
     "deepspeed",  # those of ZeRO-3, likewise
     "idle",  # Transformers' hooks, which act only in a call that wants inner outputs or gradients
@@ -131,8 +132,8 @@ def _wrappers(module: nn.Module) -> Iterator[tuple[Kind | None, Callable[..., ob
         elif defining_module(forward) == "trl.trainer.utils" and "original_forward" in _closure(forward):
             yield "trl", forward
             forward = _closure(forward)["original_forward"]
-        elif forward is inspect.unwrap(own):  # Accelerate's `unwrap_model` also strips the class's own decorators
-            yield "autocast", forward
+        elif is_library_code(forward) and inspect.unwrap(forward) is inspect.unwrap(own):
+            yield "stock", forward
             return
         else:
             break

@@ -226,7 +226,9 @@ def loop_fallback(model: Generation) -> Fallback | None:
         if name in vars(model) or not is_library_code(getattr(type(model), name)):
             return Fallback(f"the model's {name} is replaced", "Generate with a model that has the stock one")
     for module in (model, model.model, backbone):
-        if reason := interception(module, (*INERT_HOOKS, "autocast", "trl") if module is model else INERT_HOOKS):
+        if reason := interception(
+            module, (*INERT_HOOKS, "autocast", "trl", "stock") if module is model else INERT_HOOKS
+        ):
             return Fallback(reason, "Remove the hook or wrapper while generating")
         if not is_library_code(type(module).forward):
             return Fallback(f"the class {type(module).__name__} has a forward of its own", "Generate with our class")

@@ -50,6 +50,7 @@ def test_each_override_has_its_method_upstream(kind):
     ours, stock = make_ours(kind), make_stock(kind)
     names = our_private_names(ours) | our_private_names(getattr(ours.model, "language_model", ours.model))
     names.remove("_is_stateful")  # only older releases have it
+    names = {name for name in names if not name.endswith("_cached_value")}  # Transformers notes these on a class
     assert {name for name in names if hasattr(type(stock), name)} == OVERRIDES.keys()
     for name, named in OVERRIDES.items():
         if named:

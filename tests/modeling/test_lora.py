@@ -108,24 +108,34 @@ def test_under_autocast_it_is_as_accurate_as_peft(dtype):
     assert error(got) <= 1.2 * error(own)
 
 
-@pytest.mark.parametrize(
-    "case", ["dora", "bias", "adapter bias", "wider", "merged", "disabled", "two", "other active", "hook", "inner hook"]
-)
+@pytest.mark.parametrize("case", ["dora", "bias", "adapter bias", "wider", "two", "hook", "inner hook"])
 def test_any_other_adapter_is_called_as_a_module(case):
     options = {"dora": {"use_dora": True}, "bias": {"bias": True}, "wider": {"dtype": torch.bfloat16}}
     x, layers, model = make(**(options | {"adapter bias": {"lora_bias": True, "bias": True}}).get(case, {}))
-    if case == "merged":
-        model.merge_adapter()
-    elif case == "disabled":
-        model.disable_adapter_layers()
-    elif case in ("two", "other active"):
+    if case == "two":
         model.add_adapter("second", peft.LoraConfig(target_modules=["a"], init_lora_weights=False))
-        model.base_model.set_adapter(["default", "second"] if case == "two" else "second")
+        model.base_model.set_adapter(["default", "second"])
     elif "hook" in case:
         (layers[1] if case == "hook" else layers[1].lora_A.default).register_forward_hook(lambda _, __, out: 2 * out)
     outputs = project(x, *layers)
     assert not is_fused(outputs)
     assert all(torch.equal(output, layer(x)) for output, layer in zip(outputs, layers, strict=True))
+
+
+@pytest.mark.parametrize("case", ["merged", "disabled", "other active"])
+def test_an_adapter_that_is_not_in_effect_is_left_out(case):
+    x, layers, model = make()
+    if case == "merged":
+        model.merge_adapter()
+    elif case == "disabled":
+        model.disable_adapter_layers()
+    else:
+        model.add_adapter("second", peft.LoraConfig(target_modules=["a"], init_lora_weights=False))
+        model.base_model.set_adapter("second")
+    outputs = project(x, *layers)
+    assert is_fused(outputs)
+    for output, layer in zip(outputs, layers, strict=True):
+        assert_close(output, layer(x))
 
 
 def test_a_model_fuses_every_adapter_and_gets_stocks_gradients():

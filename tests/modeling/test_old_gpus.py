@@ -52,7 +52,7 @@ def test_fp16_gradients_with_loss_scaling_track_fp32(preferred):
 
 def test_a_torch_without_code_for_the_gpu_is_named_before_any_launch(monkeypatch, checkpoints):
     model, folder, batch = tiny.make_ours(), checkpoints("text"), tokens(1, 5)
-    monkeypatch.setattr(dispatch, "_is_old", lambda device: True)
+    monkeypatch.setattr(dispatch, "_is_pre_ampere", lambda device: True)
     monkeypatch.setattr(dispatch.load("sm70"), "wrong_torch", lambda device: "install another build")
     model.model.embed_tokens.register_forward_pre_hook(lambda *_: pytest.fail("the embedding ran"))
     monkeypatch.setattr(model, "_prepare_special_tokens", lambda *_, **__: pytest.fail("generate went on"))

@@ -11,7 +11,7 @@ import transformers
 from accelerate import cpu_offload
 
 import qwen_gdn
-from qwen_gdn.generation import loop, runner
+from qwen_gdn.generation import bucket, loop, support
 from tests.finetuning.conftest import fresh_accelerate, models  # noqa: F401
 from tests.finetuning.helpers import STEP, pairs
 from tests.modeling import tiny
@@ -68,12 +68,12 @@ def paths_taken(model):
         "mixer": (qwen_gdn.kernels, "gated_delta_mixer"),
         "norm": (qwen_gdn.kernels, "norm"),
         "fused loss": (qwen_gdn.kernels, "fused_linear_cross_entropy"),
-        "graphed step": (runner.DecodeBucket, "step"),
+        "graphed step": (bucket.DecodeBucket, "step"),
         "graphed loop": (loop.Loop, "run"),
     }
     ids = torch.arange(1, 7, device=DEVICE)[None]
     with contextlib.ExitStack() as stack:
-        stack.enter_context(mock.patch.object(runner, "DEVICES", ("cuda", "cpu")))
+        stack.enter_context(mock.patch.object(support, "DEVICES", ("cuda", "cpu")))
         spies = {
             name: stack.enter_context(mock.patch.object(*place, autospec=True, side_effect=getattr(*place)))
             for name, place in spied_on.items()
@@ -106,7 +106,7 @@ def test_a_model_that_trl_loaded_takes_the_paths_of_a_loaded_one(models, tmp_pat
     patched = qwen_gdn.patch(held_by_trl(source))
     got, want = paths_taken(patched), paths_taken(held_by_trl(load(source)))
     # TRL trains with its own loss. For other calls with labels, its wrapper holds on to the forward that it found.
-    assert got == want | {"fused loss": 0} and got["graphed step"] == 3
+    assert got == want | {"fused loss": 0} and (got["graphed step"], got["graphed loop"]) == (3, 1)
     del patched.forward
     got = paths_taken(patched)
     assert got == paths_taken(load(source)) and got["fused loss"] == got["graphed loop"] == 1

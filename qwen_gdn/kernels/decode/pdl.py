@@ -5,6 +5,7 @@ first kernel is launched without PDL, so that all earlier work is complete for e
 
 Each kernel says when the next may start: at its own start, once it has its inputs, or at its end. Sooner is not always
 faster, since the early programs crowd onto the first free SMs, and their loads queue in front of the running kernel's.
+Prefetching the next layer's weights into L2 as well measured no faster on an H100.
 """
 
 from typing import Literal

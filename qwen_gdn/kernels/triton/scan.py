@@ -6,6 +6,8 @@
 with c = exp(G), e = exp(G_last - G), and R each token's residual v - S^T k. Every matmul is taken transposed, the
 state being held as S^T [BV, K]. A left operand is then the previous result, still in registers, and shared memory
 holds only prefetched inputs.
+
+The scan prefetches with plain loads. On an H100, TMA was no faster on long sequences and slower on short ones.
 """
 
 from typing import NamedTuple
