@@ -35,19 +35,21 @@ _METADATA = _words(
     "author creator owner annotator reviewer publisher license licence copyright date time timestamp at created "
     "updated year version model generator language lang locale category categorie topic subject domain genre "
     "type kind tag keyword difficulty level quality score rating count length size meta metadata info statistic "
-    "usage note comment remark status signature"
+    "usage note comment remark status signature description task country location"
 )
 _MEDIA = _words("image img photo picture video audio speech attachment")
 _MEANINGFUL = _MEDIA | _words(
     "text content value message conversation prompt instruction question query problem input completion response "
     "output solution answer reply target context passage document history system reasoning thinking thought "
     "rationale cot explanation hint option choice tool function call argument parameter chosen rejected refusal "
-    "weight loss mask train trainable prefix suffix kwarg pixel"
+    "weight loss mask train trainable prefix suffix kwarg pixel sys persona background schema"
 )
-_HARMLESS = _words("tool_choice parallel_tool_calls cache_control")
+_OPTIONS = _words("a b c d e")  # of a multiple-choice question
+_HARMLESS = _words("tool_choice parallel_tool_calls cache_control enable_thinking label_text")
 # The fields that a message can do without. Ignoring a column called `content` or `weight` leaves the messages' own.
 _OPTIONAL = frozenset((*NAMES["reasoning"], "tool_calls", "function_call", "loss", "train", "trainable"))
 _MEDIA_FILE = re.compile(r"\.(png|jpe?g|gif|webp|bmp|tiff?|mp[34]|wav|flac|ogg|m4a|mov|avi|mkv|webm)$", re.IGNORECASE)
+_LABEL_WORDS = 3  # the most in a name or a label, such as "New York"
 _UNSPACED_WORDS = re.compile(r"[\u0e00-\u0eff\u3040-\u9fff]{5}")  # Thai, Lao, Japanese and Chinese
 
 
@@ -106,10 +108,10 @@ class Fields:
     def listed(self) -> str:
         return ", ".join(str(key)[:60] for key in list(self.spelling.values())[:20]) or "nothing"
 
-    def check(self, owner: str, remedy: str = "Move it into the content") -> None:
+    def check(self, owner: str, remedy: str = "Move it into the content", allow_prose: bool = False) -> None:
         """Refuses a field that was not taken, unless it is known to be harmless."""
         for name, value in self.left.items():
-            if name not in self._reading.ignore and not _is_harmless(name, value):
+            if name not in self._reading.ignore and not _is_harmless(name, value, allow_prose):
                 raise ValueError(
                     f"{owner} has the field {str(self.spelling[name])[:60]} ({shown(value)}), which would not be "
                     f"trained on. {remedy}, or leave it out with --columns ignore={name[:60]}."
@@ -118,7 +120,9 @@ class Fields:
 
 
 def _name_words(name: str) -> list[str]:
-    return [word.removesuffix("s") if word not in ("loss", "status") else word for word in re.findall("[a-z]+", name)]
+    """In the singular, and without an ending that only numbers a field or gives its type, as in `option_a`."""
+    words = re.findall("[a-z]+", re.sub(r"_([a-e]|str|string|list|json)$", "", name))
+    return [word if word in ("loss", "status", "sys", "is", "has") else word.removesuffix("s") for word in words]
 
 
 def is_media(name: str, value: object) -> bool:
@@ -129,16 +133,20 @@ def is_media(name: str, value: object) -> bool:
     return bool(names_file or _MEDIA.intersection(words))
 
 
-def _is_harmless(name: str, value: object) -> bool:
-    """Metadata is known by its name. Under an unknown name, so are numbers and single words, but never prose."""
+def _is_harmless(name: str, value: object, allow_prose: bool) -> bool:
+    """Metadata is known by its name. Under an unknown name, numbers and short labels are metadata too."""
     words = _name_words(name) or [""]
     if name in _HARMLESS or value == "[]":
         return True
+    if name == "chat_template_kwargs":  # each answer's own reasoning sets the switch for thinking
+        return all(key == "enable_thinking" or is_blank(inner) for key, inner in as_object(value, name).items())
     if is_media(name, value):
         return False
     if words[-1] in _METADATA or words[0] in ("meta", "metadata", "num", "n", "is", "has"):
         return True
-    return words[-1] not in _MEANINGFUL and not any(map(_is_content, _leaves(value)))
+    if words[-1] in _MEANINGFUL or (name in _OPTIONS and isinstance(value, str) and not allow_prose):
+        return False
+    return not any(_is_media_file(leaf) or (_is_prose(leaf) and not allow_prose) for leaf in _leaves(value))
 
 
 def _leaves(value: object) -> Iterator[object]:
@@ -149,12 +157,17 @@ def _leaves(value: object) -> Iterator[object]:
         yield value
 
 
-def _is_content(value: object) -> bool:
+def _is_media_file(value: object) -> bool:
+    return isinstance(value, bytes) or (isinstance(value, str) and bool(_MEDIA_FILE.search(value)))
+
+
+def _is_prose(value: object) -> bool:
     if not isinstance(value, str):
-        return isinstance(value, bytes)
-    if len(value) > 200 or _UNSPACED_WORDS.search(value) or _MEDIA_FILE.search(value):
+        return False
+    if len(value) > 200 or _UNSPACED_WORDS.search(value):
         return True
-    return sum(any(map(str.isalpha, word)) for word in value.split()) > 1
+    words = sum(any(map(str.isalpha, word)) for word in value.split())
+    return words > (1 if value.rstrip().endswith((".", "?", "!")) else _LABEL_WORDS)
 
 
 def as_string(value: object, name: str) -> str:

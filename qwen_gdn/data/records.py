@@ -93,9 +93,10 @@ def _read_record(row: Row, reading: Reading) -> Record | None:
     )
     if fields.left:
         _discard_repeats(fields, record)
-        if as_switch(fields.left.get("weight")):
-            fields.discard("weight")
-        fields.check("the record", "Name its use, as in --columns prompt=NAME,context=NAME,completion=NAME")
+        fields.discard(*(name for name in ("weight", "train") if as_switch(fields.left.get(name))))
+        # A text stands alone, whereas an answer may depend on any prose beside its question.
+        remedy = "Name its use, as in --columns prompt=NAME,context=NAME,completion=NAME"
+        fields.check("the record", remedy, allow_prose=isinstance(record, Text))
     return record
 
 
@@ -220,13 +221,25 @@ def _discard_repeats(fields: Fields, record: Record) -> None:
         if not isinstance(value, (str, int)) or is_media(name, value):
             continue
         text = str(value).strip()
-        if name in NAMES["completion"] and isinstance(record, Text):
-            repeats = said[0].rstrip().endswith(text)
-        elif name in NAMES["completion"] and isinstance(record, Chat):
-            repeats = text in "".join(texts_of(record.messages[-1]))
+        if name in NAMES["completion"]:
+            repeats = isinstance(record, Chat) and _repeats_answer(name, text, record.messages[-1])
+        elif name in NAMES["prompt"] and _letters(text) in map(_letters, said):  # tidied up in one of the two places
+            repeats = True
         elif name == "text" and all(part.strip() in text for whole in said for part in whole.split("\n\n")[:100]):
             repeats = True
         else:
             repeats = (name in CONTENT_NAMES or " " in text) and any(text in whole for whole in said)
         if repeats:
             fields.discard(name)
+
+
+def _repeats_answer(name: str, text: str, last: Message) -> bool:
+    """An `answer` or a `solution` may be only the result that the last turn arrives at."""
+    whole = "".join(texts_of(last))
+    if name in ("answer", "solution"):
+        return text in whole
+    return text in (whole.strip(), whole.rpartition("</think>")[2].strip())
+
+
+def _letters(text: str) -> str:
+    return re.sub(r"\W", "", text).casefold() or text

@@ -191,6 +191,10 @@ FORMS = {
     "metadata": (PAIR | {"id": 1, "source": "the web", "score": 0.5, "label": True, "batch": "b7"}, CHAT),
     "repeats": ({"prompt": "Hi", "messages": CHAT, "answer": "Hello", "text": "User: Hi. Bot: Hello"}, CHAT),
     "text": ({"text": "Hi there", "title": "A greeting", "label": 0}, "Hi there"),
+    "described text": ({"text": "Hi there", "summary": "One person greets another.", "label_text": "warm"}, "Hi there"),
+    "labels": ({"messages": CHAT, "team": "Data Science", "train": True, "has_system": False}, CHAT),
+    "tidied prompt": ({"prompt": "hi!", "messages": CHAT}, CHAT),
+    "template switch": ({"messages": CHAT, "chat_template_kwargs": {"enable_thinking": False, "rules": ""}}, CHAT),
 }
 
 
@@ -370,6 +374,12 @@ GOOD = '{"text": "a"}\n\n'
         ("a.csv", table([[str(CHAT[:1]), "b"]]), "line 2: prompt is not valid JSON"),
         ("a.txt.gz", gzip.compress(b"some text", mtime=0)[:-4], "is not a whole gzip file"),
         ("a.xlsx", "", "is not of a known kind"),
+        ("a.jsonl", lines([{"text": "Red or blue", "output": "blue"}]), "line 1: the record has the field output"),
+        ("a.jsonl", lines([{"messages": CHAT, "completion": "Hell"}]), "line 1: the record has the field completion"),
+        ("a.csv", "question,A,B,answer\nWhich?,red,blue,A\n", "line 2: the record has the field A"),
+        ("a.csv", "question,option_a,answer\nWhich?,red,A\n", "line 2: the record has the field option_a"),
+        ("a.jsonl", lines([PAIR | {"weather": "It rains."}]), "line 1: the record has the field weather"),
+        ("a.jsonl", lines([PAIR | {"chat_template_kwargs": {"rules": "a"}}]), "line 1: .* field chat_template_kwargs"),
     ],
 )
 def test_a_bad_file_is_named_with_its_line_and_cause(name, content, message, tmp_path):
