@@ -46,8 +46,11 @@ _MEANINGFUL = _MEDIA | _words(
 )
 _OPTIONS = _words("a b c d e")  # of a multiple-choice question
 _HARMLESS = _words("tool_choice parallel_tool_calls cache_control enable_thinking label_text")
+# The names of a message's switch for training. `masked` says the opposite of the others.
+TRAINING_SWITCHES = ("weight", "loss", "train", "trainable", "training", "loss_mask", "masked")
+_SWITCH_WORDS = _words("weight loss train trainable training mask masked learn label skip ignore")
 # The fields that a message can do without. Ignoring a column called `content` or `weight` leaves the messages' own.
-_OPTIONAL = frozenset((*NAMES["reasoning"], "tool_calls", "function_call", "loss", "train", "trainable"))
+_OPTIONAL = frozenset((*NAMES["reasoning"], "tool_calls", "function_call", *TRAINING_SWITCHES)) - {"weight"}
 _MEDIA_FILE = re.compile(r"\.(png|jpe?g|gif|webp|bmp|tiff?|mp[34]|wav|flac|ogg|m4a|mov|avi|mkv|webm)$", re.IGNORECASE)
 _LABEL_WORDS = 3  # the most in a name or a label, such as "New York"
 _UNSPACED_WORDS = re.compile(r"[\u0e00-\u0eff\u3040-\u9fff]{5}")  # Thai, Lao, Japanese and Chinese
@@ -123,6 +126,11 @@ def _name_words(name: str) -> list[str]:
     """In the singular, and without an ending that only numbers a field or gives its type, as in `option_a`."""
     words = re.findall("[a-z]+", re.sub(r"_([a-e]|str|string|list|json)$", "", name))
     return [word if word in ("loss", "status", "sys", "is", "has") else word.removesuffix("s") for word in words]
+
+
+def may_switch_training(name: str, value: object) -> bool:
+    """Whether a message's field could be another tool's way to leave that turn out of the loss."""
+    return not _SWITCH_WORDS.isdisjoint(_name_words(name)) and as_switch(value) is not None
 
 
 def is_media(name: str, value: object) -> bool:

@@ -7,7 +7,18 @@ import os
 from pathlib import Path
 from typing import TypedDict
 
-from qwen_gdn.data.fields import NAMES, Fields, as_list, as_object, as_string, as_switch, field_name, is_blank
+from qwen_gdn.data.fields import (
+    NAMES,
+    TRAINING_SWITCHES,
+    Fields,
+    as_list,
+    as_object,
+    as_string,
+    as_switch,
+    field_name,
+    is_blank,
+    may_switch_training,
+)
 from qwen_gdn.data.reading import Reading, shown, without_nulls
 
 Image = Path | bytes
@@ -77,26 +88,37 @@ def _read_message(value: object, owner: str, reading: Reading) -> Message:
     elif blank != [] and message["role"] != "assistant":  # whose turn may hold tool calls alone
         raise ValueError(f"the content of {owner} is {shown(blank)}. Fill it in, or remove that message.")
     if fields.left:
+        _read_switches(fields, message, owner, reading)
         _read_other_fields(fields, message, owner, reading)
         fields.check(owner)
     return message
 
 
-def _read_other_fields(fields: Fields, message: Message, owner: str, reading: Reading) -> None:
+def _read_switches(fields: Fields, message: Message, owner: str, reading: Reading) -> None:
     is_answer = message["role"] == "assistant"
-    while name := fields.find("weight", "loss", "train", "trainable"):
+    while name := fields.find(*TRAINING_SWITCHES):
         switch = as_switch(value := fields.take(name))
         if switch is None:
-            raise ValueError(f"{owner} has the {name} {shown(value)}. Give it 1 to train on it, or 0 not to.")
-        if switch and not is_answer and name != "weight":
+            raise ValueError(f"{owner} has the {name} {shown(value)}. Give it 0 or 1.")
+        trains = not switch if name == "masked" else switch
+        if trains and not is_answer and name not in ("weight", "masked"):  # exports give those two to every turn
             raise ValueError(f"{owner} has {name} switched on, but only the assistant is trained on. Remove {name}.")
-        if is_answer and not switch:
+        if is_answer and not trains:
             message["weight"] = 0
+    for name, value in fields.left.items():
+        if is_answer and name not in reading.ignore and may_switch_training(name, value):
+            raise ValueError(
+                f"{owner} has the field {name[:60]}, which may say whether to train on it. Say that with a weight of "
+                f"0 or 1, or leave it out with --columns ignore={name[:60]}."
+            )
+
+
+def _read_other_fields(fields: Fields, message: Message, owner: str, reading: Reading) -> None:
     if (speaker := fields.take("name")) is not None:
         message["name"] = as_string(speaker, f"the name in {owner}")
     if (call_id := fields.take("tool_call_id")) is not None:
         message["tool_call_id"] = as_string(call_id, f"tool_call_id in {owner}")
-    if not is_answer:
+    if message["role"] != "assistant":
         return
     while name := fields.find(*NAMES["reasoning"]):
         add_reasoning(message, as_string(fields.take(name), f"{name} in {owner}"), owner)

@@ -32,6 +32,7 @@ from qwen_gdn.terminal import printable
 
 _LIST_OF_MESSAGES = re.compile(r"""\s*\[\s*\{(?=.*["'](role|from)["']\s*:)(?=.*["'](content|value)["']\s*:)""", re.S)
 _UNDER_MESSAGES = 'Put each chat\'s list of messages under "messages", in an object of its own.'
+_SETTINGS = ("on", "off", "enabled", "disabled", "none", "low", "medium", "high")
 _COMPLETE_FORMS = ({"text"}, {"messages"}, {"prompt", "completion"})
 
 
@@ -169,6 +170,7 @@ def _read_chat(row: Row, fields: Fields, reading: Reading) -> Chat:
         is_pair = not (asks_in_list or answers_in_list or isinstance(question, list) or isinstance(answer, list))
     _check_answers(rest, len(prompt), fields)
 
+    fields.discard(*(name for name in NAMES["reasoning"] if _is_setting(fields.left.get(name))))
     if rest[-1]["role"] == "assistant" and (name := fields.find(*NAMES["reasoning"])):
         add_reasoning(rest[-1], as_string(fields.take(name), name), "the answer")
     if name := fields.find(*NAMES["system"]):
@@ -185,6 +187,11 @@ def _read_chat(row: Row, fields: Fields, reading: Reading) -> Chat:
     images = gather_images(messages, fields.take(*NAMES["images"]), row.folder)
     is_pair = is_pair and len(messages) == 2 and not (tools or images or "reasoning_content" in rest[0])
     return Chat(row.place, messages, tools or None, len(prompt), images, is_pair)
+
+
+def _is_setting(value: object) -> bool:
+    """A column called `reasoning` may only say how the answer was generated."""
+    return as_switch(value) is not None or (isinstance(value, str) and value.strip().lower() in _SETTINGS)
 
 
 def _holds_messages(value: object) -> bool:
