@@ -28,6 +28,8 @@ ROLE_NAMES = {role: role for role in _ROLES} | {
     "developer": "system",
     "human": "user",
     "gpt": "assistant",
+    "chatgpt": "assistant",
+    "function_call": "assistant",  # in ShareGPT, with the call as its content
     "model": "assistant",
     "function": "tool",
     "observation": "tool",
@@ -79,7 +81,10 @@ def _read_message(value: object, owner: str, reading: Reading) -> Message:
         raise ValueError(f"{owner} has the role {role!r:.60}. Use one of {', '.join(_ROLES)}.")
     message: Message = {"role": ROLE_NAMES[field_name(role)], "content": ""}
     content = fields.take("content", "value")
-    if isinstance(content, list):
+    if field_name(role) == "function_call":
+        calls = as_list(content, owner) if str(content).lstrip().startswith("[") else [as_object(content, owner)]
+        message["tool_calls"] = [_read_call({"type": "function", "function": call}, owner, reading) for call in calls]
+    elif isinstance(content, list):
         _read_parts(content, message, owner, reading)
     elif content is not None:
         message["content"] = as_string(content, f"the content of {owner}")
@@ -127,7 +132,7 @@ def _read_other_fields(fields: Fields, message: Message, owner: str, reading: Re
     elif (call := fields.take("function_call")) is not None:
         calls = [{"type": "function", "function": as_object(call, f"function_call in {owner}")}]
     if isinstance(calls, list) and calls:
-        message["tool_calls"] = [_read_call(without_nulls(call), owner, reading) for call in calls]
+        message.setdefault("tool_calls", []).extend(_read_call(without_nulls(call), owner, reading) for call in calls)
 
 
 def add_reasoning(message: Message, reasoning: str, owner: str) -> None:

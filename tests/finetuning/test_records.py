@@ -191,6 +191,10 @@ FORMS = {
     "metadata": (PAIR | {"id": 1, "source": "the web", "score": 0.5, "label": True, "batch": "b7"}, CHAT),
     "repeats": ({"prompt": "Hi", "messages": CHAT, "answer": "Hello", "text": "User: Hi. Bot: Hello"}, CHAT),
     "text": ({"text": "Hi there", "title": "A greeting", "label": 0}, "Hi there"),
+    "sharegpt call": (
+        {"conversations": [SHAREGPT[1], {"from": "function_call", "value": '{"name": "f", "arguments": {"a": 1}}'}]},
+        [CHAT[0], calling(a=1)],
+    ),
     "reasoning setting": ({"messages": CHAT, "reasoning": "off", "thinking": False}, CHAT),
     "masked": ({"messages": [CHAT[0], CHAT[1] | {"masked": True}, *pair("And?", "Bye")]}, SECOND_ONLY),
     "not masked": ({"messages": [message | {"masked": False} for message in CHAT]}, CHAT),
