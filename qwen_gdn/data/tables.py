@@ -163,10 +163,13 @@ def _repeats_header(place: str, cells: list[str], names: list[str]) -> bool:
         raise ValueError(
             f"{place}: {shown(cells[0])} may be a text, or the header again. Remove that line, or use JSON lines."
         )
-    pairs = zip(cells, names, strict=False)
-    return len(names) > 1 and all(
-        cell.strip('\ufeff"') == name or (not cell and name.startswith("column_")) for cell, name in pairs
-    )
+    if len(names) == 1 or sum(map(len, cells)) > 2 * sum(map(len, names)):  # spares nearly every row the rest
+        return False
+    found = [field_name(cell.strip('\ufeff"')) or f"column_{number}" for number, cell in enumerate(cells, 1)]
+    found, wanted = found[: len(names)], [field_name(name) for name in names]
+    if found != wanted and sorted(found) == sorted(wanted):
+        raise ValueError(f"{place}: the header is repeated in another order. Give each table its own file in a folder.")
+    return found == wanted
 
 
 def _check_quotes(place: str, lines: list[str], names: list[str], known: frozenset[str]) -> None:
