@@ -45,11 +45,13 @@ class ChatTemplate:
             self._modes = [self._mode(thinking) for thinking in (None, False, True)]
             _, asked, self.default_prompt = self._modes[0]
             earlier = self._render([_QUESTION, _ANSWER, _QUESTION]).removeprefix(asked).partition("<the answer>")[0]
-            self._closing = self._render([_QUESTION, _ANSWER]).partition("<the answer>")[2].strip()
+            last, _, closing = self._render([_QUESTION, _ANSWER]).removeprefix(asked).partition("<the answer>")
         except (TemplateError, TypeError) as error:
             raise ValueError(
                 f"The chat template of {tokenizer.name_or_path} fails on a plain chat ({error}). Use Qwen's template."
             ) from None
+        self._closing = closing.strip()
+        self._rewrites_turns = self._mode_of(earlier) is None and self._mode_of(last) is not None
         self.opening = os.path.commonprefix([self.default_prompt, earlier])  # noqa: RUF071
         if "<think>" in self.opening:  # this template writes a block of reasoning in every turn
             self.opening = self.opening.partition("<think>")[0]
@@ -61,7 +63,7 @@ class ChatTemplate:
         self._turn = re.compile(f"{re.escape(self.opening)}.*?{re.escape(self._closing)}", re.DOTALL)
 
     def __call__(self, chat: Chat) -> Iterator[RenderedChat]:
-        """The whole chat, and its start again for each earlier turn whose reasoning the whole chat leaves out."""
+        """The whole chat, and its start again for each earlier turn that the whole chat writes in another way."""
         messages = chat.messages
         waiting = [number for number in range(chat.first_trained, len(messages)) if is_trained(messages[number])]
         while waiting:
@@ -70,7 +72,7 @@ class ChatTemplate:
             if mode is not None and mode.asked != self._modes[0].asked:  # the switch also changes the system message
                 text, turns = self.find_turns(chat, messages, mode.thinking)
             self._check_content(chat, messages, text)
-            whole = [number for number in waiting if _shows_reasoning(messages[number], turns[number][0])]
+            whole = [number for number in waiting if self._is_as_generated(messages, number, turns[number][0])]
             if len(messages) - 1 == waiting[-1] and waiting[-1] not in whole:
                 raise ValueError(
                     f"{chat.place}: the model's chat template drops the reasoning in message {len(messages)}. Write "
@@ -123,6 +125,14 @@ class ChatTemplate:
         """The mode whose generation prompt supplies the most of this turn, such as a whole empty <think> block."""
         fitting = (mode for mode in self._modes if turn.startswith(mode.generation_prompt))
         return max(fitting, key=lambda mode: len(mode.generation_prompt), default=None)
+
+    def _is_as_generated(self, messages: list[Message], number: int, turn: str) -> bool:
+        """Whether the turn has its reasoning and its generation prompt. Qwen's templates drop both from earlier turns."""
+        if not _shows_reasoning(messages[number], turn):
+            return False
+        if not self._rewrites_turns or number == len(messages) - 1 or self._mode_of(turn) is not None:
+            return True
+        return all(message["role"] != "user" for message in messages[:number])  # a greeting is never generated
 
     def _span(self, chat: Chat, number: int, turn: re.Match[str]) -> tuple[int, int]:
         """The turn with its end mark, less the generation prompt."""

@@ -78,8 +78,9 @@ def test_a_real_tokenizer_trains_on_the_answers_alone(real_tokenizer):
 )
 def test_qwen_templates_which_rewrite_earlier_turns(template, plain, reasoned):
     tokenizer = with_qwen_template(template)
-    assert trained_text(chat("a", "A", "b", "B"), tokenizer) == [f"A{END}", plain + END]
-    assert trained_text(chat("a", "A", "b", "<think>\nHm.\n</think>\n\nB"), tokenizer) == [f"A{END}", reasoned + END]
+    assert sorted(trained_text(chat("a", "A", "b", "B"), tokenizer)) == [f"A{END}", plain + END]
+    record = chat("a", "A", "b", "<think>\nHm.\n</think>\n\nB")
+    assert set(trained_text(record, tokenizer)) == {f"A{END}", reasoned + END}
 
 
 @pytest.mark.parametrize("template", [None, "qwen3_5_think", "qwen3_5_nothink", "qwen3_6", "qwen3_8"])
@@ -96,6 +97,30 @@ def test_the_tokens_before_the_answer_are_those_that_generation_shows(template, 
     assert trained_text(record, tokenizer) == [f"Hm.\n</think>\n\nA{END}" if reasoning else f"A{END}"]
 
 
+@pytest.mark.parametrize("template", [None, "qwen3_5_think", "qwen3_5_nothink", "qwen3_6", "qwen3_8"])
+def test_every_answer_of_a_long_chat_follows_the_tokens_that_generation_shows(template):
+    tokenizer, record = make_thinking_tokenizer(), chat("a", "A", "b", "B", "c", "C", "thanks")
+    if template:
+        tokenizer.chat_template = with_qwen_template(template).chat_template
+    prompts = [
+        sample.ids[:start].tolist()
+        for sample in make_samples([record], tokenizer)
+        for start in np.flatnonzero(sample.trained[1:] & ~sample.trained[:-1]) + 1
+    ]
+    assert sorted(prompts, key=len) == [
+        tokenizer.apply_chat_template(
+            record.messages[:end], add_generation_prompt=True, enable_thinking=False
+        ).input_ids
+        for end in (1, 3, 5)
+    ]
+
+
+def test_a_chat_stays_one_sample_where_splitting_changes_no_prompt():
+    assert len(make_samples([chat("a", "A", "b", "B")], make_tokenizer())) == 1
+    greeted = Chat("here", [{"role": "assistant", "content": "Hi"}, *chat("a", "A").messages])
+    assert trained_text(greeted, with_qwen_template("qwen3_5_think")) == [f"Hi{END}", f"A{END}"]
+
+
 def test_no_token_spans_the_prompt_and_the_answer():
     tokenizer = make_thinking_tokenizer()
     for tokenizer.chat_template, end in ((CHATML, END), (None, "<|endoftext|>")):
@@ -105,7 +130,7 @@ def test_no_token_spans_the_prompt_and_the_answer():
 def test_reasoning_that_a_later_question_hides_gets_a_sample_of_its_own():
     tokenizer, record = make_thinking_tokenizer(), chat("a", "A", "b", "B", "c", "C")
     record.messages[1]["reasoning_content"] = "Hm."
-    assert trained_text(record, tokenizer) == [f"B{END}", f"C{END}", f"Hm.\n</think>\n\nA{END}"]
+    assert trained_text(record, tokenizer) == [f"C{END}", f"B{END}", f"Hm.\n</think>\n\nA{END}"]
     with pytest.raises(ValueError, match="the answer in message 2 is empty"):
         trained_text(chat("a", "<think>\n\n</think>\n\n"), with_qwen_template("qwen3_5_think"))
 
