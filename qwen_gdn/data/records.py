@@ -135,6 +135,8 @@ def _read_text(row: Row, fields: Fields) -> Text:
     if isinstance(role, str) and field_name(role) in ROLE_NAMES:
         raise ValueError(f"found a single message, or a list of them, in place of a record. {_UNDER_MESSAGES}")
     if (text := fields.take("text")) is not None:
+        if str(fields.left.get("target")).isdecimal():  # a class, and not an answer
+            fields.discard("target")
         return Text(row.place, (as_string(text, "text"),))
     wanted = (
         NAMES["prompt"] if fields.find(*NAMES["completion"]) else (*NAMES["messages"], *NAMES["completion"], "text")
@@ -230,14 +232,18 @@ def _discard_repeats(fields: Fields, record: Record) -> None:
         text = str(value).strip()
         if name in NAMES["completion"]:
             repeats = isinstance(record, Chat) and _repeats_answer(name, text, record.messages[-1])
-        elif name in NAMES["prompt"] and _letters(text) in map(_letters, said):  # tidied up in one of the two places
-            repeats = True
-        elif name == "text" and all(part.strip() in text for whole in said for part in whole.split("\n\n")[:100]):
-            repeats = True
         else:
-            repeats = (name in CONTENT_NAMES or " " in text) and any(text in whole for whole in said)
+            repeats = _repeats_content(name, text, said)
         if repeats:
             fields.discard(name)
+
+
+def _repeats_content(name: str, text: str, said: list[str]) -> bool:
+    if name in NAMES["prompt"] and _letters(text) in map(_letters, said):  # tidied up in one of the two places
+        return True
+    if name == "text" and all(part.strip() in text for whole in said for part in whole.split("\n\n")[:100]):
+        return True
+    return (name in CONTENT_NAMES or " " in text) and any(text in whole for whole in said)
 
 
 def _repeats_answer(name: str, text: str, last: Message) -> bool:

@@ -192,6 +192,7 @@ FORMS = {
     "metadata": (PAIR | {"id": 1, "source": "the web", "score": 0.5, "label": True, "batch": "b7"}, CHAT),
     "repeats": ({"prompt": "Hi", "messages": CHAT, "answer": "Hello", "text": "User: Hi. Bot: Hello"}, CHAT),
     "text": ({"text": "Hi there", "title": "A greeting", "label": 0}, "Hi there"),
+    "classified text": ({"text": "Hi there", "target": 1}, "Hi there"),
     "sharegpt call": (
         {"conversations": [SHAREGPT[1], {"from": "function_call", "value": '{"name": "f", "arguments": {"a": 1}}'}]},
         [CHAT[0], calling(a=1)],
