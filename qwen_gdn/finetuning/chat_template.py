@@ -127,7 +127,7 @@ class ChatTemplate:
         return max(fitting, key=lambda mode: len(mode.generation_prompt), default=None)
 
     def _is_as_generated(self, messages: list[Message], number: int, turn: str) -> bool:
-        """Whether the turn has its reasoning and its generation prompt. Qwen's templates drop both from earlier turns."""
+        """Whether the turn has its reasoning and its generation prompt. A later question can remove both."""
         if not _shows_reasoning(messages[number], turn):
             return False
         if not self._rewrites_turns or number == len(messages) - 1 or self._mode_of(turn) is not None:

@@ -83,11 +83,11 @@ def test_every_way_to_give_an_image(data, tmp_path):
 
 
 def test_a_long_chat_is_never_cut_inside_an_image(cli, thinking_model, data, tmp_path):
-    turns = [("user", "<image>"), ("assistant", "A"), ("user", "<image>"), ("assistant", "B")]
+    turns = [("user", "<image>"), ("assistant", "A"), ("tool", "<image>"), ("assistant", "B")]
     messages = [{"role": role, "content": content} for role, content in turns]
     write_jsonl(data, [{"messages": messages, "images": ["a.png", "b.png"]}])
-    command = ["finetune", thinking_model, data, tmp_path / "out", *ONE_STEP, "--max-length", 42]
-    assert cli(*command, "--dry-run").out.endswith("<|vision_end|><|im_end|>\n<|im_start|>assistant\n[[A<|im_end|>]]\n")
+    command = ["finetune", thinking_model, data, tmp_path / "out", *ONE_STEP, "--max-length", 59]
+    assert cli(*command, "--dry-run").out.endswith("</think>\n\n[[A<|im_end|>]]\n")
     assert "cut at the end: 1" in cli(*command).err
 
 
