@@ -3,13 +3,15 @@
 import argparse
 import math
 from collections.abc import Callable
-from typing import Any
+from typing import TypeVar
 
 MODEL_HELP = "a Hub name, such as Qwen/Qwen3.5-0.8B, or the folder of a checkpoint"
 
+_Number = TypeVar("_Number", int, float)
 
-def _number(kind: type, wanted: str, allows: Callable[[Any], bool]) -> Callable[[str], Any]:
-    def parse(text: str) -> Any:
+
+def _number(kind: type[_Number], wanted: str, allows: Callable[[_Number], bool]) -> Callable[[str], _Number]:
+    def parse(text: str) -> _Number:
         try:
             if allows(value := kind(text)):
                 return value

@@ -28,7 +28,7 @@ def make_parser() -> argparse.ArgumentParser:
     for name, add_arguments, summary in (
         ("convert", _convert, "copy a checkpoint to a folder that trust_remote_code=True opens on these kernels"),
         ("generate", _generate, "stream a model's answer to a prompt"),
-        ("finetune", finetune_arguments.add_arguments, "train a model, or a LoRA adapter, on a file of texts or chats"),
+        ("finetune", finetune_arguments.add_arguments, "train a model, or a LoRA adapter, on texts or chats"),
         ("doctor", _doctor, "show which backends run on this machine, and check their results"),
     ):
         add_arguments(commands.add_parser(name, help=summary, description=f"{summary[0].upper()}{summary[1:]}."))

@@ -82,9 +82,8 @@ class AdapterNames(AdapterKeyMapping, Mixin):
         *args: object,
         **kwargs: object,
     ) -> tuple[LoadStateDictInfo, dict]:
-        if kwargs.get("expected_keys") is not None and isinstance(
-            model, AdapterNames
-        ):  # only `load_adapter` gives them
+        is_adapter = kwargs.get("expected_keys") is not None  # only `load_adapter` gives them
+        if is_adapter and isinstance(model, AdapterNames):
             if state_dict is None:
                 files = checkpoint_files or ()
                 state_dict = {name: tensor for file in files for name, tensor in load_state_dict(file).items()}
