@@ -119,7 +119,7 @@ def _split(path: Path, lines: Iterator[str], delimiter: str, spaced: bool, is_ts
 
 
 def _find_header(path: Path, head: list[str], known: frozenset[str]) -> _Header:
-    """The first row that names a column of ours. Only narrower rows may stand above it: others could be data."""
+    """The first row that names a column of ours. Rows above it could be data, unless they are narrower or set off."""
     found = []
     for delimiter, spaced in itertools.product(_DELIMITERS, (False, True)):
         widest = 0
@@ -129,7 +129,7 @@ def _find_header(path: Path, head: list[str], known: frozenset[str]) -> _Header:
                     continue
                 if known.intersection(map(field_name, row.cells)):
                     has_spaces = row.cells[1:] and all(cell.startswith(" ") for cell in row.cells[1:])
-                    if _filled(row.cells) > widest and not has_spaces:
+                    if (_filled(row.cells) > widest or _is_set_off(head, row.line)) and not has_spaces:
                         chosen = delimiter if row.cells[1:] else _NO_DELIMITER
                         found.append(_Header(row.line, row.cells, chosen, spaced, widest > 0))
                     break
@@ -141,6 +141,15 @@ def _find_header(path: Path, head: list[str], known: frozenset[str]) -> _Header:
             f"line, and name other columns with --columns prompt=NAME,completion=NAME."
         )
     return min(found, key=lambda header: (header.line, -len(header.cells)))
+
+
+def _is_set_off(head: list[str], line: int) -> bool:
+    """Whether the lines above `line` are comments, or a blank line parts them from a table that has none."""
+    lines = [text.strip(' \n"' + "".join(_DELIMITERS)) for text in head]  # a spreadsheet's blank row has those
+    above, below = lines[: line - 1], "\n".join(lines[line - 1 :]).strip()
+    if all(text.startswith("#") for text in above if text):
+        return True
+    return not above[-1] and "\n" in below and "\n\n" not in below
 
 
 def _column_names(path: Path, header: _Header, known: frozenset[str]) -> list[str]:

@@ -107,6 +107,9 @@ def test_plain_text_is_one_record(tmp_path):
 
 def test_a_single_column_needs_no_delimiter(tmp_path):
     assert read(tmp_path, "a.csv", "Text\nyes, and no\n007\n") == ["yes, and no", "007"]
+    for title in ("My export\nMay 2024\n\n", 'My export\n""\n', "# Exported in May\n"):
+        assert read(tmp_path, "a.csv", f"{title}text\na\nb\n", reading := Reading()) == ["a", "b"]
+        assert "the title above it is not data" in reading.notes[0]
     assert read(tmp_path, "a.csv", 'text\nfirst,\n"then\nlast"\n') == ["first,", "then\nlast"]
 
 
@@ -384,6 +387,7 @@ GOOD = '{"text": "a"}\n\n'
         ("a.csv", table([[str(CHAT[:1]), "b"]]), "line 2: prompt is not valid JSON"),
         ("a.txt.gz", gzip.compress(b"some text", mtime=0)[:-4], "is not a whole gzip file"),
         ("a.xlsx", "", "is not of a known kind"),
+        ("a.csv", "a\n\nb\n\nText\n\nc\n", 'line 1: "a" is not a header'),
         (
             "a.csv",
             "prompt,completion\na,b\ncompletion,prompt\nd,c\n",
