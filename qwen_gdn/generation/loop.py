@@ -46,6 +46,7 @@ class Loop:
     ) -> None:
         self._runner, self._backbone, self._head, self._plan = runner, backbone, head, plan
         self._autocast, self._streamer = autocast, streamer
+        self._device = runner.support.stages[-1].device  # the sampler's
         self._scores: tuple[Tensor, ...] | None = () if plan.keeps_scores else None
         self._logits: tuple[Tensor, ...] | None = () if plan.keeps_logits else None
         self._calls_back = bool(plan.host_processors or plan.host_criteria)  # these read the sequences at each token
@@ -88,8 +89,12 @@ class Loop:
     def _first_token(self, logits: Tensor, processors: LogitsProcessorList) -> tuple[Tensor, int]:
         """Takes it through all of Transformers' own processors. Returns which rows go on, and the number of scores."""
         plan, scores = self._plan, self._process(logits, processors)
+        # All of a call's noise must come from one generator. `torch.manual_seed` gives each GPU's the same seed, so
+        # the second token's noise would otherwise repeat the first's.
+        scores = scores.to(self._device)
         with drawing():
             tokens = draw(scores.softmax(-1)) if plan.params.sample else scores.argmax(-1, keepdim=True)
+        tokens = tokens.to(self._sequences.device)
         self._sequences, on_host = torch.cat([self._sequences, tokens], 1), tokens[:, 0].cpu()
         ids = _checked(on_host.tolist())
         running = torch.tensor([token not in plan.params.eos_ids for token in ids], device="cpu")
@@ -112,7 +117,6 @@ class Loop:
     def _place_head_and_embedding(self, rows: int) -> None:
         """Decides which of the two the sampler's graph holds. The others are called as modules, from the host."""
         plan, stages = self._plan, self._runner.support.stages
-        self._device = stages[-1].device
         head, embedding = Snapshot([self._head]), Snapshot([self._backbone.embed_tokens])
         wants_logits = bool(plan.host_processors or plan.keeps_scores or plan.keeps_logits)
         self._graphs_head = not wants_logits and _is_graphable(head, self._device)

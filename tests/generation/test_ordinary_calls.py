@@ -301,6 +301,19 @@ def test_a_split_model_takes_a_graph_for_each_device(split, loops):
     assert "3 CUDA graphs, one for each device" in qwen_gdn.describe(ours)
 
 
+@pytest.mark.gpu
+@pytest.mark.skipif(torch.cuda.device_count() < 2, reason="needs two GPUs")
+def test_a_model_on_two_gpus_samples_from_one_generator(loops):
+    (ours, stock), ids, outputs = make_pair(), tokens(4, 5), []
+    first = ["model.embed_tokens", "model.rotary_emb", "model.layers.0", "model.layers.1"]
+    dispatch_model(ours, dict.fromkeys(first, 0) | dict.fromkeys(["model.layers.2", "model.norm", "lm_head"], 1))
+    for model in (ours, stock):
+        torch.manual_seed(2)
+        outputs.append(model.generate(ids, max_new_tokens=6, do_sample=True, top_k=0, pad_token_id=0))
+    assert torch.equal(*outputs)
+    assert loops.call_count == 1
+
+
 def test_a_split_model_on_the_fused_kernels(split, monkeypatch):
     check_a_step(*make_pair(**TWO_LAYERS), tokens(1, 4), monkeypatch)
 
