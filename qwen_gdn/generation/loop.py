@@ -221,7 +221,7 @@ def _is_graphable(snapshot: Snapshot, device: torch.device) -> bool:
 
 def _stopped(answer: Tensor | bool, like: Tensor) -> Tensor:
     """A criterion's answer, for each row or for all, as booleans on the device of `like`."""
-    return answer.to(like) if isinstance(answer, Tensor) else torch.full_like(like, bool(answer))
+    return torch.full_like(like, answer) if isinstance(answer, bool) else torch.as_tensor(answer).to(like)
 
 
 def _checked(tokens: list[int]) -> list[int]:

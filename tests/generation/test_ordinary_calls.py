@@ -177,6 +177,15 @@ def test_processors_and_criteria_see_what_they_see_in_stock(loops, sample):
     assert loops.call_count == 1
 
 
+def test_a_criterion_may_answer_with_a_numpy_array(loops):
+    ours, ids, ends = make_pair()[0], tokens(2, 5), torch.tensor([7, 9])
+    criteria = [lambda ids, _: (ends <= ids.shape[1]).numpy()]
+    want = greedy(ours, ids, 4)
+    want[0, 7:] = 0
+    assert torch.equal(greedy(ours, ids, stopping_criteria=criteria, eos_token_id=1000), want)
+    assert loops.call_count == 2
+
+
 @pytest.mark.parametrize("wanted", [("scores",), ("logits",), ("scores", "logits")], ids=str)
 def test_scores_and_logits(loops, wanted):
     ids, outputs = tokens(2, 5), []
