@@ -10,6 +10,7 @@ from qwen_gdn.cache.pool import Pool
 from qwen_gdn.cache.protocol import NoRollback, States
 from qwen_gdn.generation.stages import Stage
 from qwen_gdn.layers.attention import rotation
+from qwen_gdn.layers.decoder import layer_call
 from qwen_gdn.layers.types import TextBackbone
 
 
@@ -33,7 +34,7 @@ class ModuleStep:
         mask = torch.zeros_like(seen, dtype=dtype).masked_fill_(~seen, torch.finfo(dtype).min)[:, None, None]
         embeddings, metadata = rotation(*self._rotary(hidden, self._positions)), BatchMetadata(self._cache, None)
         for layer in self._layers:
-            hidden = layer(hidden, position_embeddings=embeddings, attention_mask=mask, metadata=metadata)
+            hidden = layer_call(layer)(hidden, position_embeddings=embeddings, attention_mask=mask, metadata=metadata)
         if self._norm is None:
             self._residual.copy_(hidden[:, 0])
         else:

@@ -1,5 +1,7 @@
 """The forwards of the decoder layer and its MLP. A norm that is wrapped or hooked is called as a module, unfused."""
 
+import functools
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -52,6 +54,16 @@ class DecoderLayer(Mixin):
         hidden, normed = _add_norm(self.post_attention_layernorm, hidden, update, isinstance(mlp, MLP))
         update = mlp(normed)
         return hidden + (update[0] if isinstance(update, tuple) else update)
+
+
+def layer_call(layer: nn.Module) -> Callable[..., Tensor]:
+    """What to call for `layer`: itself, but without its gradient checkpointing while gradients are off.
+
+    Older releases of Transformers checkpoint then too. That reads the GPU's random state, which a capture may refuse.
+    """
+    if not torch.is_grad_enabled() and layer.training and getattr(layer, "gradient_checkpointing", False):
+        return functools.partial(nn.Module.__call__, layer)
+    return layer
 
 
 def _add_norm(norm: NormModule, hidden: Tensor, update: Tensor | None, for_projections: bool) -> tuple[Tensor, Tensor]:

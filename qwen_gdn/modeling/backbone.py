@@ -41,6 +41,7 @@ from qwen_gdn.generation.paths import Choice, ForwardBatch, Path, choose_path, c
 from qwen_gdn.generation.runner import release_memory
 from qwen_gdn.kernels.dispatch import check_torch
 from qwen_gdn.layers.attention import has_flash, rotation
+from qwen_gdn.layers.decoder import layer_call
 from qwen_gdn.modeling.registry import Upstream
 
 _prompt_cache: ContextVar[Cache | None] = ContextVar("prompt_cache", default=None)
@@ -218,7 +219,8 @@ class Backbone(TextModel):
         for layer in layers:
             if layer is layers[-1] and width > 1 and mask is None and self._needs_last_only(layers, metadata):
                 metadata = metadata._replace(last_only=True)
-            hidden = layer(hidden, position_embeddings=(cos, sin), attention_mask=mask, metadata=metadata, **kwargs)
+            call = layer_call(layer)
+            hidden = call(hidden, position_embeddings=(cos, sin), attention_mask=mask, metadata=metadata, **kwargs)
         if sequences is not None and metadata.compacted is not None:
             hidden = sequences.restore(hidden, batch)
             _restore_collected(sequences, batch)

@@ -19,6 +19,7 @@ from qwen_gdn.generation.cuda_graph import CapturedGraph, GraphMemory
 from qwen_gdn.generation.plan import SamplingParams
 from qwen_gdn.generation.stages import Stage
 from tests.generation.test_graphs import Collector, left_padded, loops, runner_of, steps, stock_rows  # noqa: F401
+from tests.modeling import tiny
 from tests.modeling.tiny import DEVICE, VOCABULARY, assert_close, cache_of, error, greedy, make_pair, tokens
 
 # ruff: noqa: F811
@@ -148,6 +149,15 @@ def test_training_mode_takes_the_graphs_unless_dropout_is_on(steps):
             module.p = 0.0
     assert torch.equal(greedy(ours, ids), greedy(stock, ids))
     assert steps.call_count == 7
+
+
+def test_the_graphs_hold_no_gradient_checkpointing(loops):
+    (ours, stock), ids = make_pair(), tokens(1, 5)
+    tiny.enable_checkpointing(ours)
+    with mock.patch("torch.get_rng_state", side_effect=AssertionError):  # a checkpoint reads it
+        got = greedy(ours.train(), ids)
+    assert torch.equal(got, greedy(stock, ids))
+    assert loops.call_count == 1
 
 
 @pytest.mark.parametrize("sample", [False, True])
