@@ -38,7 +38,10 @@ def note_tokens(cache: Cache | None, ids: Tensor, start: int, mask: Tensor | Non
 
 
 def check_extends(cache: Cache, prompt: Tensor, mask: Tensor | None) -> None:
-    """Refuses a whole `prompt` [B, T] that does not start with the tokens of `cache` and add at least one."""
+    """Refuses a whole `prompt` [B, T] that does not start with the tokens of `cache` and add at least one.
+
+    Of embeddings [B, T, H], only the length can be checked.
+    """
     length, keeper = int(cache.get_seq_length()), _keeper(cache)
     remedy = "A recurrent state cannot be rewound, so pass no cache, or a copy that was made before the two parted."
     if prompt.shape[1] <= length:
@@ -47,14 +50,19 @@ def check_extends(cache: Cache, prompt: Tensor, mask: Tensor | None) -> None:
             f"at least one more, or only the new ones with an attention_mask that covers all. {remedy}"
         )
     known = None if keeper is None else keeper.token_ids
-    if known is None or len(known) != len(prompt):
+    if known is None or prompt.ndim == 3 or len(known) != len(prompt):
         return
     differs = (
         known[:, :length].to(prompt.device) != _marked(prompt[:, : min(known.shape[1], length)], 0, mask)
     ).nonzero()
     if len(differs):
         row, place = differs[0].tolist()
+        cause = "Qwen's chat template causes this when it drops the <think> block of an earlier turn."
+        if mask is not None and mask.ndim == 2 and not mask[row, place]:
+            cause = (
+                "The attention_mask has padding there, but the cache took a token: a row that finishes before the "
+                "others of its batch goes on reading pad tokens."
+            )
         raise ValueError(
-            f"The prompt does not extend the tokens in the cache: row {row} differs at token {place}. Qwen's chat "
-            f"template causes this when it drops the <think> block of an earlier turn. {remedy}"
+            f"The prompt does not extend the tokens in the cache: row {row} differs at token {place}. {cause} {remedy}"
         )

@@ -154,12 +154,11 @@ class Generation(Mixin):
             return model_kwargs.pop(_PREFILLED)
         cache, mask = model_kwargs.get(CACHE_KEYWORD), model_kwargs.get("attention_mask")
         unpadded = self._check_prompt(model_kwargs)  # first, as afterwards the host would wait for the whole prefill
-        # With a longer mask, `input_ids` holds only the new tokens. An assistant's cache is cropped to fit.
-        whole = (
-            model_kwargs.get("inputs_embeds") is None and mask_length_of(generation_config, mask) == input_ids.shape[1]
-        )
+        # With a longer mask, the prompt holds only the new tokens. An assistant's cache is cropped to fit.
+        prompt = input_ids if model_kwargs.get("inputs_embeds") is None else model_kwargs["inputs_embeds"]
+        whole = mask_length_of(generation_config, mask) == prompt.shape[1]
         if whole and _is_filled(cache) and not generation_config.is_assistant:
-            check_extends(cache, input_ids, mask)
+            check_extends(cache, prompt, mask)
         outputs = super()._prefill(input_ids, generation_config, model_kwargs, *args, **kwargs)
         # Every step would read a mask of ones on the host, only to find no padding. A static cache's masks are made
         # outside the compiled step, and only from a mask.

@@ -46,6 +46,22 @@ def test_a_prompt_must_extend_its_cache(kind, static):
     assert torch.equal(run(chat, cache=cache), run(chat))  # a refusal changed nothing
 
 
+def test_embeddings_must_add_a_token_to_their_cache():
+    ours, ids = make_ours(), tokens(2, 6)
+    cache, embeddings = cache_of(ours(ids[:, :5])), ours.model.embed_tokens(ids)
+    with pytest.raises(ValueError, match="holds 5 tokens, but the prompt has only 5"):
+        greedy(ours, inputs_embeds=embeddings[:, :5], cache=cache)
+    assert torch.equal(greedy(ours, inputs_embeds=embeddings, cache=cache), greedy(ours, ids)[:, 6:])
+
+
+def test_masking_the_pad_tokens_of_a_finished_row_is_refused_with_that_cause():
+    ours, ids = make_ours(), tokens(2, 5)
+    output = greedy(ours, ids, eos_token_id=int(greedy(ours, ids)[0, 6]), return_dict_in_generate=True)
+    chat = torch.cat([output.sequences, tokens(2, 3)], 1)
+    with pytest.raises(ValueError, match="finishes before the others"):
+        greedy(ours, chat, attention_mask=chat != 0, cache=cache_of(output))
+
+
 def test_a_cache_remembers_its_tokens_through_forwards_and_row_operations():
     ours, ids = make_ours(), tokens(2, 9)
     cache = cache_of(ours(ids[:, :4]))
