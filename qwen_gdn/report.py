@@ -2,6 +2,7 @@
 
 import contextlib
 import importlib.metadata
+import itertools
 import platform
 from typing import Any, get_args
 
@@ -10,6 +11,7 @@ from packaging.version import Version
 from torch import nn
 
 from qwen_gdn import kernels
+from qwen_gdn.compat.hooks import wrapper_autocast
 from qwen_gdn.compat.transformers import NEWEST_TESTED
 from qwen_gdn.generation.paths import choose_decode, choose_prefill
 from qwen_gdn.generation.prefill import MAX_TOKENS
@@ -23,7 +25,7 @@ from qwen_gdn.layers.moe import experts_fallback
 from qwen_gdn.layers.norm import gated_norm_interception
 from qwen_gdn.modeling.backbone import Backbone
 from qwen_gdn.modeling.foreign import foreign_modules
-from qwen_gdn.modeling.generate import Generation, loop_fallback
+from qwen_gdn.modeling.generate import Generation, defaults_fallback, loop_fallback
 from qwen_gdn.modeling.hybrids.backbone import HybridBackbone, packing_refusal
 from qwen_gdn.modeling.hybrids.layers import HybridGatedDeltaNet, OlmoGatedDeltaNet, QwenLikeGatedDeltaNet
 from qwen_gdn.modeling.loss import FusedLoss, loss_fallback
@@ -51,7 +53,19 @@ def describe(model: nn.Module | None = None) -> str:
         return "\n".join(lines + _backends(get_args(Op), device, torch.bfloat16 if cuda else torch.float32, 128, 128))
     if not isinstance(model, nn.Module):
         raise TypeError(f"describe takes a loaded model or nothing, not a {type(model).__name__}.")
+    with _forward_autocast(model):
+        return "\n".join(lines + _model(model))
 
+
+def _forward_autocast(model: nn.Module) -> contextlib.AbstractContextManager[object]:
+    """The autocast that Accelerate's wrapper would enter around the model's forward."""
+    for module, device_type in itertools.product(model.modules(), ("cuda", "cpu")):
+        if dtype := wrapper_autocast(module, device_type):
+            return torch.autocast(device_type, dtype)
+    return contextlib.nullcontext()
+
+
+def _model(model: nn.Module) -> list[str]:
     layers: list[Any] = [module for module in model.modules() if type(module).__name__.endswith("GatedDeltaNet")]
     ours = [layer for layer in layers if _runs_our_forward(layer)]
     summary = f"{type(model).__name__}: {len(ours)} of {len(layers)} Gated DeltaNet layers run on qwen_gdn."
@@ -59,7 +73,7 @@ def describe(model: nn.Module | None = None) -> str:
         summary += " Call qwen_gdn.patch(model) to change that."
     elif len(ours) < len(layers):
         summary += " Another library has replaced the forward of the others."
-    lines.append(summary)
+    lines = [summary]
     for ops, setting in dict.fromkeys((_ops(layer), _setting(layer)) for layer in ours):
         lines += _backends(ops, *setting)
     lines += [_extent(module.config) for module in model.modules() if isinstance(module, HybridBackbone)]
@@ -69,9 +83,11 @@ def describe(model: nn.Module | None = None) -> str:
         if isinstance(module, Generation):
             fallback = loop_fallback(module)
             lines += [f"generate() takes Transformers' slower loop: {fallback}"] if fallback else []
+            if fallback := defaults_fallback(module.generation_config):
+                lines.append(f"With the model's generation_config, generate() takes no CUDA graph: {fallback}")
         if isinstance(module, FusedLoss):
             lines.append(_loss(module))
-    return "\n".join(lines + foreign_modules(model))
+    return lines + foreign_modules(model)
 
 
 def _ops(layer: nn.Module) -> tuple[Op, ...]:

@@ -25,6 +25,10 @@ _SHORTEST_CHUNK = 1024
 # These move weights or note outputs, and take tensors of any shape.
 _SHAPE_BLIND_HOOKS: tuple[Kind, ...] = ("placement", "offload", "fsdp", "idle")
 
+INNER_OUTPUTS = Fallback("the call asks for hidden states, attentions or router logits", "Leave those outputs off")
+UNUSUAL_INPUTS = Fallback("the call has a 4-D mask or fractional positions", "Pass a 2-D mask and integer position_ids")
+OTHER_CACHE = Fallback("the cache is not a plain DynamicCache", "Leave the cache and cache_implementation unset")
+
 
 class Path(enum.Enum):
     DECODE_GRAPH = enum.auto()
@@ -102,7 +106,7 @@ def cache_fallback(cache: Cache | None) -> Fallback | None:
         return None
     if any(getattr(layer, "record_past", False) for layer in getattr(cache, "layers", ())):
         return Fallback("the cache records tokens so that drafts can be rolled back")
-    return Fallback("the cache is not a plain DynamicCache", "Leave the cache and cache_implementation unset")
+    return OTHER_CACHE
 
 
 def sees_shapes(backbone: TextBackbone) -> bool:
@@ -119,9 +123,9 @@ def _input_fallback(backbone: TextBackbone, batch: ForwardBatch) -> Fallback | N
     if fallback := cache_fallback(batch.cache):
         return fallback
     if collected_outputs():
-        return Fallback("the call asks for hidden states, attentions or router logits", "Leave those outputs off")
+        return INNER_OUTPUTS
     if batch.ready_mask is not None or batch.positions.is_floating_point():
-        return Fallback("the call has a 4-D mask or fractional positions", "Pass a 2-D mask and integer position_ids")
+        return UNUSUAL_INPUTS
     if batch.hidden.dtype != backbone.norm.weight.dtype:
         return Fallback("the embeddings and the norms differ in dtype", "Convert the whole model to one dtype")
     if batch.positions.shape[-2] not in (1, len(batch.hidden)):

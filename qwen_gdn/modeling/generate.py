@@ -24,7 +24,14 @@ from qwen_gdn.generation.cuda_graph import autocast_dtype, drawing
 from qwen_gdn.generation.fallback import Fallback
 from qwen_gdn.generation.guards import INERT_HOOKS
 from qwen_gdn.generation.loop import Loop
-from qwen_gdn.generation.paths import cache_fallback, choose_decode, mode_fallback
+from qwen_gdn.generation.paths import (
+    INNER_OUTPUTS,
+    OTHER_CACHE,
+    UNUSUAL_INPUTS,
+    cache_fallback,
+    choose_decode,
+    mode_fallback,
+)
 from qwen_gdn.generation.plan import make_plan
 from qwen_gdn.generation.stop_strings import stop_string_criterion
 from qwen_gdn.kernels.dispatch import check_torch
@@ -32,6 +39,7 @@ from qwen_gdn.modeling.backbone import Backbone, reading_last_token, warn_of_slo
 
 _STEPWISE_METHODS = ("prepare_inputs_for_generation", "_update_model_kwargs_for_generation")
 _PREFILLED = "_prefilled"  # among the model's arguments, the outputs of a prefill that has already run
+_NO_CACHE = Fallback("the call has no cache", "Pass use_cache=True")
 
 ModelKwargs = dict[str, Any]  # what `generate` passes to the forward
 Output = Tensor | GenerateDecoderOnlyOutput
@@ -128,17 +136,15 @@ class Generation(Mixin):
         if synced_gpus or config.is_assistant:
             return Fallback("the call keeps in step with other processes, or drafts for another model")
         if not model_kwargs.get("use_cache") or cache is None:
-            return Fallback("the call has no cache", "Pass use_cache=True")
+            return _NO_CACHE
         if config.output_attentions or config.output_hidden_states:
-            return Fallback("the call asks for hidden states, attentions or router logits", "Leave those outputs off")
+            return INNER_OUTPUTS
         if (
             (mask is not None and getattr(mask, "ndim", None) != 2)
             or positions is None
             or positions.is_floating_point()
         ):
-            return Fallback(
-                "the call has a 4-D mask or fractional positions", "Pass a 2-D mask and integer position_ids"
-            )
+            return UNUSUAL_INPUTS
         open_cache(cache, text_model_of(self).config)
         return cache_fallback(cache)
 
@@ -232,6 +238,15 @@ def loop_fallback(model: Generation) -> Fallback | None:
         if not is_library_code(type(module).forward):
             return Fallback(f"the class {type(module).__name__} has a forward of its own", "Generate with our class")
     return None
+
+
+def defaults_fallback(config: GenerationConfig) -> Fallback | None:
+    """Why a call that keeps the defaults of the model's `generation_config` leaves the graphed loop, or None."""
+    if config.use_cache is False:
+        return _NO_CACHE
+    if config.output_attentions or config.output_hidden_states:
+        return INNER_OUTPUTS
+    return None if config.cache_implementation in (None, "dynamic", "hybrid") else OTHER_CACHE
 
 
 def _is_filled(cache: Cache | None) -> TypeGuard[Cache]:

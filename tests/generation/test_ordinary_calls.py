@@ -138,6 +138,30 @@ def test_a_model_that_accelerate_prepared(accelerator, loops):
     assert loops.call_count == 4
 
 
+def test_describe_reports_on_the_autocast_of_accelerates_wrapper(accelerator):
+    ours = make_pair()[0]
+    with torch.autocast(DEVICE, torch.bfloat16):
+        want = qwen_gdn.describe(ours)
+    assert want not in qwen_gdn.describe(ours)
+    assert want in qwen_gdn.describe(accelerator.prepare(ours))
+
+
+@pytest.mark.parametrize(
+    ("setting", "graphed"),
+    [
+        ({"use_cache": False}, False),
+        ({"cache_implementation": "static"}, False),
+        ({"cache_implementation": "dynamic"}, True),
+    ],
+    ids=str,
+)
+def test_describe_reads_the_generation_config(steps, setting, graphed):
+    ours = make_pair()[0]
+    ours.generation_config.update(**setting)
+    greedy(ours, tokens(1, 5), 2, disable_compile=True)
+    assert steps.called == graphed == ("generate() takes no CUDA graph" not in qwen_gdn.describe(ours))
+
+
 def test_training_mode_takes_the_graphs_unless_dropout_is_on(steps):
     pair, ids = make_pair(), tokens(1, 5)
     ours, stock = add_adapters(pair, lora_dropout=0.5)
