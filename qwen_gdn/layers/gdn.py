@@ -48,7 +48,7 @@ class InterleavedGatedDeltaNet(GatedDeltaNet):
     """Qwen3-Next has two projections, whose outputs are grouped by key head."""
 
     def project(self, hidden: Tensor) -> Projections:
-        return self.ungroup(self.in_proj_qkvz(hidden), self.in_proj_ba(hidden))
+        return self.ungroup(*project(hidden, self.in_proj_qkvz, self.in_proj_ba))
 
     def ungroup(self, qkvz: Tensor, ba: Tensor) -> Projections:
         heads, group = self.num_k_heads, self.num_v_heads // self.num_k_heads

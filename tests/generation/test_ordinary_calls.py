@@ -80,6 +80,15 @@ def test_the_fused_step_applies_lora(steps, monkeypatch, kind, rows, options):
     assert steps.call_count == 1
 
 
+def test_the_projections_of_qwen3_next_are_fused_as_describe_says():
+    ours, stock = add_adapters(make_pair("next", **TWO_LAYERS), target_modules=["in_proj_qkvz", "in_proj_ba"])
+    ids, adapter = tokens(1, 4), ours.model.model.layers[0].linear_attn.in_proj_qkvz
+    assert "Projections are fused" in qwen_gdn.describe(ours)
+    with mock.patch.object(type(adapter), "__call__", side_effect=AssertionError):
+        got = ours(ids, use_cache=False).logits
+    assert_close(got, stock(ids).logits)
+
+
 def test_lora_is_read_in_place_and_can_be_disabled(monkeypatch):
     monkeypatch.setenv("QWEN_GDN_BACKEND", "triton")
     pair, ids = make_pair(**TWO_LAYERS), tokens(1, 4)
