@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from qwen_gdn.cache.pool import CacheBinding, CacheLayers, Pool
-from qwen_gdn.generation.cuda_graph import CapturedGraph, in_turn
+from qwen_gdn.generation.cuda_graph import CapturedGraph, serialized
 from qwen_gdn.generation.sampler import Sampler
 
 
@@ -24,7 +24,7 @@ class StageGraph:
         self._warm = False
 
     def run(self) -> None:
-        with in_turn(self.graph.device):
+        with serialized(self.graph.device):
             if not self._warm:
                 self._warm_up()
             self.graph.run(self._work)
@@ -63,7 +63,7 @@ class DecodeBucket:
     def start(self, binding: CacheBinding, positions: Tensor, padding: Tensor | None) -> None:
         """Sets the rows' metadata for the token that follows the cache, at `positions` [..., rows]."""
         for stage in self.stages:
-            with in_turn(stage.graph.device):
+            with serialized(stage.graph.device):
                 stage.pool.start_rows(binding.rows, binding.length, positions, padding)
 
     def step(self, first_stage: int = 0) -> None:

@@ -13,12 +13,12 @@ from qwen_gdn.compat.torch import current_stream
 _lock = threading.RLock()
 _last_streams: dict[torch.device, torch.cuda.Stream] = {}
 _capture_streams: dict[torch.device, tuple[torch.cuda.Stream, torch.cuda.MemPool]] = {}
-_drawing: list[int] = []  # the threads inside `drawing`
+_rng_threads: list[int] = []  # the threads inside `using_rng`
 
 
 @contextlib.contextmanager
-def in_turn(device: torch.device) -> Iterator[None]:
-    """Work that is queued inside runs after all that was queued in earlier turns, on whichever stream.
+def serialized(device: torch.device) -> Iterator[None]:
+    """Work that is queued inside runs after all that was queued in earlier such blocks, on whichever stream.
 
     Graphs share their scratch memory, so two may never run at once.
     """
@@ -32,18 +32,18 @@ def in_turn(device: torch.device) -> Iterator[None]:
 
 
 @contextlib.contextmanager
-def drawing() -> Iterator[None]:
-    """For code that draws random numbers out of turn, which torch refuses while another thread captures."""
+def using_rng() -> Iterator[None]:
+    """For code that draws random numbers outside `serialized`, which torch refuses during another's capture."""
     with _lock:
-        _drawing.append(threading.get_ident())
+        _rng_threads.append(threading.get_ident())
     try:
         yield
     finally:
-        _drawing.remove(threading.get_ident())
+        _rng_threads.remove(threading.get_ident())
 
 
 @contextlib.contextmanager
-def lasting() -> Iterator[None]:
+def persistent_buffers() -> Iterator[None]:
     """For buffers that outlive a call: those made in inference mode could not be written outside it."""
     with torch.inference_mode(False), torch.no_grad():
         yield
@@ -67,7 +67,7 @@ class GraphMemory:
 
 
 class CapturedGraph:
-    """One graph. Its work reads and writes only tensors that outlive it, and is run in a turn."""
+    """One graph. Its work reads and writes only tensors that outlive it, and is run inside `serialized`."""
 
     def __init__(self, device: torch.device, memory: GraphMemory, autocast: torch.dtype | None) -> None:
         self.device, self._memory, self._autocast = device, memory, autocast
@@ -78,9 +78,9 @@ class CapturedGraph:
         if self.graph is not None:
             self.graph.replay()
             return
-        with lasting(), autocast_to(self.device, self._autocast):
+        with persistent_buffers(), autocast_to(self.device, self._autocast):
             work()
-            if self.device.type == "cuda" and set(_drawing) <= {threading.get_ident()}:
+            if self.device.type == "cuda" and set(_rng_threads) <= {threading.get_ident()}:
                 self.graph = self._capture(work)
                 self._memory.first_graphs.setdefault(self.device, self.graph)
 

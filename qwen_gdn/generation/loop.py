@@ -14,7 +14,7 @@ from transformers.generation import BaseStreamer, LogitsProcessorList
 
 from qwen_gdn.cache.pool import CacheLayers
 from qwen_gdn.generation.bucket import DecodeBucket
-from qwen_gdn.generation.cuda_graph import CapturedGraph, autocast_to, drawing, in_turn, lasting
+from qwen_gdn.generation.cuda_graph import CapturedGraph, autocast_to, persistent_buffers, serialized, using_rng
 from qwen_gdn.generation.guards import Snapshot
 from qwen_gdn.generation.plan import GenerationPlan
 from qwen_gdn.generation.runner import GraphRunner
@@ -69,7 +69,7 @@ class Loop:
         while going and (length := self._sequences.shape[1]) < plan.max_length:
             bans_eos = length < plan.min_length
             kind = SamplerKind.of(plan.params, vocabulary, bans_eos, plan.stop_strings, bool(plan.host_criteria))
-            with in_turn(self._runner.support.stages[0].device):
+            with serialized(self._runner.support.stages[0].device):
                 room = min(plan.max_length - length, _ROOM)
                 bucket, binding = self._runner.bind(self._backbone, cache, layers, room, self._autocast)
                 bucket.start(binding, positions, padding)
@@ -92,7 +92,7 @@ class Loop:
         # All of a call's noise must come from one generator. `torch.manual_seed` gives each GPU's the same seed, so
         # the second token's noise would otherwise repeat the first's.
         scores = scores.to(self._device)
-        with drawing():
+        with using_rng():
             tokens = draw(scores.softmax(-1)) if plan.params.sample else scores.argmax(-1, keepdim=True)
         tokens = tokens.to(self._sequences.device)
         self._sequences, on_host = torch.cat([self._sequences, tokens], 1), tokens[:, 0].cpu()
@@ -106,7 +106,7 @@ class Loop:
 
     def _process(self, logits: Tensor, processors: LogitsProcessorList) -> Tensor:
         logits = logits.to(self._sequences.device, torch.float32, copy=True)
-        with drawing():
+        with using_rng():
             scores = processors(self._sequences, logits)  # type: ignore[arg-type]
         if self._scores is not None:
             self._scores += (scores,)
@@ -120,8 +120,10 @@ class Loop:
         head, embedding = Snapshot([self._head]), Snapshot([self._backbone.embed_tokens])
         wants_logits = bool(plan.host_processors or plan.keeps_scores or plan.keeps_logits)
         self._graphs_head = not wants_logits and _is_graphable(head, self._device)
-        self._graphs_feed = len(stages) == 1 and not plan.host_criteria and _is_graphable(embedding, self._device)
-        self._modules_key = repr([head.state if self._graphs_head else 0, embedding.state if self._graphs_feed else 0])
+        self._graphs_embedding = len(stages) == 1 and not plan.host_criteria and _is_graphable(embedding, self._device)
+        self._modules_key = repr(
+            [head.state if self._graphs_head else 0, embedding.state if self._graphs_embedding else 0]
+        )
         dtypes = {tensor.dtype for tensor in head.tensors} | {self._backbone.norm.weight.dtype}
         self._head_autocast = None if dtypes == {torch.float32} and rows <= _FEW_ROWS else self._autocast
 
@@ -130,7 +132,7 @@ class Loop:
         key = kind, rows, vocabulary, self._modules_key
         sampler = bucket.samplers.pop(key, None)
         if sampler is None:
-            with lasting():
+            with persistent_buffers():
                 graph = CapturedGraph(self._device, self._runner.memory, self._head_autocast)
                 sampler = Sampler(kind, rows, vocabulary, graph)
                 if not self._graphs_head:
@@ -147,18 +149,18 @@ class Loop:
         new, going = list[list[int]](), True
         while going and len(new) < count:
             self._choose(bucket, sampler, is_last=len(new) + 1 == count)
-            sampler.inbox.copy_(sampler.report, non_blocking=True)
+            sampler.host_report.copy_(sampler.report, non_blocking=True)
             if arrival is not None:
                 arrival.record(stream)
             if len(new) + 1 < count:
                 bucket.step()  # if every row has just finished, none is active, and the step changes nothing
             if arrival is not None:
                 arrival.synchronize()
-            *tokens, any_running = sampler.inbox.tolist()
+            *tokens, any_running = sampler.host_report.tolist()
             new.append(_checked(tokens))
             going = bool(any_running)
             if self._streamer is not None:
-                self._streamer.put(sampler.inbox[:-1].clone())
+                self._streamer.put(sampler.host_report[:-1].clone())
         if not self._calls_back:
             self._sequences = torch.cat([self._sequences, torch.tensor(new, device=self._sequences.device).T], 1)
         return going
@@ -174,11 +176,11 @@ class Loop:
 
         def work() -> None:
             sampler.choose(self._head(hidden)[:, 0] if sampler.scores is None else sampler.scores)
-            if self._graphs_feed:
+            if self._graphs_embedding:
                 self._note_running(bucket, sampler)
                 self._embed(bucket, sampler.tokens, clamp)
 
-        with in_turn(self._device):
+        with serialized(self._device):
             sampler.graph.run(work)
         if self._calls_back:
             tokens = sampler.tokens.to(self._sequences.device)
@@ -187,7 +189,7 @@ class Loop:
             self._sequences = torch.cat([self._sequences, tokens], 1)
         for criterion in plan.host_criteria:
             sampler.running[:, 0] &= ~_stopped(criterion(self._sequences, self._scores), sampler.running[:, 0])
-        if not self._graphs_feed:
+        if not self._graphs_embedding:
             self._note_running(bucket, sampler)
             if not is_last:
                 self._embed(bucket, sampler.tokens, clamp)

@@ -12,7 +12,7 @@ from qwen_gdn.batch.metadata import SequenceInfo
 from qwen_gdn.cache.pool import CacheBinding, CacheLayers, Pool
 from qwen_gdn.compat.transformers import attention_implementation
 from qwen_gdn.generation.bucket import DecodeBucket, StageGraph, Step
-from qwen_gdn.generation.cuda_graph import CapturedGraph, GraphMemory, autocast_dtype, in_turn, lasting
+from qwen_gdn.generation.cuda_graph import CapturedGraph, GraphMemory, autocast_dtype, persistent_buffers, serialized
 from qwen_gdn.generation.decode import FusedStep
 from qwen_gdn.generation.decode_modules import ModuleStep
 from qwen_gdn.generation.guards import Snapshot
@@ -32,7 +32,7 @@ class GraphRunner:
     def __init__(self, backbone: TextBackbone) -> None:
         self._settings = _settings(backbone)
         self.snapshot = Snapshot(_graphed_modules(backbone))
-        with lasting():
+        with persistent_buffers():
             self.support = find_support(backbone, self.snapshot)
         self.memory = GraphMemory()
         self.buckets: list[DecodeBucket] = []  # the most recently used last
@@ -52,11 +52,11 @@ class GraphRunner:
     ) -> Tensor:
         """The last hidden states of the prompts `hidden` [B, T, H]. Fills the empty cache."""
         rows, autocast = round_rows(len(hidden)), autocast_dtype(hidden.device)
-        with in_turn(hidden.device):
+        with serialized(hidden.device):
             if (rows, autocast) not in self.prefills:
                 if rows > 1:  # the states of a batch are large, so only the latest batch size keeps its buffers
                     self.prefills = {key: kept for key, kept in self.prefills.items() if key[0] == 1}
-                with lasting():
+                with persistent_buffers():
                     self.prefills[rows, autocast] = PrefillGraphs(backbone, rows, self.memory, autocast)
             layers = cast(CacheLayers, CacheLayers.of(cache))
             return self.prefills[rows, autocast].run(backbone, hidden, positions, sequences, layers)
@@ -66,7 +66,7 @@ class GraphRunner:
     ) -> Tensor:
         """The last hidden states of one more token a row, `hidden` [B, 1, H], at `positions` [..., B, 1]."""
         layers = cast(CacheLayers, CacheLayers.of(cache))
-        with in_turn(self.support.stages[0].device):
+        with serialized(self.support.stages[0].device):
             bucket, binding = self.bind(backbone, cache, layers, _STEP_ROOM, autocast_dtype(hidden.device))
             bucket.start(binding, positions[..., 0], padding)
             bucket.inputs[: binding.rows] = hidden[:, 0]
@@ -81,13 +81,16 @@ class GraphRunner:
     def bind(
         self, backbone: TextBackbone, cache: Cache, layers: CacheLayers, room: int, autocast: torch.dtype | None
     ) -> tuple[DecodeBucket, CacheBinding]:
-        """The bucket that holds `cache`, with room for one more token; a new one has `room` more. Call it in a turn."""
+        """The bucket that holds `cache`, with room for one more token; a new one has `room` more.
+
+        Call it inside `serialized`.
+        """
         bound = self._bindings.pop(cache, None)
         if bound is None or bound[0].key[2] != autocast or not bound[1].holds(layers) or _is_full(*bound):
             bound = None
             key = round_rows(len(layers.first_keys)), _round_capacity(layers.length + room), autocast
             bucket = self._free_bucket(backbone, key)
-            with lasting():
+            with persistent_buffers():
                 bound = bucket, CacheBinding(bucket.pools, layers)
         self._bindings[cache] = bound
         return bound
@@ -100,7 +103,7 @@ class GraphRunner:
             self.buckets.remove(found)
         while sum(bucket.nbytes for bucket in spare) > _SPARE_BYTES:
             self.buckets.remove(spare.pop(0))
-        with lasting():
+        with persistent_buffers():
             self.buckets.append(found or self._new_bucket(backbone, *key))
         return self.buckets[-1]
 

@@ -20,7 +20,7 @@ from qwen_gdn.compat.transformers import (
     mask_length_of,
     prepare_generation_config_quickly,
 )
-from qwen_gdn.generation.cuda_graph import autocast_dtype, drawing
+from qwen_gdn.generation.cuda_graph import autocast_dtype, using_rng
 from qwen_gdn.generation.fallback import Fallback
 from qwen_gdn.generation.guards import INERT_HOOKS
 from qwen_gdn.generation.loop import Loop
@@ -106,7 +106,7 @@ class Generation(Mixin):
             fallback.warn_once("generate() takes Transformers' slower loop")
 
         if fallback is not None or choice.runner is None:  # each one-token forward may still be a graph
-            with drawing() if config.do_sample else contextlib.nullcontext():
+            with using_rng() if config.do_sample else contextlib.nullcontext():
                 output = super()._sample(
                     input_ids, logits_processor, stopping_criteria, config, synced_gpus, streamer, **model_kwargs
                 )
@@ -188,7 +188,7 @@ class Generation(Mixin):
         return bool(real.all())
 
     def _beam_search(self, *args: Any, **kwargs: Any) -> Any:
-        with drawing():
+        with using_rng():
             return super()._beam_search(*args, **kwargs)
 
     def _assisted_decoding(self, input_ids: Tensor, *args: Any, **kwargs: Any) -> Output:
@@ -200,7 +200,7 @@ class Generation(Mixin):
                 "assistant_model), so it cannot continue from a filled cache. Pass no cache, or do not draft."
             )
         try:
-            with drawing():
+            with using_rng():
                 output = super()._assisted_decoding(input_ids, *args, **kwargs)
         finally:  # a cache that went on recording would keep a state for every later step
             for layer in getattr(cache, "layers", ()):
