@@ -38,10 +38,7 @@ def note_tokens(cache: Cache | None, ids: Tensor, start: int, mask: Tensor | Non
 
 
 def check_extends(cache: Cache, prompt: Tensor, mask: Tensor | None) -> None:
-    """Refuses a whole `prompt` [B, T] that does not start with the tokens of `cache` and add at least one.
-
-    Of embeddings [B, T, H], only the length can be checked.
-    """
+    """Refuses a whole `prompt` [B, T] that does not start with the tokens of `cache` and add at least one."""
     length, keeper = int(cache.get_seq_length()), _keeper(cache)
     remedy = "A recurrent state cannot be rewound, so pass no cache, or a copy that was made before the two parted."
     if prompt.shape[1] <= length:
@@ -50,7 +47,7 @@ def check_extends(cache: Cache, prompt: Tensor, mask: Tensor | None) -> None:
             f"at least one more, or only the new ones with an attention_mask that covers all. {remedy}"
         )
     known = None if keeper is None else keeper.token_ids
-    if known is None or prompt.ndim == 3 or len(known) != len(prompt):
+    if known is None or len(known) != len(prompt):
         return
     differs = (
         known[:, :length].to(prompt.device) != _marked(prompt[:, : min(known.shape[1], length)], 0, mask)
@@ -65,4 +62,14 @@ def check_extends(cache: Cache, prompt: Tensor, mask: Tensor | None) -> None:
             )
         raise ValueError(
             f"The prompt does not extend the tokens in the cache: row {row} differs at token {place}. {cause} {remedy}"
+        )
+
+
+def check_embeddings_extend(cache: Cache, embeddings: Tensor, mask_length: int | None) -> None:
+    """Refuses `embeddings` [B, T, H] that cannot be a whole prompt. Transformers always skips the cached tokens."""
+    length, width = int(cache.get_seq_length()), embeddings.shape[1]
+    if width <= length or width < (mask_length or 0):
+        raise ValueError(
+            f"The cache holds {length} tokens, and generate() would skip that many of the {width} in inputs_embeds. "
+            f"Pass the embeddings of the whole prompt: the cached tokens and at least one more."
         )

@@ -10,7 +10,7 @@ from transformers import Cache, GenerationConfig, PreTrainedTokenizerBase
 from transformers.generation import BaseStreamer, GenerateDecoderOnlyOutput, LogitsProcessorList, StoppingCriteriaList
 from transformers.masking_utils import create_masks_for_generate
 
-from qwen_gdn.cache.history import check_extends, note_tokens
+from qwen_gdn.cache.history import check_embeddings_extend, check_extends, note_tokens
 from qwen_gdn.cache.state import StateLayer, open_cache
 from qwen_gdn.compat.hooks import interception, is_library_code, wrapper_autocast
 from qwen_gdn.compat.mixin import Mixin
@@ -160,11 +160,12 @@ class Generation(Mixin):
             return model_kwargs.pop(_PREFILLED)
         cache, mask = model_kwargs.get(CACHE_KEYWORD), model_kwargs.get("attention_mask")
         unpadded = self._check_prompt(model_kwargs)  # first, as afterwards the host would wait for the whole prefill
-        # With a longer mask, the prompt holds only the new tokens. An assistant's cache is cropped to fit.
-        prompt = input_ids if model_kwargs.get("inputs_embeds") is None else model_kwargs["inputs_embeds"]
-        whole = mask_length_of(generation_config, mask) == prompt.shape[1]
-        if whole and _is_filled(cache) and not generation_config.is_assistant:
-            check_extends(cache, prompt, mask)
+        if _is_filled(cache) and not generation_config.is_assistant:  # an assistant's cache is cropped to fit
+            embeddings, length = model_kwargs.get("inputs_embeds"), mask_length_of(generation_config, mask)
+            if embeddings is not None:
+                check_embeddings_extend(cache, embeddings, length)
+            elif length == input_ids.shape[1]:  # with a longer mask, `input_ids` holds only the new tokens
+                check_extends(cache, input_ids, mask)
         outputs = super()._prefill(input_ids, generation_config, model_kwargs, *args, **kwargs)
         # Every step would read a mask of ones on the host, only to find no padding. A static cache's masks are made
         # outside the compiled step, and only from a mask.

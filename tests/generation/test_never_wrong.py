@@ -46,11 +46,12 @@ def test_a_prompt_must_extend_its_cache(kind, static):
     assert torch.equal(run(chat, cache=cache), run(chat))  # a refusal changed nothing
 
 
-def test_embeddings_must_add_a_token_to_their_cache():
+def test_embeddings_must_cover_their_cache_and_add_a_token():
     ours, ids = make_ours(), tokens(2, 6)
-    cache, embeddings = cache_of(ours(ids[:, :5])), ours.model.embed_tokens(ids)
-    with pytest.raises(ValueError, match="holds 5 tokens, but the prompt has only 5"):
-        greedy(ours, inputs_embeds=embeddings[:, :5], cache=cache)
+    cache, embeddings = cache_of(ours(ids[:, :2])), ours.model.embed_tokens(ids)
+    for part, mask in ((embeddings[:, :2], None), (embeddings[:, 2:], torch.ones_like(ids))):
+        with pytest.raises(ValueError, match="embeddings of the whole prompt"):
+            greedy(ours, inputs_embeds=part, attention_mask=mask, cache=cache)
     assert torch.equal(greedy(ours, inputs_embeds=embeddings, cache=cache), greedy(ours, ids)[:, 6:])
 
 
