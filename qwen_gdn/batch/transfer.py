@@ -1,5 +1,6 @@
-"""Reads a small input on the host without waiting for the layers that were queued in the meantime."""
+"""Reads a small tensor on the host without waiting for the work that was queued in the meantime."""
 
+import functools
 from collections.abc import Callable
 
 import torch
@@ -20,3 +21,34 @@ def fetch(tensor: Tensor) -> Callable[[], Tensor] | None:
         return copy
 
     return wait
+
+
+class HostCopy:
+    """Copies one device buffer to the host again and again, on a side stream, so that later work never waits for it."""
+
+    def __init__(self, source: Tensor) -> None:
+        self._source, self._copy = source, torch.empty_like(source, device="cpu", pin_memory=source.is_cuda)
+        self._events = (torch.cuda.Event(), torch.cuda.Event()) if source.is_cuda else None
+
+    def start(self) -> None:
+        """Copies the buffer as the work queued so far leaves it. Queue no write to it before `wait` returns."""
+        if self._events is None:
+            self._copy.copy_(self._source)
+            return
+        (written, copied), stream = self._events, _copy_stream(self._source.device)
+        written.record(torch.cuda.current_stream(self._source.device))
+        stream.wait_event(written)
+        with torch.cuda.stream(stream):
+            self._copy.copy_(self._source, non_blocking=True)
+        copied.record(stream)
+
+    def wait(self) -> Tensor:
+        """The copy, which the next `start` overwrites."""
+        if self._events is not None:
+            self._events[1].synchronize()
+        return self._copy
+
+
+@functools.cache
+def _copy_stream(device: torch.device) -> torch.cuda.Stream:
+    return torch.cuda.Stream(device, priority=-1)  # torch's streams of this priority never include the capture stream

@@ -72,6 +72,12 @@ def hook_kind(hook: Callable[..., object]) -> Kind | None:
     return None
 
 
+def parameter_of(module: nn.Module, name: str) -> torch.Tensor | None:
+    """`getattr(module, name)`, without the microsecond that it takes to reach `Module.__getattr__`."""
+    parameters = module._parameters
+    return parameters[name] if name in parameters else getattr(module, name)
+
+
 def forward_hook_tables(modules: list[nn.Module]) -> list[dict[int, Callable[..., object]]]:
     """The live dictionaries that hold the global forward hooks and those of `modules`."""
     tables = [torch_module._global_forward_hooks, torch_module._global_forward_pre_hooks]

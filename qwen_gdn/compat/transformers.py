@@ -1,5 +1,7 @@
 """The private names of Transformers that the layers and generation use. tests/compat checks each of them."""
 
+import copy
+import functools
 import inspect
 from collections.abc import Callable
 
@@ -66,13 +68,29 @@ def is_callers_cache(cache: object) -> bool:
 def prepare_generation_config_quickly(
     model: nn.Module, upstream: Callable[..., object], *args: object, **kwargs: object
 ) -> object:
-    """`_prepare_generation_config` for a call without a config, less the millisecond that it takes to build a default
-    model config. Upstream does that only to look for generation settings in the model's own."""
+    """`_prepare_generation_config` for a call without a config, less a millisecond of its time.
+
+    Upstream builds a default model config, only to look for generation settings in the model's own. It also makes a
+    deep copy of each unset generation setting.
+    """
     config, defaults = model.config, GenerationConfig._get_default_generation_params().keys() - {"use_cache"}
     if any(getattr(config, name, None) is not None for name in defaults):
         return upstream(None, *args, **kwargs)
-    view = _View(model, config=_View(config, _get_generation_parameters=dict))
+    slim = copy.copy(model.generation_config)
+    for name in _generation_settings() & vars(slim).keys():
+        if vars(slim)[name] is None:
+            del vars(slim)[name]
+    view = _View(
+        model,
+        config=_View(config, _get_generation_parameters=dict),
+        generation_config=_View(model.generation_config, to_dict=slim.to_dict),  # type: ignore[union-attr]
+    )
     return upstream.__func__(view, None, *args, **kwargs)  # type: ignore[attr-defined]
+
+
+@functools.cache
+def _generation_settings() -> set[str]:
+    return {name for name in vars(GenerationConfig()) if not name.startswith("_")}
 
 
 class _View:

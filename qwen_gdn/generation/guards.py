@@ -20,6 +20,7 @@ INERT_HOOKS: tuple[Kind, ...] = ("backward", "idle", "placement")
 _KNOWN_CLASSES = ("torch.nn.modules.", "transformers.activations", "transformers.models.qwen3_", "qwen_gdn.")
 _FIXED_ROPE = ("default", "yarn", "linear", "llama3")
 _SHAPE = operator.attrgetter("shape")
+_VALUES = operator.methodcaller("values")
 _chain = itertools.chain.from_iterable
 
 
@@ -32,6 +33,8 @@ class Snapshot:
         self.tensors: list[Tensor] = [
             tensor for module in self.modules for tensor in (*module.parameters(False), *module.buffers(False))
         ]
+        self._types = list(map(type, self.tensors))
+        self._plain = [tensor for tensor in self.tensors if type(tensor) in (Tensor, nn.Parameter)]
         self._attributes = [vars(module) for module in self.modules]
         self._members, self._hooks = member_tables(self.modules), forward_hook_tables(self.modules)
         self._classes = list(dict.fromkeys(type(module) for module in self.modules))
@@ -41,12 +44,13 @@ class Snapshot:
         self.state = self._read()
 
     def _read(self) -> list[object]:
+        """The prefill waits for this, so its loops are left to `map` where they can be."""
         # Enabling gradient checkpointing adds an idle hook each time, which TRL does at each step.
-        hooks = _chain(table.values() for table in self._hooks if table)
+        hooks = _chain(map(_VALUES, filter(None, self._hooks)))
         return [
-            list(map(id, _chain(table.values() for table in self._members if table))),
+            list(map(id, _chain(map(_VALUES, filter(None, self._members))))),
             [id(hook) for hook in hooks if hook_kind(hook) != "idle"],
-            [type(tensor) in (Tensor, nn.Parameter) and tensor.data_ptr() for tensor in self.tensors],
+            list(map(Tensor.data_ptr, self._plain)),
             list(map(_SHAPE, self.tensors)),
             [tensor.dtype for tensor in self.tensors[:1]],
             list(map(type, self.modules)),
@@ -58,7 +62,8 @@ class Snapshot:
         ]
 
     def holds(self, roots: Iterable[nn.Module]) -> bool:
-        return list(roots) == self.roots and self._read() == self.state
+        same_objects = list(roots) == self.roots and list(map(type, self.tensors)) == self._types
+        return same_objects and self._read() == self.state
 
     def fallback(self) -> Fallback | None:
         """Why no graph may stand in for these modules, or None."""

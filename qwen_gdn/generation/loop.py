@@ -144,23 +144,18 @@ class Loop:
 
     def _decode(self, bucket: DecodeBucket, sampler: Sampler, count: int) -> bool:
         """Adds up to `count` tokens, the first of whose steps is queued. Returns whether any row is still running."""
-        arrival = torch.cuda.Event() if self._device.type == "cuda" else None
-        stream = torch.cuda.current_stream(self._device) if arrival is not None else None
         new, going = list[list[int]](), True
         while going and len(new) < count:
             self._choose(bucket, sampler, is_last=len(new) + 1 == count)
-            sampler.host_report.copy_(sampler.report, non_blocking=True)
-            if arrival is not None:
-                arrival.record(stream)
+            sampler.report_copy.start()
             if len(new) + 1 < count:
                 bucket.step()  # if every row has just finished, none is active, and the step changes nothing
-            if arrival is not None:
-                arrival.synchronize()
-            *tokens, any_running = sampler.host_report.tolist()
+            report = sampler.report_copy.wait()
+            *tokens, any_running = report.tolist()
             new.append(_checked(tokens))
             going = bool(any_running)
             if self._streamer is not None:
-                self._streamer.put(sampler.host_report[:-1].clone())
+                self._streamer.put(report[:-1].clone())
         if not self._calls_back:
             self._sequences = torch.cat([self._sequences, torch.tensor(new, device=self._sequences.device).T], 1)
         return going

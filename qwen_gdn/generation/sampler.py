@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 from transformers import StopStringCriteria
 
+from qwen_gdn.batch.transfer import HostCopy
 from qwen_gdn.generation.cuda_graph import CapturedGraph
 from qwen_gdn.generation.plan import SamplingParams
 
@@ -73,7 +74,7 @@ class Sampler:
         self.kind, self.graph, self._vocabulary, device = kind, graph, vocabulary, graph.device
         # What the host reads after each token: the tokens, and whether any row is still running.
         self.report = torch.ones(rows + 1, dtype=torch.int64, device=device)
-        self.host_report = torch.zeros(rows + 1, dtype=torch.int64, device="cpu", pin_memory=device.type == "cuda")
+        self.report_copy = HostCopy(self.report)
         self.tokens = self.report[:rows, None]
         self.running = torch.ones((rows, 1), dtype=torch.bool, device=device)
         self.scores: Tensor | None = None  # fp32 [rows, vocabulary], where the host computes the graph's input

@@ -119,6 +119,9 @@ def choose(
     signature = OpSignature(op, device, dtype, key_dim, value_dim, conv_width)
     if backend is not None and backend not in BACKENDS:
         raise ValueError(f"backend is {backend!r}, but must be None or one of {', '.join(BACKENDS)}.")
+    is_rowwise = backend is None and not key_dim and device.type == "cuda"
+    if is_rowwise and not env.read(env.BACKEND) and decline("triton", signature) is None:
+        return "triton"  # what `explain` would find, for most of the calls in a training step
     check_torch(device)
     if backend is not None:
         reason = decline(backend, signature)

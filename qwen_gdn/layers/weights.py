@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor, nn
 
-from qwen_gdn.compat.hooks import Kind, defining_module, interception
+from qwen_gdn.compat.hooks import Kind, defining_module, interception, parameter_of
 from qwen_gdn.compat.peft import LoraLayer, adapts_outputs_by_inputs, is_lora_linear, is_parameter_lora
 from qwen_gdn.kernels.descriptors import Adapter, Weight
 
@@ -16,7 +16,7 @@ def linear_weight(module: nn.Module, ignoring: tuple[Kind, ...] = ()) -> Weight 
     if reason := interception(module, ignoring):
         return reason
     if type(module).forward is _LINEAR_FORWARD:
-        return "a projection has a bias" if module.bias is not None else _plain_weight(module, "weight", ignoring)
+        return "a projection has a bias" if parameter_of(module, "bias") is not None else _plain_weight(module, "weight", ignoring)
     if not is_lora_linear(module):
         return f"a projection is a {type(module).__module__}.{type(module).__name__}, not a plain nn.Linear"
     adapter, base = _active_adapter(module, ignoring), linear_weight(module.base_layer, ignoring)
@@ -57,9 +57,9 @@ def parameter_weight(module: nn.Module, name: str, ignoring: tuple[Kind, ...] = 
 
 def _plain_weight(module: nn.Module, name: str, ignoring: tuple[Kind, ...]) -> Weight | str:
     """A caller that ignores FSDP's hooks reads the weight between them, so it takes a sharded one too."""
-    data = getattr(module, name)
+    data = parameter_of(module, name)
     local = getattr(data, "_local_tensor", data) if "fsdp" in ignoring else data
-    if type(local) not in (nn.Parameter, Tensor) or data.dtype not in _DTYPES:
+    if data is None or type(local) not in (nn.Parameter, Tensor) or data.dtype not in _DTYPES:
         return "a weight is quantized or sharded"
     return Weight(data)
 

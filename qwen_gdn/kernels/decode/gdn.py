@@ -23,7 +23,7 @@ def _advance(
     enter(RELEASE)
     row, head = tl.program_id(0) // HV, tl.program_id(0) % HV
     slot = tl.load(slots + row)
-    if tl.load(active + row) == 0:
+    if (tl.load(active + row) == 0) | (slot < 0):  # testing both has the two loads issued together
         await_inputs(RELEASE)
         return
     ks, vs = tl.arange(0, BK), tl.arange(0, BV)

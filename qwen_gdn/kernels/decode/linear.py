@@ -22,10 +22,10 @@ from qwen_gdn.kernels.triton.runtime import cdiv, launch, padded
 
 Epilogue = Literal["convolve", "store", "gate", "add"]
 
-# By epilogue, as measured on an H100 and, with adapters, on an H200.
+# By epilogue, as measured on an H100.
 _RELEASE_OF_ONE_ROW: dict[str, Release] = {"convolve": "inputs", "store": "inputs", "gate": "start", "add": "start"}
 _RELEASE_OF_ROWS: dict[str, Release] = {"convolve": "end", "store": "end", "gate": "end", "add": "inputs"}
-_RELEASE_OF_ADAPTED_ROWS: dict[str, Release] = {"convolve": "inputs", "store": "start", "gate": "start", "add": "start"}
+_RELEASE_OF_ADAPTED_ROWS: dict[str, Release] = {**_RELEASE_OF_ONE_ROW, "add": "inputs"}
 
 
 @triton.jit

@@ -45,9 +45,8 @@ def lora_tiles_for(rows: int, width: int) -> tuple[dict[str, int], Release]:
     columns = padded(width)
     if rows == 1:
         return {"BM": 1, "BN": 1, "BK": columns, "num_warps": min(max(columns // 1024, 4), 16)}, "start"
-    ranks = min(max(32768 // columns, 1), 8)
-    tiles = {"BM": 1 if rows <= 32 else 4, "BN": ranks, "BK": columns, "num_warps": 8}
-    return tiles, "inputs" if columns <= 2048 else "start"
+    ranks = min(max(16384 // columns, 1), 4)
+    return {"BM": 1 if rows <= 32 else 4, "BN": ranks, "BK": columns, "num_warps": max(columns // 2048, 4)}, "inputs"
 
 
 def grouped_tiles_for(
