@@ -3,11 +3,15 @@
 Transformers only counts a cache's tokens, and skips that many of the next prompt whatever they are.
 """
 
+from collections.abc import Mapping, Sequence
+
 import torch
 from torch import Tensor
-from transformers import Cache
+from transformers import Cache, DynamicCache
 
 from qwen_gdn.cache.state import StateLayer
+from qwen_gdn.compat.modes import call_observer
+from qwen_gdn.compat.transformers import CACHE_KEYWORD
 
 _PADDING = -1
 
@@ -35,6 +39,16 @@ def note_tokens(cache: Cache | None, ids: Tensor, start: int, mask: Tensor | Non
         keeper.token_ids = _marked(ids, 0, mask)
     elif known is not None and known.shape[1] >= start and len(known) == len(ids):
         keeper.token_ids = torch.cat([known[:, :start].to(ids.device), _marked(ids, start, mask)], 1)
+
+
+def note_forward(args: Sequence[object], kwargs: Mapping[str, object], output: object) -> None:
+    """`note_tokens` for a finished forward of a stock model, which takes `input_ids` and `attention_mask` first."""
+    given = dict(zip(("input_ids", "attention_mask"), args, strict=False)) | dict(kwargs)
+    ids, mask, cache = given.get("input_ids"), given.get("attention_mask"), getattr(output, CACHE_KEYWORD, None)
+    if not isinstance(ids, Tensor) or not isinstance(cache, DynamicCache) or call_observer(device=ids.device):
+        return
+    if mask is None or (isinstance(mask, Tensor) and mask.ndim == 2):
+        note_tokens(cache, ids, int(cache.get_seq_length()) - ids.shape[1], mask)
 
 
 def check_extends(cache: Cache, prompt: Tensor, mask: Tensor | None) -> None:

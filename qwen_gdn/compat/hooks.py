@@ -108,6 +108,11 @@ def is_library_code(function: object) -> bool:
     return True
 
 
+def has_known_wrappers(module: nn.Module) -> bool:
+    """Whether we know what each wrapper around the forward of `module` does."""
+    return all(kind is not None for kind, _ in _wrappers(module))
+
+
 def wrapper_autocast(module: nn.Module, device_type: str) -> torch.dtype | None:
     """The dtype of the autocast that Accelerate's wrapper enters around the forward of `module`, if it enters one."""
     for kind, wrapper in _wrappers(module):

@@ -28,23 +28,28 @@ def max_rows(config: PreTrainedConfig) -> int:
     return 1 << min(max(rows.bit_length() - 1, 0), 6)
 
 
+def prefill_rows(rows: int) -> int:
+    """The batch size of the graph that serves `rows` prompts."""
+    return 1 << (rows - 1).bit_length()
+
+
 def _round_up(length: int) -> int:
     step = 128 if length <= 1024 else 256
     return -(-length // step) * step
 
 
 class PrefillGraphs:
-    """For batches of up to `rows` prompts: a graph for each round length, and the buffers that they share."""
+    """For batches of up to `rows` prompts: a graph for each round size and length, and the buffers that they share."""
 
     def __init__(self, backbone: TextBackbone, rows: int, memory: GraphMemory, autocast: torch.dtype | None) -> None:
         config, like = backbone.config, backbone.norm.weight
-        self._rows, self._memory, self._autocast = rows, memory, autocast
+        self.max_rows, self._memory, self._autocast = rows, memory, autocast
         stored = like.new_empty(0, dtype=autocast)
         self._stores = Stores.zeros(config, range(config.num_hidden_layers), rows, 1, MAX_TOKENS, stored)
         self._hidden = like.new_zeros((1, MAX_TOKENS, config.hidden_size))
         self._positions = like.new_zeros((3, 1, MAX_TOKENS), dtype=torch.int64)
         self._cu_seqlens = like.new_zeros(rows + 2, dtype=torch.int32)
-        self.graphs: dict[int, CapturedGraph] = {}
+        self.graphs: dict[tuple[int, int], CapturedGraph] = {}
 
     def run(
         self,
@@ -62,11 +67,12 @@ class PrefillGraphs:
         self._hidden[0, :total] = tokens if real is None else tokens.index_select(0, real)
         self._hidden[0, total:size] = 0
         self._positions[:, 0, :total] = places if real is None else places.index_select(1, real)
-        offsets = [0, *itertools.accumulate(lengths), *[total] * (self._rows - rows), size]
-        self._cu_seqlens.copy_(torch.tensor(offsets, dtype=torch.int32, device="cpu"), non_blocking=True)
-        if size not in self.graphs:
-            self.graphs[size] = CapturedGraph(hidden.device, self._memory, self._autocast)
-        self.graphs[size].run(lambda: self._work(backbone, size))
+        slots = prefill_rows(rows)
+        offsets = [0, *itertools.accumulate(lengths), *[total] * (slots - rows), size]
+        self._cu_seqlens[: slots + 2].copy_(torch.tensor(offsets, dtype=torch.int32, device="cpu"), non_blocking=True)
+        if (slots, size) not in self.graphs:
+            self.graphs[slots, size] = CapturedGraph(hidden.device, self._memory, self._autocast)
+        self.graphs[slots, size].run(lambda: self._work(backbone, slots, size))
 
         def unpack(packed: Tensor) -> Tensor:
             """A copy of [..., real tokens, D] as [..., B, T, D]."""
@@ -79,13 +85,13 @@ class PrefillGraphs:
         layers.assign(Stores(conv.clone(), states.clone(), unpack(kv[:, 0]).transpose(1, 2)).unstack(), width)
         return unpack(self._hidden[0, :total])
 
-    def _work(self, backbone: TextBackbone, size: int) -> None:
-        cache, sequences = _Collector(self._rows), SequenceInfo(self._cu_seqlens, (), size, None, False)
+    def _work(self, backbone: TextBackbone, rows: int, size: int) -> None:
+        cache, sequences = _Collector(rows), SequenceInfo(self._cu_seqlens[: rows + 2], (), size, None, False)
         # One prompt needs no boundaries in attention, since no token attends to the filling that follows it.
-        metadata = BatchMetadata(cache, sequences, varlen=self._rows > 1)
+        metadata = BatchMetadata(cache, sequences, varlen=rows > 1)
         positions = (self._positions if backbone.rotary_axes else self._positions[0])[..., :size]
         self._hidden[:, :size] = backbone.run_layers(self._hidden[:, :size], positions, None, metadata)
-        foreach_copy_(self._stores.part(self._rows, size).unstack(), [*cache.convs, *cache.states, *cache.kv])
+        foreach_copy_(self._stores.part(rows, size).unstack(), [*cache.convs, *cache.states, *cache.kv])
 
 
 class _Collector(NoRollback):

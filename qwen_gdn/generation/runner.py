@@ -16,7 +16,7 @@ from qwen_gdn.generation.cuda_graph import CapturedGraph, GraphMemory, autocast_
 from qwen_gdn.generation.decode import FusedStep
 from qwen_gdn.generation.decode_modules import ModuleStep
 from qwen_gdn.generation.guards import Snapshot
-from qwen_gdn.generation.prefill import PrefillGraphs
+from qwen_gdn.generation.prefill import PrefillGraphs, prefill_rows
 from qwen_gdn.generation.support import find_support
 from qwen_gdn.kernels.descriptors import PAGE_TOKENS
 from qwen_gdn.layers.types import TextBackbone
@@ -36,7 +36,7 @@ class GraphRunner:
             self.support = find_support(backbone, self.snapshot)
         self.memory = GraphMemory()
         self.buckets: list[DecodeBucket] = []  # the most recently used last
-        self.prefills: dict[tuple[int, torch.dtype | None], PrefillGraphs] = {}
+        self.prefills: dict[torch.dtype | None, PrefillGraphs] = {}  # by autocast dtype
         self._bindings: weakref.WeakKeyDictionary[Cache, tuple[DecodeBucket, CacheBinding]] = (
             weakref.WeakKeyDictionary()
         )
@@ -51,15 +51,14 @@ class GraphRunner:
         self, backbone: TextBackbone, hidden: Tensor, positions: Tensor, sequences: SequenceInfo | None, cache: Cache
     ) -> Tensor:
         """The last hidden states of the prompts `hidden` [B, T, H]. Fills the empty cache."""
-        rows, autocast = round_rows(len(hidden)), autocast_dtype(hidden.device)
+        rows, autocast = prefill_rows(len(hidden)), autocast_dtype(hidden.device)
         with serialized(hidden.device):
-            if (rows, autocast) not in self.prefills:
-                if rows > 1:  # the states of a batch are large, so only the latest batch size keeps its buffers
-                    self.prefills = {key: kept for key, kept in self.prefills.items() if key[0] == 1}
+            if autocast not in self.prefills or self.prefills[autocast].max_rows < rows:
+                self.prefills.pop(autocast, None)  # frees the smaller buffers first
                 with persistent_buffers():
-                    self.prefills[rows, autocast] = PrefillGraphs(backbone, rows, self.memory, autocast)
+                    self.prefills[autocast] = PrefillGraphs(backbone, rows, self.memory, autocast)
             layers = cast(CacheLayers, CacheLayers.of(cache))
-            return self.prefills[rows, autocast].run(backbone, hidden, positions, sequences, layers)
+            return self.prefills[autocast].run(backbone, hidden, positions, sequences, layers)
 
     def decode(
         self, backbone: TextBackbone, hidden: Tensor, positions: Tensor, padding: Tensor | None, cache: Cache
@@ -88,7 +87,7 @@ class GraphRunner:
         bound = self._bindings.pop(cache, None)
         if bound is None or bound[0].key[2] != autocast or not bound[1].holds(layers) or _is_full(*bound):
             bound = None
-            key = round_rows(len(layers.first_keys)), _round_capacity(layers.length + room), autocast
+            key = _round_rows(len(layers.first_keys)), _round_capacity(layers.length + room), autocast
             bucket = self._free_bucket(backbone, key)
             with persistent_buffers():
                 bound = bucket, CacheBinding(bucket.pools, layers)
@@ -141,7 +140,7 @@ def _settings(backbone: TextBackbone) -> tuple[object, ...]:
     return env.read(env.BACKEND), env.read(env.GRAPHS), attention_implementation(config), config.num_hidden_layers
 
 
-def round_rows(rows: int) -> int:
+def _round_rows(rows: int) -> int:
     """Powers of two up to 32, then multiples of 16."""
     return 1 << (rows - 1).bit_length() if rows <= 32 else -(-rows // 16) * 16
 

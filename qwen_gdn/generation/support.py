@@ -3,7 +3,7 @@
 from typing import NamedTuple, cast
 
 from qwen_gdn import env
-from qwen_gdn.compat.peft import is_parameter_lora
+from qwen_gdn.compat.peft import is_lora_layer, is_parameter_lora
 from qwen_gdn.compat.transformers import attention_implementation
 from qwen_gdn.generation.fallback import Fallback
 from qwen_gdn.generation.guards import Snapshot
@@ -99,4 +99,7 @@ def _read_weights(backbone: TextBackbone, snapshot: Snapshot) -> ModelWeights | 
         layers = [cast(DecoderLayerModule, layer) for layer in backbone.layers[: config.num_hidden_layers]]
         return ModelWeights([read_layer(layer, dtype) for layer in layers], read_norm(backbone.norm))
     except UnfusableError as error:
-        return Fallback(str(error), "Restore the stock module, or merge the adapters with merge_and_unload()")
+        if config.attention_bias:
+            return Fallback(str(error))
+        adapted = any(map(is_lora_layer, snapshot.modules))
+        return Fallback(str(error), "Call merge_and_unload()" if adapted else "Restore the stock module")

@@ -16,7 +16,11 @@ def linear_weight(module: nn.Module, ignoring: tuple[Kind, ...] = ()) -> Weight 
     if reason := interception(module, ignoring):
         return reason
     if type(module).forward is _LINEAR_FORWARD:
-        return "a projection has a bias" if parameter_of(module, "bias") is not None else _plain_weight(module, "weight", ignoring)
+        return (
+            "a projection has a bias"
+            if parameter_of(module, "bias") is not None
+            else _plain_weight(module, "weight", ignoring)
+        )
     if not is_lora_linear(module):
         return f"a projection is a {type(module).__module__}.{type(module).__name__}, not a plain nn.Linear"
     adapter, base = _active_adapter(module, ignoring), linear_weight(module.base_layer, ignoring)

@@ -11,6 +11,7 @@ from transformers import Cache, PreTrainedConfig, PreTrainedModel
 from transformers.generation.utils import GenerateOutput
 from transformers.utils.loading_report import LoadStateDictInfo
 
+from qwen_gdn.cache.history import note_forward
 from qwen_gdn.cache.recompute import detach_cache
 from qwen_gdn.checkpoint.config import check_model_type, load_config, text_config
 from qwen_gdn.checkpoint.extra import HEAD
@@ -18,6 +19,7 @@ from qwen_gdn.checkpoint.files import missing_tensors
 from qwen_gdn.checkpoint.load import Loading, fit_state_dict
 from qwen_gdn.checkpoint.save import Saving
 from qwen_gdn.compat.auto_classes import children, drop_device_hook
+from qwen_gdn.compat.modes import call_observer
 from qwen_gdn.distributed.fsdp import Shardable
 from qwen_gdn.modeling.adapter_names import AdapterNames
 from qwen_gdn.modeling.classification import SequencePooling
@@ -169,6 +171,12 @@ class QwenGDNForCausalLM(WithHead):
 
 class QwenGDNForConditionalGeneration(WithHead):
     """The vision tower and the language model of a multimodal checkpoint, with its head."""
+
+    def __call__(self, *args: object, **kwargs: object) -> object:
+        output = super().__call__(*args, **kwargs)
+        if not call_observer():  # the text model cannot note the cache's tokens, as it gets only their embeddings
+            note_forward(args, kwargs, output)
+        return output
 
 
 class Classifier(TaskModel):

@@ -257,21 +257,21 @@ class Backbone(TextModel):
     def _plan_attention(self, batch: ForwardBatch) -> tuple[BatchMetadata, Tensor | None]:
         """The layers' metadata, and a mask for the attention layers if they cannot do without one."""
         hidden, _, cache, past, sequences, padding, ready_mask = batch
-        metadata = BatchMetadata(cast("LayerCache | None", cache), sequences)
+        layers = cast("LayerCache | None", cache)
         if sequences is not None and sequences.packed:
             if isinstance(ready_mask, Tensor) and ready_mask.ndim == 4:
-                return metadata, sequences.confine(ready_mask, *hidden.shape[:2])
-            return metadata._replace(varlen=True), None
+                return BatchMetadata(layers, sequences), sequences.confine(ready_mask, *hidden.shape[:2])
+            return BatchMetadata(layers, sequences, varlen=True), None
         if ready_mask is not None:
-            return metadata, ready_mask
+            return BatchMetadata(layers, sequences), ready_mask
         preallocated = isinstance(cache, StaticCache) or getattr(cache, "is_compileable", False)
         if attention_implementation(self.config) == "sdpa" and not preallocated:
             if past == 0:
-                return metadata._replace(varlen=True), None
+                return BatchMetadata(layers, sequences, varlen=True), None
             if padding is None:
-                return metadata._replace(continues=True), None
+                return BatchMetadata(layers, sequences, continues=True), None
         mask = create_causal_mask(self.config, hidden, padding, **{CACHE_KEYWORD: cache})  # type: ignore[arg-type]
-        return metadata, cast("Tensor | None", mask)
+        return BatchMetadata(layers, sequences), cast("Tensor | None", mask)
 
     def _rotary_positions(self, positions: Tensor, width: int, attention_mask: Mask) -> Tensor:
         if positions.ndim == 3 and positions.shape[-1] == getattr(attention_mask, "shape", (width,))[-1]:

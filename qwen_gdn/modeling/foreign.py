@@ -10,6 +10,7 @@ import torch
 from torch import nn
 
 from qwen_gdn.compat.auto_classes import children, placed_forward
+from qwen_gdn.compat.hooks import has_known_wrappers
 from qwen_gdn.compat.mixin import Mixin
 from qwen_gdn.layers.attention import Attention
 from qwen_gdn.layers.gdn import GatedDeltaNet
@@ -61,9 +62,14 @@ def _change(module: nn.Module) -> str | None:
         return f"{describe_callable(cls)} is a subclass of the stock {stock.__name__}"
     if stock is None and foreign_code(cls.forward):
         return f"{describe_callable(cls)} is in the place of a stock class"
-    if code := foreign_code(_forward_of(module)):
+    if (code := foreign_code(_forward_of(module))) and not _only_passes_through(module):
         return f"The forward of {cls.__name__} was replaced by {describe_callable(code)}"
     return None
+
+
+def _only_passes_through(module: nn.Module) -> bool:
+    """Whether the wrappers on `module` are those of Accelerate and TRL, which call the forward of its class."""
+    return "forward" in vars(module) and has_known_wrappers(module) and not foreign_code(type(module).forward)
 
 
 def _forward_of(module: nn.Module) -> Callable:

@@ -330,7 +330,7 @@ def test_prompts_of_one_round_length_share_a_graph():
         output = ours(ids[:, :length])
         rest = ours(ids[:, length:], cache=cache_of(output))
         assert_close(torch.cat([output.logits, rest.logits], 1), stock(ids).logits)
-    assert list(runner_of(ours).prefills[1, None].graphs) == [128]
+    assert list(runner_of(ours).prefills[None].graphs) == [(1, 128)]
 
 
 def test_an_interrupt_inside_the_first_step_leaves_the_cache_whole():

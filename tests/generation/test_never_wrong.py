@@ -63,8 +63,9 @@ def test_masking_the_pad_tokens_of_a_finished_row_is_refused_with_that_cause():
         greedy(ours, chat, attention_mask=chat != 0, cache=cache_of(output))
 
 
-def test_a_cache_remembers_its_tokens_through_forwards_and_row_operations():
-    ours, ids = make_ours(), tokens(2, 9)
+@pytest.mark.parametrize("kind", ["text", "multimodal"])
+def test_a_cache_remembers_its_tokens_through_forwards_and_row_operations(kind):
+    ours, ids = make_ours(kind), tokens(2, 9)
     cache = cache_of(ours(ids[:, :4]))
     ours(ids[:, 4:5], cache=cache)
     cache.reorder_cache(torch.tensor([1, 0], device=ids.device))

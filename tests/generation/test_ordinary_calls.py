@@ -142,7 +142,7 @@ def test_a_model_that_accelerate_prepared(accelerator, loops):
     with torch.autocast(DEVICE, torch.bfloat16):
         want = greedy(ours, ids)
     assert torch.equal(greedy(accelerator.prepare(ours), ids), want)
-    assert "slower loop" not in qwen_gdn.describe(ours)
+    assert not any(words in qwen_gdn.describe(ours) for words in ("slower loop", "was replaced"))
     assert torch.equal(greedy(accelerator.unwrap_model(ours, keep_fp32_wrapper=False), ids), plain)
     assert loops.call_count == 4
 
@@ -312,7 +312,7 @@ def test_padded_prompts_share_a_prefill_graph(kind):
     ours, stock = make_pair(kind)
     dtype = torch.bfloat16 if DEVICE == "cuda" else torch.float32  # the GPU's graph needs FlashAttention
     ours.to(dtype)
-    for rows, width in [(3, 9), (4, 20), (3, 2)]:
+    for rows, width in [(3, 9), (2, 5), (4, 20), (3, 2)]:
         ids, mask = tokens(rows, width + 1), left_padded(rows, width + 1)["attention_mask"]
         mask[0, 1] = 0  # padding inside a row too
         output = ours(ids[:, :-1], attention_mask=mask[:, :-1])
@@ -324,7 +324,7 @@ def test_padded_prompts_share_a_prefill_graph(kind):
         else:
             rounded = copy.deepcopy(stock).to(dtype)
             assert error(got[mask.bool()], want) < 1.2 * error(torch.cat([rounded(x).logits[0] for x in alone]), want)
-    assert {key: list(prefill.graphs) for key, prefill in runner_of(ours).prefills.items()} == {(4, None): [128]}
+    assert list(runner_of(ours).prefills[None].graphs) == [(4, 128), (2, 128)]
 
 
 @pytest.fixture

@@ -64,6 +64,20 @@ def test_mixer_on_a_state_that_outweighs_its_writes(triton_backend):
     pytest.xfail("in bf16 the decay's gradients miss the limit here; see Accuracy in docs/kernels.md")
 
 
+@pytest.mark.large
+def test_thousands_of_tokens_with_no_decay_at_all(triton_backend):
+    """The keys span 8 of 128 dimensions, so in the others nothing limits the state's gradient."""
+    inputs = RULE.inputs(RELEASED[16], dense(1, 4100), "no decay")
+    cotangents, tolerance = random_cotangents(RULE, inputs), RULE.tolerance(torch.bfloat16)
+    got = run(RULE, triton_backend, inputs, cotangents)
+    want = expect(RULE._replace(oracle=RULE.on("reference")), inputs, cotangents)
+    written = {name: (got.pop(name), want.pop(name)) for name in ("d_v", "d_beta")}
+    assert_close(got, want, tolerance)
+    with pytest.raises(AssertionError, match="relative errors"):  # once this passes, take the limit out of the docs
+        assert_close(*({name: pair[side] for name, pair in written.items()} for side in (0, 1)), tolerance)
+    pytest.xfail("in bf16 the gradients of v and beta miss the limit here; see Accuracy in docs/kernels.md")
+
+
 @pytest.mark.parametrize("op", [RULE, full_for_kernels(MIXER)], ids=str)
 @every_dtype
 def test_repeated_keys(backend, op, shape):
