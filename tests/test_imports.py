@@ -13,7 +13,17 @@ PACKAGE = Path(qwen_gdn.__file__).parent
 BACK_END = {"kernels.varlen", "kernels.launch", "kernels.spec"}
 KERNELS = {"kernels", "kernels.dispatch", "kernels.spec", "kernels.decode", "kernels.descriptors"}
 # Each of these imports only from those after it.
-MODEL_STACK = ("modeling", "generation", "layers", "checkpoint", "quantization", "distributed", "batch", "cache")
+MODEL_STACK = (
+    "modeling",
+    "engine",
+    "generation",
+    "layers",
+    "checkpoint",
+    "quantization",
+    "distributed",
+    "batch",
+    "cache",
+)
 MODELING = {*MODEL_STACK, *KERNELS}
 EVERYWHERE = {"compat", "env", "terminal"}
 

@@ -10,7 +10,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from qwen_gdn.cache.protocol import LayerCache
+from qwen_gdn.cache.protocol import LayerCache, PagedAttention
 
 
 class SequenceInfo(NamedTuple):
@@ -65,6 +65,7 @@ class BatchMetadata(NamedTuple):
     continues: bool = False  # with no mask, the new tokens follow all that the cache's `update` returns
     compacted: tuple[int, int] | None = None  # (B, T), if the layers get only the real tokens, as one row
     last_only: bool = False  # this layer fills the cache with every token, but returns only each row's last
+    paged: PagedAttention | None = None  # takes the place of the cache's `update` and of attention itself
 
 
 def real_tokens(mask: Tensor, rows: int, width: int, past: int) -> Tensor:

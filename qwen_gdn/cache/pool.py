@@ -30,18 +30,29 @@ class Stores(NamedTuple):
     kv: Tensor  # [2 layers, blocks, key heads, capacity, D]: each layer's keys, then its values
 
     @classmethod
-    def zeros(
+    def empty(
         cls, config: PreTrainedConfig, layers: range, slots: int, blocks: int, capacity: int, like: Tensor
     ) -> "Stores":
-        """For the decoder layers `layers`, with the device and dtype of `like`."""
+        """Uninitialized, for the decoder layers `layers`, with the device and dtype of `like`."""
         linear = sum(config.layer_types[index] == "linear_attention" for index in layers)
         state = config.linear_num_value_heads, config.linear_key_head_dim, config.linear_value_head_dim
         channels = 2 * config.linear_num_key_heads * state[1] + state[0] * state[2]
         return cls(
-            like.new_zeros((linear, slots, channels, config.linear_conv_kernel_dim)),
-            like.new_zeros((linear, slots, *state), dtype=torch.float32),
-            like.new_zeros((2 * (len(layers) - linear), blocks, config.num_key_value_heads, capacity, config.head_dim)),
+            like.new_empty((linear, slots, channels, config.linear_conv_kernel_dim)),
+            like.new_empty((linear, slots, *state), dtype=torch.float32),
+            like.new_empty((2 * (len(layers) - linear), blocks, config.num_key_value_heads, capacity, config.head_dim)),
         )
+
+    def zeroed(self) -> "Stores":
+        return Stores(*(store.zero_() for store in self))
+
+    def by_layer(self, layer_types: Sequence[str], layers: range) -> dict[int, tuple[Tensor, Tensor]]:
+        """Each layer's convolution and recurrent states, or its keys and values."""
+        convs, states, kv = (iter(store) for store in self)
+        return {
+            index: (next(convs), next(states)) if layer_types[index] == "linear_attention" else (next(kv), next(kv))
+            for index in layers
+        }
 
     def part(self, rows: int, length: int) -> "Stores":
         return Stores(self.conv[:, :rows], self.states[:, :rows], self.kv[:, :rows, :, :length])
@@ -104,18 +115,19 @@ class Pool:
 
     def __init__(self, config: PreTrainedConfig, layers: range, rows: int, capacity: int, like: Tensor) -> None:
         self.rows, self.capacity = rows, capacity
-        self.stores = Stores.zeros(config, layers, rows, rows, capacity, like)
+        self.stores = Stores.empty(config, layers, rows, rows, capacity, like).zeroed()
         self.nbytes = sum(store.nbytes for store in self.stores)
         self._counters = like.new_zeros((4, rows), dtype=torch.int64)
         slots, row_pages = torch.arange(rows, dtype=torch.int32, device=like.device), capacity // PAGE_TOKENS
         pages = torch.arange(row_pages, dtype=torch.int32, device=like.device)
+        self._token_mask = like.new_ones((rows, capacity), dtype=torch.bool)
         self.metadata = RowMetadata(
             active=like.new_zeros(rows, dtype=torch.bool),
             slots=slots,
             lengths=self._counters[0],
             positions=self._counters[1:],
             pages=slots[:, None] * (config.num_key_value_heads * row_pages) + pages,
-            token_mask=like.new_ones((rows, capacity), dtype=torch.bool),
+            token_mask=self._token_mask,
         )
         self._lent: list[StorageWeakRef] = []
 
@@ -131,9 +143,9 @@ class Pool:
         metadata.active[:rows] = True
         if rows < self.rows:
             metadata.active[rows:] = False
-        metadata.token_mask.fill_(True)
+        self._token_mask.fill_(True)
         if padding is not None:
-            metadata.token_mask[:rows, : padding.shape[1]].copy_(padding)
+            self._token_mask[:rows, : padding.shape[1]].copy_(padding)
 
     def advance(self) -> None:
         """Counts one more token in each active row."""

@@ -12,6 +12,9 @@ from torch import Tensor
 States = tuple[Tensor, Tensor]  # convolution [N, channels, width] and recurrent [N, Hv, K, V]
 MaybeStates = States | tuple[None, None]  # both are None before the first token
 Replay = Callable[[MaybeStates, int], States]  # the states after only so many of a call's tokens
+# Takes the queries, keys and values [1, T, heads, D] of new tokens, the layer's index and the scale of the scores. It
+# stores the keys and values, and returns the attention of each query over its own sequence so far.
+PagedAttention = Callable[[Tensor, Tensor, Tensor, int, float], Tensor]
 
 
 class StateStore(Protocol):

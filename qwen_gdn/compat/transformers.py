@@ -15,6 +15,7 @@ NEWEST_TESTED = {"torch": (2, 13), "transformers": (5, 27), "triton": (3, 9), "p
 
 # Transformers renamed this keyword, and the output field with it.
 CACHE_KEYWORD = "cache" if "cache" in inspect.signature(create_causal_mask).parameters else "past_key_values"
+PERSISTENT_MANAGER = "_cached_continuous_batching_manager"  # the attribute in which a model keeps one
 
 
 def collected_outputs() -> dict[str, list[Tensor | None]]:
@@ -86,6 +87,11 @@ def prepare_generation_config_quickly(
         generation_config=_View(model.generation_config, to_dict=slim.to_dict),  # type: ignore[union-attr]
     )
     return upstream.__func__(view, None, *args, **kwargs)  # type: ignore[attr-defined]
+
+
+def default_generation_settings() -> dict[str, object]:
+    """Each setting of a generation config, with the value that `generate` takes where nobody has set it."""
+    return dict.fromkeys(sorted(_generation_settings())) | GenerationConfig._get_default_generation_params()
 
 
 @functools.cache

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, cast
 import torch
 from torch import Tensor
 
-from qwen_gdn.cache.pool import Pool
+from qwen_gdn.cache.pool import Stores
 from qwen_gdn.generation.step_weights import (
     AttentionWeights,
     ExpertsWeights,
@@ -16,7 +16,7 @@ from qwen_gdn.generation.step_weights import (
     MLPWeights,
     NormWeights,
 )
-from qwen_gdn.kernels.descriptors import MAX_LORA_RANK
+from qwen_gdn.kernels.descriptors import MAX_LORA_RANK, RowMetadata
 from qwen_gdn.layers.types import TextBackbone
 
 if TYPE_CHECKING:
@@ -36,25 +36,26 @@ class FusedStep:
         backbone: TextBackbone,
         layers: Sequence[LayerWeights],
         final_norm: NormWeights | None,
-        pool: Pool,
+        stores: Stores,
+        metadata: RowMetadata,
         residual: Tensor,
         output: Tensor,
     ) -> None:
         from qwen_gdn.kernels import decode  # it imports Triton
 
         self._kernels, self._layers, self._final_norm = decode, layers, final_norm
-        self._pool, self._residual, self._output = pool, residual, output
-        self._dtype, self._buffers = pool.stores.kv.dtype, dict[tuple[object, ...], Tensor]()
+        self._stores, self._metadata, self._residual, self._output = stores, metadata, residual, output
+        self._dtype, self._buffers = stores.kv.dtype, dict[tuple[object, ...], Tensor]()
         rotary, heads = backbone.rotary_emb, backbone.config.num_attention_heads
         height, width = cast(list[int], rotary.mrope_section)[1:] if backbone.rotary_axes else (0, 0)
         self._rotary = decode.Rotary(
             rotary.inv_freq.to(residual.device), float(rotary.attention_scaling), height, width
         )
-        if len(pool.stores.kv):
-            self._splits = decode.attention_scratch(pool.stores.kv[0], pool.metadata, heads)
+        if len(stores.kv):
+            self._splits = decode.attention_scratch(stores.kv[0], metadata, heads)
 
     def run(self) -> None:
-        convs, states, kv = (iter(store) for store in self._pool.stores)
+        convs, states, kv = (iter(store) for store in self._stores)
         for index, layer in enumerate(self._layers):
             norm = self._norm(layer.input_norm)
             if isinstance(layer.mixer, GatedDeltaNetWeights):
@@ -83,7 +84,7 @@ class FusedStep:
     def _gated_delta_net(
         self, weights: GatedDeltaNetWeights, norm: "Norm", conv: Tensor, states: Tensor, first: bool
     ) -> None:
-        kernels, metadata, size = self._kernels, self._pool.metadata, sum(x.outputs for x in weights.inputs)
+        kernels, metadata, size = self._kernels, self._metadata, sum(x.outputs for x in weights.inputs)
         convolution = kernels.Convolution(weights.taps, conv, metadata.slots, metadata.active)
         projected = self._buffer("projected", size)
         mixed = self._buffer("mixed", weights.output.data.shape[1], dtype=self._dtype)
@@ -104,12 +105,12 @@ class FusedStep:
         kernels.project(self._residual, norm, weights.inputs, self._low, projected, None, first)
         parts = kernels.attend(
             projected, weights.q_norm.weight, weights.k_norm.weight, weights.q_norm.eps, weights.scale, self._rotary,
-            keys, values, self._pool.metadata, self._splits, weights.output, self._low, attended,
+            keys, values, self._metadata, self._splits, weights.output, self._low, attended,
         )  # fmt: skip
         kernels.project_onto(attended, weights.output, self._low, self._residual, parts)
 
     def _mlp(self, dense: MLPWeights, experts: ExpertsWeights | None, norm: "Norm") -> None:
-        kernels, residual, active = self._kernels, self._residual, self._pool.metadata.active
+        kernels, residual, active = self._kernels, self._residual, self._metadata.active
         gated = self._buffer("gated", dense.up.outputs, dtype=self._dtype)
         kernels.project_gated(residual, norm, dense.gate, dense.up, self._low, gated)
         if experts is None:

@@ -45,7 +45,7 @@ class PrefillGraphs:
         config, like = backbone.config, backbone.norm.weight
         self.max_rows, self._memory, self._autocast = rows, memory, autocast
         stored = like.new_empty(0, dtype=autocast)
-        self._stores = Stores.zeros(config, range(config.num_hidden_layers), rows, 1, MAX_TOKENS, stored)
+        self._stores = Stores.empty(config, range(config.num_hidden_layers), rows, 1, MAX_TOKENS, stored).zeroed()
         self._hidden = like.new_zeros((1, MAX_TOKENS, config.hidden_size))
         self._positions = like.new_zeros((3, 1, MAX_TOKENS), dtype=torch.int64)
         self._cu_seqlens = like.new_zeros(rows + 2, dtype=torch.int32)

@@ -9,16 +9,18 @@ from transformers import Cache
 
 from qwen_gdn import env
 from qwen_gdn.batch.metadata import SequenceInfo
-from qwen_gdn.cache.pool import CacheBinding, CacheLayers, Pool
+from qwen_gdn.cache.pool import CacheBinding, CacheLayers, Pool, Stores
+from qwen_gdn.cache.protocol import LayerCache
 from qwen_gdn.compat.transformers import attention_implementation
 from qwen_gdn.generation.bucket import DecodeBucket, StageGraph, Step
 from qwen_gdn.generation.cuda_graph import CapturedGraph, GraphMemory, autocast_dtype, persistent_buffers, serialized
 from qwen_gdn.generation.decode import FusedStep
-from qwen_gdn.generation.decode_modules import ModuleStep
+from qwen_gdn.generation.decode_modules import ModuleStep, PoolCache
 from qwen_gdn.generation.guards import Snapshot
 from qwen_gdn.generation.prefill import PrefillGraphs, prefill_rows
+from qwen_gdn.generation.stages import Stage
 from qwen_gdn.generation.support import find_support
-from qwen_gdn.kernels.descriptors import PAGE_TOKENS
+from qwen_gdn.kernels.descriptors import PAGE_TOKENS, RowMetadata
 from qwen_gdn.layers.types import TextBackbone
 
 _SPARE_BYTES = 2**30  # of free pools, kept for the next call of their size
@@ -109,22 +111,31 @@ class GraphRunner:
     def _new_bucket(
         self, backbone: TextBackbone, rows: int, capacity: int, autocast: torch.dtype | None
     ) -> DecodeBucket:
-        config, dtype, weights, stages = backbone.config, backbone.norm.weight.dtype, self.support.weights, []
+        config, dtype, stages = backbone.config, backbone.norm.weight.dtype, []
         for stage in self.support.stages:
             like = torch.empty(0, dtype=autocast or dtype, device=stage.device)
             pool = Pool(config, stage.layers, rows, capacity, like)
             residual, output = (like.new_zeros((rows, config.hidden_size), dtype=x) for x in (torch.float32, dtype))
-            step: Step
-            if weights is None:
-                step = ModuleStep(backbone, stage, pool, residual, output)
-            else:
-                layers, norm = (
-                    [weights.layers[index] for index in stage.layers],
-                    weights.norm if stage.is_last else None,
-                )
-                step = FusedStep(backbone, layers, norm, pool, residual, output)
+            cache = PoolCache(config.layer_types, stage.layers, pool)
+            step = self.new_step(backbone, stage, pool.stores, cache, pool.metadata, residual, output)
             stages.append(StageGraph(pool, residual, step, CapturedGraph(stage.device, self.memory, autocast)))
         return DecodeBucket((rows, capacity, autocast), stages, output)
+
+    def new_step(
+        self,
+        backbone: TextBackbone,
+        stage: Stage,
+        stores: Stores,
+        cache: LayerCache,
+        rows: RowMetadata,
+        residual: Tensor,
+        output: Tensor,
+    ) -> Step:
+        """The fused step over `stores` if it can serve, and otherwise the modules' step over `cache`, their view."""
+        if (weights := self.support.weights) is None:
+            return ModuleStep(backbone, stage, cache, stores.kv.dtype, rows, residual, output)
+        layers = [weights.layers[index] for index in stage.layers]
+        return FusedStep(backbone, layers, weights.norm if stage.is_last else None, stores, rows, residual, output)
 
 
 def _is_full(bucket: DecodeBucket, binding: CacheBinding) -> bool:

@@ -2,6 +2,8 @@
 
 from typing import NamedTuple, cast
 
+import torch
+
 from qwen_gdn import env
 from qwen_gdn.compat.peft import is_lora_layer, is_parameter_lora
 from qwen_gdn.compat.transformers import attention_implementation
@@ -15,6 +17,7 @@ from qwen_gdn.layers.types import DecoderLayerModule, MoEModule, TextBackbone
 
 DEVICES = ("cuda",)  # the tests add the CPU, where the same work runs without a capture
 NO_GPU = Fallback("the model is not on an NVIDIA GPU")
+_WITH_TRITON = {"tilelang", "triton"}
 
 
 class ModelWeights(NamedTuple):
@@ -39,12 +42,12 @@ def find_support(backbone: TextBackbone, snapshot: Snapshot) -> Support:
         return Support(fallback, fallback, fallback, [], None, [])
     stages, attention = find_stages(backbone), attention_implementation(backbone.config)
     blocks = [cast(MoEModule, layer.mlp) for layer in backbone.layers if hasattr(layer.mlp, "experts")]
-    backends = {_mixer_backend(backbone, stage) for stage in stages}
+    backends = {_mixer_backend(backbone, stage.device) for stage in stages}
     if "reference" in backends and stages[0].device.type == "cuda":
         fallback = Fallback("the mixer runs on the reference backend")  # which has already warned
         return Support(fallback, fallback, fallback, [], None, [])
 
-    weights = _read_weights(backbone, snapshot) if backends <= {"tilelang", "triton"} else None
+    weights = _read_weights(backbone, snapshot) if backends <= _WITH_TRITON else None
     decode = fused = None
     if not isinstance(weights, ModelWeights):
         fused, weights = weights or Fallback("the fused kernels need the Triton backend, on SM80 or later"), None
@@ -83,10 +86,16 @@ def _placement_fallback(backbone: TextBackbone) -> Fallback | None:
     return None
 
 
-def _mixer_backend(backbone: TextBackbone, stage: Stage) -> str:
+def runs_triton(backbone: TextBackbone, device: torch.device) -> bool:
+    """Whether the kernels of `kernels.decode` may run for this model on `device`, with or without a graph."""
+    fits = device.type in DEVICES and 16 <= backbone.config.head_dim <= 256
+    return fits and _mixer_backend(backbone, device) in _WITH_TRITON
+
+
+def _mixer_backend(backbone: TextBackbone, device: torch.device) -> str:
     config, dtype = backbone.config, backbone.norm.weight.dtype
     sizes, width = (config.linear_key_head_dim, config.linear_value_head_dim), config.linear_conv_kernel_dim
-    return explain(OpSignature("gated_delta_mixer", stage.device, dtype, *sizes, conv_width=width)).backend
+    return explain(OpSignature("gated_delta_mixer", device, dtype, *sizes, conv_width=width)).backend
 
 
 def _read_weights(backbone: TextBackbone, snapshot: Snapshot) -> ModelWeights | Fallback:

@@ -67,7 +67,9 @@ class Attention(Mixin):
             return part.transpose(1, 2)
 
         dropout, weights = self.attention_dropout if self.training else 0.0, None
-        if sequences is not None and metadata.varlen:
+        if metadata.paged is not None:
+            output = metadata.paged(query, key, value, self.layer_idx, self.scaling)
+        elif sequences is not None and metadata.varlen:
             if metadata.cache is not None:
                 metadata.cache.update(spread(key), spread(value), self.layer_idx)
             dense = sequences if metadata.compacted is None else sequences._replace(real=None)
@@ -104,7 +106,7 @@ class Attention(Mixin):
             with _sdpa_choice(query.device, cudnn=False):
                 return attend(self, query, keys, values, mask, dropout=dropout, scaling=self.scaling, **options)
         if width > 1 and metadata.continues:
-            return _attend_after(query, keys, values, self.scaling, dropout).transpose(1, 2), None
+            return attend_after(query, keys, values, self.scaling, dropout).transpose(1, 2), None
         if width > 1 and keys.shape[2] > width:  # the first call on a static cache, whose tail is still empty
             keys, values = keys[:, :, :width], values[:, :, :width]
         return _attend(query, keys, values, self.scaling, dropout).transpose(1, 2), None
@@ -185,13 +187,13 @@ def _attend(query: Tensor, key: Tensor, value: Tensor, scale: float, dropout: fl
         return F.scaled_dot_product_attention(query, key, value, None, dropout, scale=scale, enable_gqa=grouped)
 
 
-def _attend_after(query: Tensor, key: Tensor, value: Tensor, scale: float, dropout: float) -> Tensor:
+def attend_after(query: Tensor, key: Tensor, value: Tensor, scale: float, dropout: float) -> Tensor:
     """Causal attention of the last T of S tokens, on [B, heads, T or S, D].
 
     SDPA's `is_causal` means the first T. The fused kernels behind it can take the last, and need no T x S mask.
     """
     if _must_widen(query.device, query.dtype):
-        return _in_fp32(_attend_after, query, key, value, scale, dropout)
+        return _in_fp32(attend_after, query, key, value, scale, dropout)
     fused, width, length = _may_use_cudnn(query.device), query.shape[2], key.shape[2]
     if fused and has_flash(query.device, query.dtype, operator.index(query.shape[3])):
         return torch.ops.aten._scaled_dot_product_flash_attention(query, key, value, dropout, True, scale=scale)[0]

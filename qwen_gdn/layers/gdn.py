@@ -94,7 +94,7 @@ def mix(
     else:
         stored = cache.layers[layer.layer_idx]
         before = stored.read()
-        check_rows(before, rows)
+        check_rows(before, rows if cu_seqlens is None else len(cu_seqlens) - 1)
         mixed, states = _advance(mixer, inputs, cu_seqlens, before)
         if stored.record_past:
             stored.record(width, functools.partial(_replay, mixer, inputs, sequences, width))

@@ -21,10 +21,11 @@ from qwen_gdn.checkpoint.save import Saving
 from qwen_gdn.compat.auto_classes import children, drop_device_hook
 from qwen_gdn.compat.modes import call_observer
 from qwen_gdn.distributed.fsdp import Shardable
+from qwen_gdn.engine.request import RequestOutput
 from qwen_gdn.modeling.adapter_names import AdapterNames
+from qwen_gdn.modeling.batching import ContinuousBatching
 from qwen_gdn.modeling.classification import SequencePooling
 from qwen_gdn.modeling.foreign import check_model_class, check_replaceable
-from qwen_gdn.modeling.generate import Generation
 from qwen_gdn.modeling.loss import FusedLoss
 from qwen_gdn.modeling.registry import Upstream, check_config, follow_stock, swap_modules
 from qwen_gdn.quantization.formats import check_quantization
@@ -146,7 +147,7 @@ class TaskModel(AutoClass, AdapterNames, Loading, Saving):
         return cls._concrete_class(config), config
 
 
-class WithHead(TaskModel, FusedLoss, Generation):
+class WithHead(TaskModel, FusedLoss, ContinuousBatching):
     """What the two classes with a language-model head share."""
 
     accepts_loss_kwargs = True  # or Trainer withholds num_items_in_batch, and accumulation misweights tokens
@@ -256,9 +257,16 @@ class QwenGDNModel(AutoClass, AdapterNames):
 
     def generate(self, *args: object, **kwargs: object) -> GenerateOutput | Tensor:
         """Generate through the checkpoint's head. Takes the arguments of `GenerationMixin.generate`."""
+        return self._generator().generate(*args, **kwargs)
+
+    def generate_batch(self, *args: object, **kwargs: object) -> dict[str, RequestOutput]:
+        """Takes the arguments of `QwenGDNForCausalLM.generate_batch`."""
+        return self._generator().generate_batch(*args, **kwargs)  # type: ignore[arg-type]
+
+    def _generator(self) -> WithHead:
         if self._shell is None or HEAD in self._shell._missing:
             raise ValueError(f"This model came without {HEAD}, so it cannot generate. Load a checkpoint that has it.")
-        return self._with_head().generate(*args, **kwargs)
+        return self._with_head()
 
     def save_pretrained(
         self,

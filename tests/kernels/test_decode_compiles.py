@@ -18,7 +18,7 @@ from tests.kernels.compile_targets import SHARED_BYTES, compile_for, resources
 
 SMALLEST, LARGEST = (1024, 3584), (5120, 17408)  # of the released dense models
 EXPERTS = {1024: (2048, 256, 8, 512), 5120: (4096, 512, 10, 1024)}  # likewise: hidden size, count, top and width
-MAY_SPILL = ("_advance", "_attend", "_merge")  # the others stream weights
+MAY_SPILL = ("_advance", "_attend", "_merge", "_attend_chunks")  # the others stream weights
 VARIANTS = [
     (capability, dtype, rows, *sizes, rank)
     for capability in SHARED_BYTES
@@ -41,7 +41,7 @@ def test_the_step_fits_its_gpu(variant):
     result = subprocess.run(command, cwd=root, env=environment, capture_output=True, text=True)
     assert result.returncode == 0, result.stderr[-4000:]
     kernels = [json.loads(line) for line in result.stdout.splitlines()]
-    assert {kernel["kernel"] for kernel in kernels} >= {"_project", "_regroup", "_route", *MAY_SPILL}
+    assert {kernel["kernel"] for kernel in kernels} >= {"_project", "_regroup", "_route", "_score", "_draw", *MAY_SPILL}
     assert [kernel for kernel in kernels if kernel["shared"] > SHARED_BYTES[variant[0]]] == []
     assert [kernel for kernel in kernels if kernel["kernel"] not in MAY_SPILL and kernel["stack"]] == []
 
@@ -49,7 +49,7 @@ def test_the_step_fits_its_gpu(variant):
 def main(capability, dtype, rows, hidden, intermediate, rank):
     from qwen_gdn.kernels import decode, launch
     from qwen_gdn.kernels.decode import pdl, tiles
-    from qwen_gdn.kernels.descriptors import Adapter, RowMetadata, Weight
+    from qwen_gdn.kernels.descriptors import Adapter, RowMetadata, SamplingTables, Weight
 
     def new(*shape, dtype=getattr(torch, dtype)):  # noqa: B008
         return torch.empty(shape, dtype=dtype)
@@ -81,6 +81,15 @@ def main(capability, dtype, rows, hidden, intermediate, rank):
         )
         decode.regroup(projected, new(8224, dtype=torch.int32), convolution, projected)
         moe(*EXPERTS[hidden])
+        unpadded = metadata._replace(token_mask=None)
+        decode.attend(
+            projected, new(256), new(256), 1e-6, 0.06, rotary, keys, keys, unpadded, scratch, output, low, mixed
+        )
+        decode.attend_chunks(
+            new(1, 300, 8, 256), keys[:1], keys[:1], new(rows + 1, dtype=torch.int32), slots, pages, 0.06
+        )
+        tables = SamplingTables(low, counters, pages, counters)
+        decode.sample(new(rows, 248_320), slots, counters[0], tables)
 
     def moe(hidden, experts, top, width):
         residual, logits = new(rows, hidden, dtype=torch.float32), new(rows, experts + 1, dtype=torch.float32)

@@ -1,6 +1,6 @@
-"""Triton kernels for one decode step of a whole decoder layer. Not public, and importing this package imports Triton.
+"""Triton kernels for the decode step, and the engine's prefill attention and sampler. Importing this imports Triton.
 
-They write into buffers that the caller owns and allocate nothing, so a CUDA graph of them holds no memory of its own.
+They are not public. Those of the step write into the caller's buffers, so their CUDA graph holds no memory of its own.
 """
 
 from qwen_gdn.kernels.decode.attention import Rotary, attend, attention_scratch
@@ -9,7 +9,9 @@ from qwen_gdn.kernels.decode.linear import Convolution, project, project_gated, 
 from qwen_gdn.kernels.decode.moe import Routing, contract, expand, route
 from qwen_gdn.kernels.decode.moe_grouped import Groups, combine, contract_grouped, expand_grouped, group
 from qwen_gdn.kernels.decode.norm import Norm, normalize
+from qwen_gdn.kernels.decode.prefill_attention import attend_chunks
 from qwen_gdn.kernels.decode.regroup import regroup
+from qwen_gdn.kernels.decode.sampling import sample
 
 __all__ = [
     "Convolution",
@@ -19,6 +21,7 @@ __all__ = [
     "Routing",
     "advance",
     "attend",
+    "attend_chunks",
     "attention_scratch",
     "combine",
     "contract",
@@ -32,4 +35,5 @@ __all__ = [
     "project_onto",
     "regroup",
     "route",
+    "sample",
 ]

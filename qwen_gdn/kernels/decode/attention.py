@@ -82,7 +82,8 @@ def _attend(
     k_own = cos * (1.0 + tl.load(k_weight + ds, mask=inside, other=0.0).to(tl.float32))
     k_other = sin * (1.0 + tl.load(k_weight + partners, mask=inside, other=0.0).to(tl.float32))
     pages += row * row_pages
-    token_mask += row.to(tl.int64) * row_pages * PAGE
+    if token_mask is not None:
+        token_mask += row.to(tl.int64) * row_pages * PAGE
     stop, offset = _run(pages, begin, end)
     newest = (tl.load(pages + past // PAGE).to(tl.int64) - past // PAGE) * PAGE + past
     await_inputs(RELEASE)
@@ -109,7 +110,9 @@ def _attend(
             ts = first + tl.arange(0, BT)
             places = (offset + ts)[:, None] * D + ds
             mask = (ts < stop)[:, None] & inside
-            seen = (tl.load(token_mask + ts, mask=ts < stop, other=0) != 0)[None, :]
+            seen = (ts < stop)[None, :]
+            if token_mask is not None:
+                seen = (tl.load(token_mask + ts, mask=ts < stop, other=0) != 0)[None, :]
             scores = dot(queries, tl.trans(tl.load(keys + places, mask=mask, other=0.0)))
             scores = tl.where(seen, scores * (scale * LOG2_E), LOWEST)
             larger = tl.maximum(largest, tl.max(scores, 1, keep_dims=True))
@@ -170,8 +173,8 @@ def _splits_to_fill(keys: Tensor, rows: int) -> int:
 
 def attention_scratch(keys: Tensor, metadata: RowMetadata, heads: int) -> Tensor:
     """Room for the splits' outputs, largest scores and sums."""
-    rows, longest = metadata.token_mask.shape
-    splits = min(_splits_to_fill(keys, rows), cdiv(longest, 32), _MOST_SPLITS)
+    rows = len(metadata.active)
+    splits = min(_splits_to_fill(keys, rows), cdiv(metadata.capacity, 32), _MOST_SPLITS)
     return keys.new_empty((rows, heads, splits, padded(keys.shape[3]) + 16), dtype=torch.float32)
 
 

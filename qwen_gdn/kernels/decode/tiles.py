@@ -63,6 +63,16 @@ def grouped_tiles_for(
     }
 
 
+def prefill_attention_tiles(device: torch.device, dtype: torch.dtype) -> dict[str, int]:
+    """BM queries take BN keys at a time. The tiles fit in shared memory with heads of 256."""
+    info = gpu_info(device)
+    if dtype.itemsize == 4:
+        return {"BM": 16, "BN": 16, "STAGES": 1, "num_warps": 4}
+    if info.capability == 90:
+        return {"BM": 128, "BN": 64, "STAGES": 2, "num_warps": 8}
+    return {"BM": _most_outputs(device), "BN": 32, "STAGES": 2, "num_warps": 4}
+
+
 def _most_outputs(device: torch.device) -> int:
     """Tiles of under 64 outputs stay clear of the instructions that race on Blackwell with an older Triton."""
     return 32 if has_dot_race(gpu_info(device)) else 64

@@ -1,0 +1,182 @@
+"""The loop of continuous batching: it queues one prefill or decode step, and then reads the tokens of the one before.
+
+So the device never waits for the host. A request that ends at an EOS token or a stop string has one more step queued
+by then, whose token is dropped.
+"""
+
+import time
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import cast
+
+import torch
+from torch import nn
+from transformers import ContinuousBatchingConfig
+
+from qwen_gdn.engine.budget import plan_capacity
+from qwen_gdn.engine.executor import Executor, Queued, storage_stages
+from qwen_gdn.engine.request import FinishReason, Request
+from qwen_gdn.engine.scheduler import Scheduler
+from qwen_gdn.engine.weights import WeightWatch
+from qwen_gdn.generation.cuda_graph import persistent_buffers, serialized
+from qwen_gdn.generation.runner import runner_of
+from qwen_gdn.layers.types import TextBackbone
+
+_NAN = "The logits are NaN or infinite, or every token is banned. Check the weights; in float16, try bfloat16."
+
+
+@dataclass
+class _Loaded:
+    """The engine's memory, and the scheduler that shares it out."""
+
+    executor: Executor
+    scheduler: Scheduler
+    watch: WeightWatch | None
+
+
+class Engine:
+    """One thread at a time may use it.
+
+    `lengths` are the greatest lengths of all requests that will ever come, where those are known.
+    """
+
+    def __init__(
+        self,
+        backbone: TextBackbone,
+        head: nn.Module,
+        options: ContinuousBatchingConfig,
+        autocast: torch.dtype | None,
+        lengths: Sequence[int] | None = None,
+    ) -> None:
+        self._backbone, self._head, self._options, self._autocast = backbone, head, options, autocast
+        self._is_open_ended, self._stages = lengths is None, storage_stages(backbone)
+        fused, dtype = runner_of(backbone).support.fused is None, autocast or backbone.norm.weight.dtype
+        self.capacity = plan_capacity(backbone.config, self._stages, dtype, fused, options, lengths)
+        self.loaded: _Loaded | None = None
+        self._arrived: dict[Request, None] = {}  # those that the scheduler does not have yet
+        self._queued: list[Queued] = []
+        self._updated: list[Request] = []
+        self._was_idle = True
+
+    @property
+    def busy(self) -> bool:
+        return bool(self._queued or self._updated or self._has_requests)
+
+    @property
+    def _has_requests(self) -> bool:
+        return bool(self._arrived or (self.loaded and (self.loaded.scheduler.running or self.loaded.scheduler.waiting)))
+
+    def add(self, request: Request) -> None:
+        """Takes a request whose `max_length` is within the capacity."""
+        self._was_idle |= not self._has_requests
+        self._arrived[request] = None
+
+    def finish(self, request: Request, reason: FinishReason, error: str | None = None) -> None:
+        """Ends a request, unless it has ended already."""
+        if request.finish_reason is None:
+            request.finish_reason, request.error, request.ended = reason, error, time.perf_counter()
+            if request in self._arrived:
+                del self._arrived[request]
+            elif self.loaded is not None:
+                self.loaded.scheduler.remove(request)
+
+    def step(self) -> list[Request]:
+        """Does one round of work. Returns the requests that have ended, and those that stream and have a new token."""
+        queued = self._queue() if self._has_requests else []
+        self._read()
+        self._queued = queued
+        updated, self._updated = self._updated, []
+        return list(dict.fromkeys(updated))
+
+    def warm_up(self) -> None:
+        executor = self._refresh().executor
+        with executor.queueing():
+            executor.warm_up()
+
+    def expect_changes(self) -> None:
+        """Waits for the device and empties the prefix cache, as the caller may now change the model."""
+        self._read()
+        if self.loaded is not None:
+            self.loaded.scheduler.clear_cache()
+        self._was_idle = True
+
+    def release_memory(self) -> int:
+        """Frees the slots, pages and graphs, and returns the cache's size. Unfinished requests start again."""
+        if self.loaded is None:
+            return 0
+        self._read()
+        self._arrived = dict.fromkeys([*self.loaded.scheduler.requeue(), *self._arrived])
+        size = sum(store.nbytes for stores in self.loaded.executor.storage.stores for store in stores)
+        self.close()
+        return size
+
+    def close(self) -> None:
+        """Drops the device memory and whatever was running in it."""
+        self.loaded, self._queued, self._was_idle = None, [], True
+        if self._stages[0].device.type == "cuda":
+            torch.cuda.empty_cache()  # or a small tensor that outlives a training step would pin the whole KV cache
+
+    def _queue(self) -> list[Queued]:
+        loaded = self.loaded
+        if loaded is None or self._was_idle or self._arrived or loaded.scheduler.prefill_is_due:
+            del loaded  # it may be replaced, and there is no room for two
+            loaded = self._refresh()
+        executor, scheduler = loaded.executor, loaded.scheduler
+        with executor.queueing():
+            if scheduler.prefill_is_due and (chunks := scheduler.next_prefill()):
+                queued = executor.prefill(chunks)
+                scheduler.after_prefill(chunks)
+                return queued
+            rows = scheduler.next_decode()
+            queued = executor.decode(rows) if rows else []
+            scheduler.after_decode(rows)
+            return queued
+
+    def _refresh(self) -> _Loaded:
+        """Brings the graphs and the prefix cache up to date with the model, and hands over the new requests."""
+        if self.loaded is not None and self._is_outdated(self.loaded):
+            if self.loaded.executor.storage_fits:
+                self.loaded.executor.rebuild_steps()
+                self.loaded.scheduler.clear_cache()
+                self.loaded.watch = self._new_watch()
+            else:
+                self.release_memory()
+        if self.loaded is None:
+            self.loaded = self._load()
+        loaded = self.loaded
+        if loaded.watch is not None:
+            with serialized(self._stages[0].device):
+                if loaded.watch.changed(read_values=self._was_idle):
+                    loaded.scheduler.clear_cache()
+        for request in self._arrived:
+            loaded.scheduler.add(request)
+        self._arrived, self._was_idle = {}, False
+        return loaded
+
+    def _is_outdated(self, loaded: _Loaded) -> bool:
+        return not (loaded.watch.holds if loaded.watch else loaded.executor.runner is runner_of(self._backbone))
+
+    def _load(self) -> _Loaded:
+        options, backbone = self._options, self._backbone
+        executor = Executor(backbone, self._head, self.capacity, self._autocast, options.use_cuda_graph is not False)
+        scheduler = Scheduler(self.capacity, executor.storage, options.allow_block_sharing, self._is_open_ended)
+        return _Loaded(executor, scheduler, self._new_watch())
+
+    def _new_watch(self) -> WeightWatch | None:
+        """None where no state outlives the call that computed it."""
+        watches = self._is_open_ended and self._options.allow_block_sharing
+        with persistent_buffers():
+            return WeightWatch(cast(nn.Module, self._backbone)) if watches else None
+
+    def _read(self) -> None:
+        queued, self._queued = self._queued, []
+        for requests, wait in queued:
+            for request, (token, logprob) in zip(requests, wait().tolist(), strict=True):
+                if request.finish_reason is not None:
+                    continue
+                if token < 0:
+                    self.finish(request, "error", _NAN)
+                elif reason := request.add_token(int(token), logprob):
+                    self.finish(request, reason)
+                if request.streaming or request.finish_reason is not None:
+                    self._updated.append(request)

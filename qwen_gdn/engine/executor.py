@@ -1,0 +1,104 @@
+"""Queues the scheduler's prefills and decode steps on the model's devices, each with its head and sampler."""
+
+import contextlib
+from collections.abc import Callable, Iterator, Sequence
+from typing import NamedTuple
+
+import torch
+from torch import Tensor, nn
+
+from qwen_gdn.batch.transfer import fetch
+from qwen_gdn.engine.budget import Capacity
+from qwen_gdn.engine.context import StepContext, StepOutput
+from qwen_gdn.engine.decode import Decoder
+from qwen_gdn.engine.prefill import Prefiller
+from qwen_gdn.engine.request import Request
+from qwen_gdn.engine.sampler import SlotSampler
+from qwen_gdn.engine.scheduler import Chunk
+from qwen_gdn.engine.storage import Storage
+from qwen_gdn.generation.cuda_graph import GraphMemory, autocast_to, persistent_buffers, serialized
+from qwen_gdn.generation.paths import choose_decode, choose_prefill
+from qwen_gdn.generation.runner import runner_of
+from qwen_gdn.generation.stages import Stage
+from qwen_gdn.generation.support import runs_triton
+from qwen_gdn.layers.types import TextBackbone
+
+
+class Queued(NamedTuple):
+    """Tokens that are being computed. `wait` returns each request's token and log-probability, as [requests, 2]."""
+
+    requests: Sequence[Request]
+    wait: Callable[[], Tensor]
+
+
+def storage_stages(backbone: TextBackbone) -> list[Stage]:
+    """Where the layers' slots and pages lie. For a model that no graph serves, all lie on its first device."""
+    devices = [weight.device for weight in backbone.layers.parameters() if not weight.is_meta]
+    device = next((device for device in devices if device.type != "cpu"), torch.device("cpu"))
+    return runner_of(backbone).support.stages or [Stage(device, range(backbone.config.num_hidden_layers), True)]
+
+
+class Executor:
+    """It holds all of the engine's device memory."""
+
+    def __init__(
+        self, backbone: TextBackbone, head: nn.Module, capacity: Capacity, autocast: torch.dtype | None, graphs: bool
+    ) -> None:
+        self._backbone, self._head, self._capacity = backbone, head, capacity
+        self._autocast, self._graphs, stages = autocast, graphs, storage_stages(backbone)
+        self._device, self._fused = stages[0].device, all(runs_triton(backbone, stage.device) for stage in stages)
+        with self.queueing():
+            self.storage = Storage(backbone, stages, capacity, autocast or backbone.norm.weight.dtype)
+            self._sampler = SlotSampler(capacity.slots + 1, backbone.config.vocab_size, stages[-1].device, self._fused)
+        self.rebuild_steps()
+
+    @property
+    def storage_fits(self) -> bool:
+        """Whether the model still has the devices and the dtype of the slots and pages."""
+        dtype = self._autocast or self._backbone.norm.weight.dtype
+        return (self.storage.stages, self.storage.dtype) == (storage_stages(self._backbone), dtype)
+
+    def rebuild_steps(self) -> None:
+        """Drops the graphs, and chooses the paths for the model as it is now."""
+        backbone = self._backbone
+        self.runner, decode = runner_of(backbone), choose_decode(backbone, None, self._autocast)
+        if decode.fallback is not None and self._device.type == "cuda":
+            how = "runs without a CUDA graph" if decode.runner is None else "cannot use the fused decode step"
+            decode.fallback.warn_once(f"Continuous batching {how}")
+        context = StepContext(backbone, self.storage, self._capacity, self._autocast, GraphMemory())
+        graphs_prefill = self._graphs and self._fused and choose_prefill(backbone).runner is not None
+        with self.queueing():
+            self.prefiller = Prefiller(context, self._fused, graphs_prefill)
+            self.decoder = Decoder(context, decode.runner if self._graphs else None)
+
+    @contextlib.contextmanager
+    def queueing(self) -> Iterator[None]:
+        """The methods below, and those of `storage`, are called inside this."""
+        with serialized(self._device), persistent_buffers(), autocast_to(self._device, self._autocast):
+            yield
+
+    def prefill(self, chunks: Sequence[Chunk]) -> list[Queued]:
+        requests = [chunk.request for chunk in chunks if chunk.samples]
+        output = self.prefiller.run(sorted(chunks, key=lambda chunk: not chunk.samples))
+        for request in requests:
+            self._sampler.start(request)
+        return [self._sample(output, requests)] if requests else []
+
+    def decode(self, requests: list[Request]) -> list[Queued]:
+        tokens = self._sampler.tables.tokens
+        return [self._sample(self.decoder.run(batch, tokens), batch) for batch in self.decoder.batches(requests)]
+
+    def warm_up(self) -> None:
+        """Compiles the kernels and captures the graphs. Only the slot and the page of padding are written."""
+        if self._device.type == "cuda":
+            self.prefiller.warm_up()
+            self.decoder.warm_up(self._sampler.tables.tokens)
+            request = Request("warm-up", [0], 3)
+            request.pages = [0]
+            self.prefill([Chunk(request, 0, 1, True)])
+            self.decode([request])[0].wait()
+
+    def _sample(self, output: StepOutput, requests: Sequence[Request]) -> Queued:
+        """The head and the sampler need no graph, since the host queues them while the step before still runs."""
+        report = self._sampler.choose(self._head(output.hidden[:, None])[:, 0], *output[1:], requests)
+        return Queued(requests, fetch(report) or (lambda: report))

@@ -1,0 +1,182 @@
+"""`generate_batch` and the other entry points of continuous batching, on our engine."""
+
+import contextlib
+import copy
+from collections.abc import Iterable, Iterator, Mapping
+from typing import cast
+
+import torch
+from tqdm.auto import tqdm
+from transformers import ContinuousBatchingConfig, GenerationConfig, PreTrainedModel
+
+from qwen_gdn.compat.hooks import wrapper_autocast
+from qwen_gdn.compat.transformers import PERSISTENT_MANAGER, attention_implementation
+from qwen_gdn.engine.engine import Engine
+from qwen_gdn.engine.executor import storage_stages
+from qwen_gdn.engine.manager import Manager, evaluating
+from qwen_gdn.engine.options import OWN_OPTIONS, RequestFactory, check_length
+from qwen_gdn.engine.request import Request, RequestOutput
+from qwen_gdn.generation.cuda_graph import autocast_dtype
+from qwen_gdn.generation.fallback import Fallback
+from qwen_gdn.generation.paths import choose_decode
+from qwen_gdn.kernels.dispatch import check_torch
+from qwen_gdn.modeling.generate import Generation, loop_fallback, text_model_of
+from qwen_gdn.modeling.registry import follow_stock
+
+
+class ContinuousBatching(Generation):
+    """Overrides of Transformers' `ContinuousMixin`, with its signatures."""
+
+    def init_continuous_batching(
+        self,
+        generation_config: GenerationConfig | None = None,
+        continuous_batching_config: ContinuousBatchingConfig | None = None,
+        workload_hints: object = None,
+    ) -> Manager:
+        """A manager that takes requests at any time. Call its `start()`, and its `stop()` to free the memory.
+
+        A persistent manager is returned again, with the new generation config, if the other config is the same.
+        """
+        settings, options = _settings(self, generation_config, {}), _options(continuous_batching_config)
+        factory, kept = (
+            RequestFactory(text_model_of(self).config, settings, options),
+            vars(self).get(PERSISTENT_MANAGER),
+        )
+        if isinstance(kept, Manager) and not kept.is_running():
+            if kept.continuous_batching_config == options:
+                _check_model(self)
+                kept.reconfigure(settings, factory)
+                return kept
+            self.destroy_cached_continuous_batching_manager()
+        with evaluating(cast(PreTrainedModel, self)):
+            return Manager(cast(PreTrainedModel, self), settings, options, factory, _new_engine(self, options, None))
+
+    @contextlib.contextmanager
+    def continuous_batching_context_manager(
+        self,
+        generation_config: GenerationConfig | None = None,
+        block: bool = True,
+        timeout: float | None = None,
+        continuous_batching_config: ContinuousBatchingConfig | None = None,
+        persistent_manager: bool = False,
+        warmup: bool = True,
+        workload_hints: object = None,
+    ) -> Iterator[Manager]:
+        """A started manager. On leaving, it finishes its requests, unless an exception is leaving too."""
+        manager, failed = self.init_continuous_batching(generation_config, continuous_batching_config), True
+        try:
+            if warmup and not manager.warmed_up:
+                manager.warmup()
+            manager.start()
+            yield manager
+            failed = False
+        finally:
+            manager.stop(block, timeout, persistent_manager, hard_stop=failed)
+
+    def generate_batch(
+        self,
+        inputs: Iterable[Iterable[int]],
+        generation_config: GenerationConfig | None = None,
+        continuous_batching_config: ContinuousBatchingConfig | None = None,
+        record_timestamps: bool = False,
+        progress_bar: bool = False,
+        persistent_manager: bool = False,
+        warmup: bool = True,
+        **kwargs: object,
+    ) -> dict[str, RequestOutput]:
+        """Answers each list of token ids, and returns the results in the order of `inputs`.
+
+        `kwargs` override the generation config, as in `generate`. The engine takes no more memory than these requests
+        need, and frees it afterwards, unless `persistent_manager` keeps a whole one for the next call. Graphs are
+        captured as they are needed, whatever `warmup` says.
+        """
+        own = {name: kwargs.pop(name) for name in OWN_OPTIONS if name in kwargs}
+        settings, options = _settings(self, generation_config, kwargs), _options(continuous_batching_config)
+        options.seed = cast(int, own.pop("seed", options.seed))
+        factory = RequestFactory(text_model_of(self).config, settings, options)
+        requests = list[Request]()
+        for index, ids in enumerate(inputs):
+            try:
+                requests += factory.make(f"req_{index}", ids, own, False, record_timestamps)
+            except (TypeError, ValueError) as error:
+                raise type(error)(f"inputs[{index}]: {error}") from None
+        if not requests:
+            return {}
+        with evaluating(cast(PreTrainedModel, self)):
+            manager = (
+                self.init_continuous_batching(settings, continuous_batching_config) if persistent_manager else None
+            )
+            engine = manager.engine if manager else _new_engine(self, options, [x.max_length for x in requests])
+            try:
+                _run(engine, requests, progress_bar)
+            except BaseException:
+                engine.close()
+                raise
+        if manager is None:
+            engine.close()
+        else:
+            manager.stop(keep_for_next_session=True)
+        return {request.id: request.output() for request in requests}
+
+
+def _run(engine: Engine, requests: list[Request], progress_bar: bool) -> None:
+    for request in requests:
+        check_length(len(request.prompt), request.max_length, engine.capacity.max_length, "the KV cache holds")
+        engine.add(request)
+    with tqdm(total=len(requests), disable=not progress_bar, desc="Generating", unit="request") as bar:
+        while engine.busy:
+            for request in engine.step():
+                if request.error:
+                    raise RuntimeError(f"Request {request.id} failed. {request.error}")
+                bar.update()
+
+
+def _settings(
+    model: ContinuousBatching, given: GenerationConfig | None, changes: Mapping[str, object]
+) -> GenerationConfig:
+    """The config that `generate` would use, except that a `max_length` that nobody set stays None."""
+    configs = [config for config in (given, model.generation_config) if config is not None]
+    has_max_length = changes.get("max_length") is not None or any(config.max_length is not None for config in configs)
+    settings, _ = model._prepare_generation_config(given)
+    if unknown := sorted(changes.keys() - vars(GenerationConfig()).keys()):
+        raise ValueError(f"generate_batch has no argument {unknown[0]!r}. Check its spelling, or call generate().")
+    vars(settings).update(changes)
+    if not has_max_length:
+        settings.max_length = None
+    return settings
+
+
+def _options(given: ContinuousBatchingConfig | None) -> ContinuousBatchingConfig:
+    if given is not None and not isinstance(given, ContinuousBatchingConfig):
+        raise TypeError(f"continuous_batching_config is a {type(given).__name__}. Pass a ContinuousBatchingConfig.")
+    return ContinuousBatchingConfig(disable_nccl_graph_mixing=False) if given is None else copy.copy(given)
+
+
+def _new_engine(model: ContinuousBatching, options: ContinuousBatchingConfig, lengths: list[int] | None) -> Engine:
+    _check_model(model)
+    backbone = text_model_of(model)
+    device = storage_stages(backbone)[0].device
+    check_torch(device)
+    autocast: torch.dtype | None = wrapper_autocast(model, device.type) or autocast_dtype(device)
+    return Engine(backbone, model.lm_head, options, autocast, lengths)
+
+
+def _check_model(model: ContinuousBatching) -> None:
+    follow_stock()
+    if refusal := batching_refusal(model):
+        raise ValueError(f"Continuous batching cannot run this model, because {refusal}")
+
+
+def batching_refusal(model: Generation) -> Fallback | None:
+    """Why the engine, which calls the layers itself, would not give this model's own tokens, or None."""
+    if fallback := loop_fallback(model):
+        return fallback._replace(remedy=f"{fallback.remedy}, or call generate()")
+    backbone, adapters = text_model_of(model), getattr(model, "peft_config", {}).values()
+    if backbone.rotary_emb.rope_type in ("dynamic", "longrope"):
+        return Fallback("its rotary frequencies depend on the longest sequence in a batch", "Use 'yarn' scaling")
+    if any(getattr(adapter, "alora_invocation_tokens", None) for adapter in adapters):
+        return Fallback("an adapter is activated by tokens in the prompt", "Call generate()")
+    attention = attention_implementation(backbone.config)
+    if attention not in ("sdpa", "eager") and choose_decode(backbone, None, None).fallback:
+        return Fallback(f"its attention, {attention!r}, takes no mask", "Load it with attn_implementation='sdpa'")
+    return None
