@@ -185,6 +185,12 @@ def test_benchmark_of_ordinary_calls(tmp_path, tiny_config):
 
 
 @pytest.mark.full
+def test_batching_benchmark(tmp_path, tiny_config):
+    run("bench_batching.py", "--config", tiny_config, "--shrink", 32, "--out", tmp_path)
+    assert len(rows_of(tmp_path / "batching.json")) == 17
+
+
+@pytest.mark.full
 def test_decoding_accuracy(tmp_path):
     run("check_generate.py", "--checks", "accuracy", "--training-steps", 30, "--steps", 50, "--out", tmp_path)
     assert [row["passed"] for row in rows_of(tmp_path / "decoding.json")] == [True]

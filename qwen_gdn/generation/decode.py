@@ -16,7 +16,7 @@ from qwen_gdn.generation.step_weights import (
     MLPWeights,
     NormWeights,
 )
-from qwen_gdn.kernels.descriptors import MAX_LORA_RANK, RowMetadata
+from qwen_gdn.kernels.descriptors import FEW_ROWS, MAX_LORA_RANK, RowMetadata
 from qwen_gdn.layers.types import TextBackbone
 
 if TYPE_CHECKING:
@@ -88,10 +88,10 @@ class FusedStep:
         convolution = kernels.Convolution(weights.taps, conv, metadata.slots, metadata.active)
         projected = self._buffer("projected", size)
         mixed = self._buffer("mixed", weights.output.data.shape[1], dtype=self._dtype)
-        if weights.sources is None:
+        if weights.sources is None and len(projected) <= FEW_ROWS:
             kernels.project(self._residual, norm, weights.inputs, self._low, projected, convolution, first)
         else:
-            grouped = self._buffer("grouped", size)
+            grouped = projected if weights.sources is None else self._buffer("grouped", size)
             kernels.project(self._residual, norm, weights.inputs, self._low, grouped, None, first)
             kernels.regroup(grouped, weights.sources, convolution, projected)
         gates, output = (weights.A_log, weights.dt_bias), weights.output

@@ -86,18 +86,24 @@ class ContinuousBatching(Generation):
     ) -> dict[str, RequestOutput]:
         """Answers each list of token ids, and returns the results in the order of `inputs`.
 
-        `kwargs` override the generation config, as in `generate`. The engine takes no more memory than these requests
-        need, and frees it afterwards, unless `persistent_manager` keeps a whole one for the next call. Graphs are
-        captured as they are needed, whatever `warmup` says.
+        `kwargs` override the generation config, as in `generate`; `max_new_tokens` may also be a list with an entry for
+        each input. The engine takes no more memory than these requests need, and frees it afterwards, unless
+        `persistent_manager` keeps a whole one for the next call. Graphs are captured as they are needed, whatever
+        `warmup` says.
         """
-        own = {name: kwargs.pop(name) for name in OWN_OPTIONS if name in kwargs}
+        inputs, own = list(inputs), {name: kwargs.pop(name) for name in OWN_OPTIONS if name in kwargs}
+        counts = (
+            kwargs.pop("max_new_tokens") if isinstance(kwargs.get("max_new_tokens"), list) else [None] * len(inputs)
+        )
+        if len(counts := cast(list[object], counts)) != len(inputs):
+            raise ValueError(f"max_new_tokens has {len(counts)} entries, but there are {len(inputs)} inputs.")
         settings, options = _settings(self, generation_config, kwargs), _options(continuous_batching_config)
         options.seed = cast(int, own.pop("seed", options.seed))
         factory = RequestFactory(text_model_of(self).config, settings, options)
         requests = list[Request]()
-        for index, ids in enumerate(inputs):
+        for index, (ids, count) in enumerate(zip(inputs, counts, strict=True)):
             try:
-                requests += factory.make(f"req_{index}", ids, own, False, record_timestamps)
+                requests += factory.make(f"req_{index}", ids, own | {"max_new_tokens": count}, False, record_timestamps)
             except (TypeError, ValueError) as error:
                 raise type(error)(f"inputs[{index}]: {error}") from None
         if not requests:

@@ -18,7 +18,8 @@ def prompts(*lengths, seed=0):
 
 def alone(model, prompt, count, **options):
     """The tokens that `generate` adds to this prompt."""
-    return greedy(model, torch.tensor([prompt], device=DEVICE), count, **options)[0, len(prompt) :].tolist()
+    ids = torch.tensor([prompt], device=DEVICE)
+    return greedy(model, ids, count, attention_mask=torch.ones_like(ids), **options)[0, len(prompt) :].tolist()
 
 
 def answers(results):

@@ -49,7 +49,7 @@ def test_it_gives_stocks_tokens_in_order(kind):
 @pytest.mark.parametrize(
     ("step", "kind"),
     [
-        ("fused", "text"),
+        pytest.param("fused", "text", marks=full),
         ("modules", "text"),
         ("layers", "next"),
         pytest.param("fused", "moe_text", marks=full),
@@ -68,8 +68,9 @@ def test_each_kind_of_step_crosses_pages(step, kind):
     assert answers(results) == [alone(stock, prompt, 3) for prompt in inputs]
 
 
-@pytest.mark.parametrize("step", ["modules", pytest.param("fused", marks=full)], indirect=True)
+@pytest.mark.parametrize("step", ["modules", "fused"], indirect=True)
 def test_a_model_in_two_stages(step, monkeypatch):
+    monkeypatch.setattr("qwen_gdn.generation.decode.FEW_ROWS", 1)  # so the convolution takes a launch of its own
     (ours, stock), inputs = make_pair(), prompts(9, 4)
     device = ours.model.norm.weight.device
     monkeypatch.setattr(
@@ -130,6 +131,7 @@ def test_lengths_default_as_in_generate():
     assert list(map(len, answers(ours.generate_batch(inputs, GenerationConfig(max_length=27))))) == [21, 2]
     ours.generation_config.max_new_tokens = 1
     assert list(map(len, answers(ours.generate_batch(inputs, GenerationConfig(top_k=3))))) == [1, 1]
+    assert list(map(len, answers(ours.generate_batch(inputs, max_new_tokens=[3, 5])))) == [3, 5]
     assert ours.generate_batch([]) == {}
 
 

@@ -83,6 +83,7 @@ class Collector:
         ("text", 3, torch.float32),
         ("moe_text", 1, torch.float32),
         ("next", 3, torch.float32),
+        pytest.param("text", 70, torch.bfloat16, marks=pytest.mark.gpu),
         *(
             pytest.param(kind, rows, dtype, marks=pytest.mark.full)
             for kind in ("text", "moe_text", "next")

@@ -26,7 +26,7 @@ VARIANTS = [
         ("bfloat16", 1, SMALLEST, 16), ("bfloat16", 32, SMALLEST, 16), ("float16", 1, LARGEST, 0),
         ("float16", 2, LARGEST, 0), ("float32", 1, SMALLEST, 0), ("float32", 64, SMALLEST, 0),
     ]
-]  # fmt: skip
+] + [(90, "bfloat16", 256, *SMALLEST, 16), (90, "float16", 512, *LARGEST, 0)]  # fmt: skip
 
 
 @pytest.mark.parametrize(
@@ -79,6 +79,8 @@ def main(capability, dtype, rows, hidden, intermediate, rank):
         decode.attend(
             projected, new(256), new(256), 1e-6, 0.06, rotary, keys, keys, metadata, scratch, output, low, mixed
         )
+        decode.regroup(projected, None, convolution, projected)
+        decode.project(residual, norm, [weight(n, hidden) for n in (6144, 2048, 16, 16)], low, projected)
         decode.regroup(projected, new(8224, dtype=torch.int32), convolution, projected)
         moe(*EXPERTS[hidden])
         unpadded = metadata._replace(token_mask=None)

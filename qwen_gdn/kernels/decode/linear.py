@@ -15,7 +15,7 @@ from qwen_gdn.kernels.decode.gemm import lora_tiles, times_row, times_rows
 from qwen_gdn.kernels.decode.lora import adapter_arguments, lora_down, rank_constants, rank_tile
 from qwen_gdn.kernels.decode.norm import Norm, normalize
 from qwen_gdn.kernels.decode.pdl import Release, enter, pdl_options
-from qwen_gdn.kernels.decode.tiles import tiles_for
+from qwen_gdn.kernels.decode.tiles import large_tiles_for, tiles_for
 from qwen_gdn.kernels.descriptors import Weight
 from qwen_gdn.kernels.triton.maths import sigmoid
 from qwen_gdn.kernels.triton.runtime import cdiv, launch, padded
@@ -133,7 +133,9 @@ def _launch(
             normalize(x, norm, first)
         x, norm, first = norm.output, None, False
     sizes = [weight.outputs for weight in weights[: 1 if gated else None]]
-    tiles = tiles_for(x.device, weights[0].data.dtype, rows, sum(sizes), width, gated)
+    problem = x.device, weights[0].data.dtype, rows, sum(sizes), width, gated
+    is_light = rank_tile(*weights) <= 32 and not convolution  # these take registers that a large tile needs
+    tiles = (large_tiles_for(*problem) if is_light else None) or tiles_for(*problem)
     if parts:  # the up matrix, repeated for each part, takes registers too
         tiles["BN"] = max(tiles["BN"] // 2, 1)
     if convolution and rows == 1 and tiles["num_warps"] == 2:

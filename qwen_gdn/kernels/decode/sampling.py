@@ -129,7 +129,7 @@ def _draw(
     valid = (total > 0) & (top > LOWEST)  # false for NaN too
     samples, seed = valid & (tl.load(reals) > 0), tl.load(integers + 1)
 
-    low, segment = tl.full((), LOWEST, tl.float32), tl.argmax(maxima, 0)
+    low, segment = tl.full((), LOWEST, tl.float32), tl.argmax(tl.where(valid, maxima, 0.0), 0)
     if samples:
         top_k, top_p, min_p = tl.load(integers).to(tl.float32), tl.load(reals + 1), tl.load(reals + 2)
         if top_k > 0:
@@ -149,11 +149,11 @@ def _draw(
         noisy = tl.log(tl.maximum(weights, 1e-37)) + _gumbel(seed, position, segments + VOCABULARY)
         segment = tl.argmax(tl.where(weights > 0, noisy, -INF), 0)
 
-    ids = tl.where(valid, segment, 0) * SEGMENT + tl.arange(0, SEGMENT)
-    candidates = tl.load(scores + ids)
+    ids = segment * SEGMENT + tl.arange(0, SEGMENT)
+    candidates = tl.where(valid, tl.load(scores + ids), 0.0)
     if samples:
         candidates = tl.where(candidates >= low, candidates - top + _gumbel(seed, position, ids), -INF)
-    token = tl.where(valid, segment * SEGMENT + tl.argmax(candidates, 0), 0)
+    token = segment * SEGMENT + tl.argmax(candidates, 0)  # 0 where the row is not valid
     tl.store(tokens + slot, token)
     tl.store(report + 2 * row, tl.where(valid, token, -1).to(tl.float32))
     tl.store(report + 2 * row + 1, tl.load(scores + token) - top - tl.log(total))

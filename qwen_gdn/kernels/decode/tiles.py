@@ -3,12 +3,14 @@
 import torch
 
 from qwen_gdn.kernels.decode.pdl import Release
+from qwen_gdn.kernels.descriptors import FEW_ROWS
 from qwen_gdn.kernels.launch import gpu_info
-from qwen_gdn.kernels.triton.runtime import padded
+from qwen_gdn.kernels.triton.runtime import cdiv, padded
 from qwen_gdn.kernels.triton.settings import has_dot_race
 
 _WARP_BYTES = 8192  # of weights, held in one warp's registers
 _SM_REGISTERS = 65536
+_LARGE_TILES = ((128, 128, 4, 8), (128, 64, 4, 4), (64, 64, 4, 4), (64, 32, 6, 4))
 
 
 def tiles_for(
@@ -38,6 +40,20 @@ def tiles_for(
         "num_warps": 4,
         **(_registers(roomy, 4) if block < 64 else {}),
     }
+
+
+def large_tiles_for(
+    device: torch.device, dtype: torch.dtype, rows: int, outputs: int, width: int, gated: bool
+) -> dict[str, int] | None:
+    """For batches whose GEMMs are bound by arithmetic: the largest tile that still fills a Hopper GPU, or None."""
+    info = gpu_info(device)
+    if rows <= FEW_ROWS or dtype.itemsize != 2 or info.capability != 90 or width < 128:
+        return None
+    for block_rows, block, stages, warps in _LARGE_TILES:
+        block >>= gated
+        if cdiv(rows, block_rows) * cdiv(outputs, block) >= 0.9 * info.processors:
+            return {"BM": block_rows, "BN": block, "BK": 64, "STAGES": stages, "num_warps": warps}
+    return None
 
 
 def lora_tiles_for(rows: int, width: int) -> tuple[dict[str, int], Release]:
