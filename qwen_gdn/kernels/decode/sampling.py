@@ -14,6 +14,7 @@ import triton.language as tl
 from torch import Tensor
 
 from qwen_gdn.kernels import descriptors
+from qwen_gdn.kernels.decode.tiles import sampler_options
 from qwen_gdn.kernels.descriptors import SEGMENT_TOKENS, SamplingTables
 from qwen_gdn.kernels.triton.runtime import cdiv, launch, padded
 
@@ -180,6 +181,6 @@ def sample(logits: Tensor, slots: Tensor, positions: Tensor, tables: SamplingTab
     )  # fmt: skip
     launch(
         _draw, rows, scores, summaries, order, slots, positions, *tables, report,
-        VOCABULARY=vocabulary, SEGMENTS=segments, BS=padded(segments), num_warps=8,
+        VOCABULARY=vocabulary, SEGMENTS=segments, BS=padded(segments), **sampler_options(logits.device),
     )  # fmt: skip
     return report

@@ -89,6 +89,10 @@ def prefill_attention_tiles(device: torch.device, dtype: torch.dtype) -> dict[st
     return {"BM": _most_outputs(device), "BN": 32, "STAGES": 2, "num_warps": 4}
 
 
+def sampler_options(device: torch.device) -> dict[str, int]:
+    return {"num_warps": 8, **_registers(gpu_info(device).shared_bytes >= 227 * 1024, 8)}
+
+
 def _most_outputs(device: torch.device) -> int:
     """Tiles of under 64 outputs stay clear of the instructions that race on Blackwell with an older Triton."""
     return 32 if has_dot_race(gpu_info(device)) else 64
