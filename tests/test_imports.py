@@ -31,7 +31,8 @@ EVERYWHERE = {"compat", "env", "terminal"}
 ALLOWED = {
     "": {"conversion", "modeling", "patching", "report"},
     "__main__": {"cli"},
-    "cli": {"", "conversion", "finetuning", "data", "report", *MODELING},
+    "cli": {"", "conversion", "serving", "finetuning", "data", "report", *MODELING},
+    "serving": {"finetuning", *MODELING},  # for the image processor
     "finetuning": {"conversion", "data", *MODELING},
     "data": set(),
     "conversion": MODELING,

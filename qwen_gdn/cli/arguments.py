@@ -6,7 +6,7 @@ from typing import Any, NoReturn
 
 from qwen_gdn import __version__
 from qwen_gdn.cli import argument_types as types
-from qwen_gdn.cli import finetune_arguments
+from qwen_gdn.cli import finetune_arguments, serve_arguments
 
 
 class _Parser(argparse.ArgumentParser):
@@ -28,6 +28,7 @@ def make_parser() -> argparse.ArgumentParser:
     for name, add_arguments, summary in (
         ("convert", _convert, "copy a checkpoint to a folder that trust_remote_code=True opens on these kernels"),
         ("generate", _generate, "stream a model's answer to a prompt"),
+        ("serve", serve_arguments.add_arguments, "serve a model over HTTP with OpenAI's API"),
         ("finetune", finetune_arguments.add_arguments, "train a model, or a LoRA adapter, on texts or chats"),
         ("doctor", _doctor, "show which backends run on this machine, and check their results"),
     ):

@@ -14,7 +14,14 @@ tomllib = pytest.importorskip("tomllib", reason="needs Python 3.11")
 
 PROJECT = tomllib.loads((ROOT / "pyproject.toml").read_text(encoding="utf-8"))["project"]
 # Imported, but installed by another requirement, which also chooses the version.
-INDIRECT = {"triton": "torch", "cuda": "torch", "tvm": "tilelang"}
+INDIRECT = {
+    "triton": "torch",
+    "cuda": "torch",
+    "tvm": "tilelang",
+    "tokenizers": "transformers",
+    "starlette": "fastapi",
+    "pydantic_core": "pydantic",
+}
 
 
 def requirements(lines):
@@ -22,13 +29,18 @@ def requirements(lines):
 
 
 def test_every_import_is_declared():
-    declared = requirements([*PROJECT["dependencies"], *PROJECT["optional-dependencies"]["datasets"]])
+    extras = PROJECT["optional-dependencies"]
+    declared = requirements([*PROJECT["dependencies"], *extras["datasets"], *extras["serve"]])
     imported = {parts[0] for path in PACKAGE.rglob("*.py") for parts in imports_of(path)}
     imported -= {"qwen_gdn", *sys.stdlib_module_names}
     providers = metadata.packages_distributions() | {name: [provider] for name, provider in INDIRECT.items()}
     assert {"torch", "numpy"} <= imported
     for name in imported:
         assert set(map(canonicalize_name, providers.get(name, [name]))) & declared.keys(), name
+
+
+def test_the_tests_install_what_the_server_needs():
+    assert set(PROJECT["optional-dependencies"]["serve"]) <= set(PROJECT["optional-dependencies"]["test"])
 
 
 def test_no_requirement_brings_a_triton_of_its_own():
