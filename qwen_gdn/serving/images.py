@@ -41,7 +41,7 @@ class ImageRequests:
     def _processor(self) -> ImageProcessor:
         if not hasattr(self._model.config, "vision_config"):
             raise ApiError("This model is served without a vision tower. Leave the images out.", param="messages")
-        return ImageProcessor(self._model.name_or_path, self._model.config, "The request")
+        return ImageProcessor(str(self._model.name_or_path), self._model.config, "The request")
 
     def expand(self, prompt: ChatPrompt) -> list[int]:
         """The prompt's ids, with the token of each image repeated as often as the image needs."""

@@ -1,13 +1,17 @@
 """The answers to one HTTP request, as they come from the engine."""
 
 import asyncio
-from collections.abc import AsyncIterator, Collection, Sequence
+import contextlib
+from collections.abc import AsyncIterator, Collection, Iterator, Sequence
 from typing import NamedTuple
 
 from qwen_gdn.engine.request import RequestOutput
 from qwen_gdn.serving.detokenizer import Detokenizer
 from qwen_gdn.serving.errors import ApiError
 from qwen_gdn.serving.parsing import AnswerParser, Parsed
+
+_WRITES_PER_SECOND = 4000  # of all streams together
+_SHORTEST_PAUSE = 0.002  # seconds; the event loop's timers are no finer
 
 
 class Delta(NamedTuple):
@@ -44,14 +48,34 @@ class Choice:
         return Delta(index, parsed, tokens, logprobs, "tool_calls" if reason == "stop" and self._has_calls else reason)
 
 
+class Pacer:
+    """Has many streams send several tokens at a time. A write costs far more than a token, and holds the GIL that the
+    engine's thread needs."""
+
+    def __init__(self) -> None:
+        self._streams = 0
+
+    @contextlib.contextmanager
+    def counting(self) -> Iterator[None]:
+        self._streams += 1
+        try:
+            yield
+        finally:
+            self._streams -= 1
+
+    async def pause(self) -> None:
+        if (seconds := self._streams / _WRITES_PER_SECOND) >= _SHORTEST_PAUSE:
+            await asyncio.sleep(seconds)
+
+
 class Reply:
     """Each result holds all tokens so far, so only the newest is kept, and a slow reader gets longer deltas.
 
     The choices of a prompt are next to each other, `n` of them.
     """
 
-    def __init__(self, choices: Sequence[Choice], n: int, prompt_tokens: int) -> None:
-        self.choices, self._n, self._prompt_tokens = choices, n, prompt_tokens
+    def __init__(self, choices: Sequence[Choice], n: int, prompt_tokens: int, pacer: Pacer | None) -> None:
+        self.choices, self._n, self._prompt_tokens, self._pacer = choices, n, prompt_tokens, pacer
         self._newest: dict[int, RequestOutput] = {}
         self._changed = asyncio.Event()
 
@@ -69,6 +93,8 @@ class Reply:
             deltas = [self.choices[i].advance(i, x) for i, x in newest.items() if not self.choices[i].is_finished]
             unfinished -= sum(delta.finish_reason is not None for delta in deltas)
             yield deltas
+            if unfinished and self._pacer:
+                await self._pacer.pause()
 
     def usage(self) -> dict[str, object]:
         """A prompt counts once, and as cached only so far as none of its choices had to compute it."""

@@ -5,7 +5,7 @@ import contextlib
 import copy
 import functools
 import queue
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import cast
 
 from transformers import ContinuousBatchingConfig, PreTrainedModel, PreTrainedTokenizerBase
@@ -19,7 +19,7 @@ from qwen_gdn.serving.errors import ApiError
 from qwen_gdn.serving.images import ImageRequests
 from qwen_gdn.serving.parsing import AnswerParser
 from qwen_gdn.serving.prompts import Prompts
-from qwen_gdn.serving.reply import Choice, Reply
+from qwen_gdn.serving.reply import Choice, Pacer, Reply
 from qwen_gdn.serving.responses import ChatWriter, CompletionWriter, Writer
 
 
@@ -53,6 +53,7 @@ class Service:
             )
         self._prompts = Prompts(tokenizer, self.limit)
         self._images = ImageRequests(model, self.manager, self._prompts)
+        self._pacer = Pacer()
         self.manager.warmup()
 
     @contextlib.contextmanager
@@ -115,9 +116,12 @@ class Service:
         self._prompts.check_length(max(map(len, prompts)), body.new_tokens)
         n, streaming = body.n or 1, bool(body.stream)
         options: dict = body.engine_options(self.limit) | {"tokenizer": self._tokenizer}
-        reply = Reply(choices, n, sum(map(len, prompts)))
+        reply = Reply(choices, n, sum(map(len, prompts)), self._pacer if streaming else None)
+        if streaming:
+            cleanup.enter_context(self._pacer.counting())
         if images:
-            deliver = functools.partial(asyncio.get_running_loop().call_soon_threadsafe, reply.receive)
+            in_loop: Callable[..., object] = asyncio.get_running_loop().call_soon_threadsafe
+            deliver = functools.partial(in_loop, reply.receive)
             cleanup.callback(self._images.add(prompts[0], images, options, streaming, deliver))
             return reply
         for number, name in enumerate(self.manager.add_requests(prompts, streaming=streaming, **options)):

@@ -75,7 +75,7 @@ def client_of(port, key="none"):
 
 class Server:
     def __init__(self, service, tokenizer, port, key):
-        self.manager, self.tokenizer, self.port = service.manager, tokenizer, port
+        self.manager, self.pacer, self.tokenizer, self.port = service.manager, service._pacer, tokenizer, port
         self.client = client_of(port, key or "none")
 
     @property

@@ -2,6 +2,7 @@
 
 import base64
 import io
+from concurrent.futures import ThreadPoolExecutor
 
 import openai
 import PIL.Image
@@ -11,6 +12,8 @@ from transformers import AutoModelForImageTextToText
 
 from tests.modeling import tiny
 from tests.serving.helpers import HELLO, NAME, NO_THINKING, joined, qwen_template, running, whole
+
+pytestmark = pytest.mark.filterwarnings("ignore:deprecated:DeprecationWarning")  # the client, of plain completions
 
 PROPERTIES = {"city": {"type": "string"}, "days": {"type": "integer"}}
 TOOLS = [{"type": "function", "function": {"name": "weather", "parameters": {"properties": PROPERTIES}}}]
@@ -211,3 +214,17 @@ def test_a_dropped_chat_with_an_image_gives_way_to_the_next(server):
         next(endless)
         assert server.complete(max_tokens=2, temperature=0).usage.completion_tokens == 2
     assert server.chat(chat, max_tokens=2, temperature=0).usage.completion_tokens == 2
+
+
+@pytest.mark.full
+def test_an_image_and_text_share_the_models_decode_graphs(folder, monkeypatch):
+    monkeypatch.setattr("qwen_gdn.generation.support.DEVICES", ("cuda", "cpu"))
+    if tiny.DEVICE == "cpu":  # the graph of modules, as the interpreter of Triton takes only one thread
+        monkeypatch.setattr("qwen_gdn.generation.support._WITH_TRITON", set())
+    chats = [HELLO, with_image(inline(PIL.Image.new("RGB", (16, 16))))] * 2
+    with running(folder, context_length=512) as server, ThreadPoolExecutor(4) as threads:
+
+        def ask(chat):
+            return whole(server.chat(chat, seed=1, max_tokens=30))
+
+        assert list(threads.map(ask, chats)) == list(map(ask, chats))

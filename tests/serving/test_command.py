@@ -9,11 +9,14 @@ import warnings
 
 import openai
 import pytest
+from peft import LoraConfig, get_peft_model
 
+import qwen_gdn
 from qwen_gdn.cli.arguments import make_parser
 from qwen_gdn.serving.server import warn_if_open
 from tests.finetuning.conftest import cli  # noqa: F401
 from tests.finetuning.helpers import ROOT, user_environment
+from tests.modeling import tiny
 from tests.serving.helpers import HELLO, PATIENCE, client_of, joined
 
 
@@ -67,3 +70,15 @@ def test_only_an_open_address_without_a_key_warns():
 def test_the_manual_has_every_flag(cli):  # noqa: F811
     flags = set(re.findall(r"--[a-z-]+[a-z]", cli("serve", "--help").out)) - {"--help"}
     assert "--port" in flags and flags <= set(re.findall(r"--[a-z-]+", (ROOT / "docs" / "serving.md").read_text()))
+
+
+def test_a_text_adapter_acts_beside_the_vision_tower(cli, folder, tmp_path, monkeypatch):  # noqa: F811
+    base, served = qwen_gdn.QwenGDNForCausalLM.from_pretrained(folder), []
+    settings = LoraConfig(r=4, target_modules=qwen_gdn.lora_targets(base), init_lora_weights=False)
+    tuned = get_peft_model(base, settings).to(tiny.DEVICE).eval()
+    tuned.save_pretrained(tmp_path)
+    monkeypatch.setattr("qwen_gdn.serving.server.serve", lambda model, *rest: served.append(model))
+    cli("serve", tmp_path, "--port", 0)
+    ids = tiny.tokens(1, 9)
+    assert isinstance(served[0], qwen_gdn.QwenGDNForConditionalGeneration) and served[0].name_or_path == str(folder)
+    tiny.assert_close(served[0](ids).logits, tuned(ids).logits)

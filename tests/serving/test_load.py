@@ -1,10 +1,12 @@
 """Bad requests, slow and lost clients, and a full queue."""
 
+import asyncio
 import contextlib
 import http.client
 import json
 import socket
 from concurrent.futures import ThreadPoolExecutor
+from types import SimpleNamespace
 
 import openai
 import pytest
@@ -12,7 +14,10 @@ from uvicorn.protocols.http.flow_control import FlowControl
 
 import qwen_gdn
 from qwen_gdn.engine.request import Request
-from tests.serving.helpers import ENDLESS, HELLO, client_of, running, wait_until
+from qwen_gdn.serving import reply
+from tests.serving.helpers import ENDLESS, HELLO, client_of, joined, running, wait_until
+
+pytestmark = pytest.mark.filterwarnings("ignore:deprecated:DeprecationWarning")  # the client, of plain completions
 
 CHAT, COMPLETION = "/v1/chat/completions", "/v1/completions"
 TOOL = {"type": "function", "function": {"name": "f"}}
@@ -115,6 +120,21 @@ def test_requests_at_once_get_what_each_gets_alone(server):
 
     with ThreadPoolExecutor(9) as threads:
         assert list(threads.map(ask, range(9))) == list(map(ask, range(9)))
+
+
+def test_many_streams_send_several_tokens_at_a_time(server, monkeypatch):
+    pauses, sleep = [], asyncio.sleep
+    monkeypatch.setattr(
+        reply, "asyncio", SimpleNamespace(Event=asyncio.Event, sleep=lambda x: sleep(pauses.append(x) or x))
+    )
+    options = {"seed": 1, "max_tokens": 20, "extra_body": {"ignore_eos": True}}
+    alone = joined(server.chat(stream=True, **options))
+    assert not pauses
+    with contextlib.ExitStack() as others:
+        for _ in range(63):
+            others.enter_context(server.pacer.counting())
+        assert joined(server.chat(stream=True, **options)) == alone
+    assert pauses and min(pauses) >= 0.016
 
 
 def test_a_failed_answer_is_an_error_and_the_server_goes_on(server, monkeypatch):
