@@ -12,6 +12,7 @@ from qwen_gdn.checkpoint import files
 from qwen_gdn.checkpoint.config import MODEL_TYPES
 from qwen_gdn.checkpoint.extra import ExtraTensors, collect
 from qwen_gdn.compat.auto_classes import loaded_revision, was_loaded_from_checkpoint
+from qwen_gdn.compat.transformers import drop_default_hub_kernels
 from qwen_gdn.modeling.auto import TaskModel
 from qwen_gdn.modeling.backbone import TextModel
 from qwen_gdn.modeling.foreign import TOKEN_MIXERS, check_replaceable
@@ -46,12 +47,14 @@ def patch(model: _Model) -> _Model:
         )
     for backbone in found:
         check_config(backbone.config)
-        is_hybrid = any(issubclass(OURS.get(base, object), HybridBackbone) for base in type(backbone).__mro__)
-        if is_hybrid:
+        if is_hybrid := _is_hybrid(backbone):
             check_layers(backbone.config)
         check_replaceable(backbone, ["linear_attn"] if is_hybrid else TOKEN_MIXERS)
     headed = [module for module in models if issubclass(OURS.get(type(module), object), TaskModel)]
     extras = [_left_in_source(module) for module in headed]
+    if not any(map(_is_hybrid, found)):
+        for module in models:  # a kernel from the Hub, even for SiLU, would rule out the fused steps around it
+            drop_default_hub_kernels(module)
     swap_modules(model)
     for module, extra in zip(headed, extras, strict=True):
         vars(module)["_carried"] = extra
@@ -59,6 +62,10 @@ def patch(model: _Model) -> _Model:
         if isinstance(module, GenerationMixin) and any(isinstance(part, HybridBackbone) for part in module.modules()):
             vars(module)["create_masks_for_generate"] = Generation.create_masks_for_generate
     return model
+
+
+def _is_hybrid(backbone: nn.Module) -> bool:
+    return any(issubclass(OURS.get(base, object), HybridBackbone) for base in type(backbone).__mro__)
 
 
 def _left_in_source(model: PreTrainedModel) -> ExtraTensors:

@@ -6,7 +6,7 @@ import inspect
 from collections.abc import Callable
 
 from torch import Tensor, nn
-from transformers import GenerationConfig, PreTrainedConfig
+from transformers import GenerationConfig, PreTrainedConfig, PreTrainedModel
 from transformers.integrations import moe
 from transformers.masking_utils import create_causal_mask
 from transformers.utils import output_capturing
@@ -48,6 +48,16 @@ def has_default_gate(experts: nn.Module) -> bool:
 
 def is_expert_parallel(experts: nn.Module) -> bool:
     return getattr(experts, "_is_expert_parallel", False)
+
+
+def drop_default_hub_kernels(model: PreTrainedModel) -> None:
+    """Undoes the kernels that newer releases fetch from the Hub by default. A caller's own `kernel_config` stays."""
+    if hasattr(model, "reset_kernels") and model.use_kernels and model.kernel_config is None:
+        attributes = [vars(module) for module in model.modules()]
+        others = [(own, own["forward"]) for own in attributes if "forward" in own and "_kernel_repo" not in own]
+        model.reset_kernels()  # which also removes the forwards of other libraries
+        for own, forward in others:
+            own["forward"] = forward
 
 
 def pad_token_of(config: GenerationConfig) -> int | None:

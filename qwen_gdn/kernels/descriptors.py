@@ -6,7 +6,7 @@ from torch import Tensor
 
 PAGE_TOKENS = 256  # the tokens in one page of the KV cache
 MAX_LORA_RANK = 256  # the decode kernels hold a tile of this width in registers
-FEW_ROWS = 64  # a larger batch takes large GEMM tiles, which leave no registers for the convolution's state
+FEW_ROWS = 64  # up to here a GEMM also convolves; the large tiles of a larger batch leave no registers for that
 
 SEGMENT_TOKENS = 128  # the sampler draws a segment of the vocabulary, and then a token in it
 IN_PROMPT, TOO_EARLY, SUPPRESSED, GENERATED = 1, 2, 4, 8  # the parts of an entry in a sampler's history

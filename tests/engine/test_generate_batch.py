@@ -35,6 +35,16 @@ def dirty_memory(monkeypatch):
     )
 
 
+@torch.no_grad()
+def logprobs_by(model, results):
+    """Of each result's tokens, from one forward over all of them."""
+    rows = []
+    for result in results:
+        ids, start = torch.tensor([result.prompt_ids + result.generated_tokens], device=DEVICE), len(result.prompt_ids)
+        rows.append(model(ids).logits[0, start - 1 : -1].float().log_softmax(1).gather(1, ids[0, start:, None])[:, 0])
+    return torch.stack(rows).cpu()
+
+
 @pytest.mark.parametrize("kind", KINDS)
 def test_it_gives_stocks_tokens_in_order(kind):
     (ours, stock), inputs = make_pair(kind), prompts(5, 300, 1, 254, 70, 2)
@@ -95,17 +105,9 @@ def test_hundreds_of_rows_in_bfloat16_follow_stock(kind):
     inputs = prompts(*range(1, 301))
     options = transformers.ContinuousBatchingConfig(return_logprobs=True)
     results = ours.bfloat16().generate_batch(inputs, continuous_batching_config=options, max_new_tokens=24)
-    rounded = copy.deepcopy(stock).bfloat16()
-    errors, stock_errors = [], []
-    for result in list(results.values())[::23]:
-        ids = torch.tensor([result.prompt_ids + result.generated_tokens], device=DEVICE)
-        with torch.no_grad():
-            want, near = (
-                x(ids).logits[0, -25:-1].float().log_softmax(1).gather(1, ids[0, -24:, None]) for x in (stock, rounded)
-            )
-        errors.append(torch.tensor(result.logprobs, device=DEVICE) - want[:, 0])
-        stock_errors.append(near - want)
-    assert torch.cat(errors).norm() < 1.5 * torch.cat(stock_errors).norm()
+    some = list(results.values())[::23]
+    exact, got = logprobs_by(stock, some), torch.tensor([result.logprobs for result in some])
+    assert (got - exact).norm() < 1.5 * (logprobs_by(stock.bfloat16(), some) - exact).norm()
 
 
 def test_the_settings_of_generate_apply():
@@ -209,13 +211,12 @@ def test_patched_headless_and_offloaded_models(checkpoints, tmp_path):
 
 
 def test_autocast_and_inference_mode():
-    ours, inputs = make_ours(), prompts(5, 9)
+    (ours, stock), inputs = make_pair(), prompts(5, 9, 30, 2)
     with torch.inference_mode(), torch.autocast(DEVICE, torch.bfloat16):
-        results = ours.generate_batch(inputs, None, small(return_logprobs=True), max_new_tokens=3)
-    for result in results.values():
-        ids = torch.tensor([result.prompt_ids + result.generated_tokens], device=DEVICE)
-        exact = ours(ids).logits[0, -4:-1].log_softmax(1).gather(1, ids[0, -3:, None])[:, 0].detach().cpu()
-        assert 1e-5 < (torch.tensor(result.logprobs) - exact).abs().max() < 0.1
+        results = ours.generate_batch(inputs, None, small(return_logprobs=True), max_new_tokens=24).values()
+        rounded = logprobs_by(stock, results)
+    exact, got = logprobs_by(stock, results), torch.tensor([result.logprobs for result in results])
+    assert 1e-3 < (got - exact).norm() < 1.5 * (rounded - exact).norm()
 
 
 def test_the_memory_is_free_afterwards_without_the_garbage_collector(monkeypatch):

@@ -23,6 +23,8 @@ def exact_and_private(monkeypatch, tmp_path_factory):
     modules = str(tmp_path_factory.getbasetemp() / "modules")
     monkeypatch.setattr("transformers.dynamic_module_utils.HF_MODULES_CACHE", modules)
     monkeypatch.setattr("huggingface_hub.constants.HF_HUB_OFFLINE", True)
+    # Newer releases give a stock model on a GPU kernels from the Hub. They have none for the CPU.
+    monkeypatch.setattr("transformers.integrations.hub_kernels.get_device_type", lambda device: "cpu", raising=False)
     torch.manual_seed(0)
     before = torch.backends.cudnn.allow_tf32, torch.backends.cuda.matmul.allow_tf32
     torch.backends.cudnn.allow_tf32 = torch.backends.cuda.matmul.allow_tf32 = False

@@ -12,6 +12,7 @@ from tests.modeling.watch import Watch
 def test_an_moe_step_on_hopper(monkeypatch):
     if torch.cuda.get_device_capability() != (9, 0):
         pytest.skip("needs Hopper")
+    pytest.importorskip("tilelang")
     monkeypatch.delenv(env.BACKEND, raising=False)
     model = tiny.make_ours("moe_text", linear_key_head_dim=128, linear_value_head_dim=128).bfloat16().train()
     ids = tiny.tokens(2, 1024)

@@ -94,6 +94,29 @@ def test_a_patched_model_takes_the_paths_of_a_loaded_one(kind, checkpoints):
     assert "moe" in kind or want["graphed loop"] == 1
 
 
+def test_it_removes_the_default_kernels_from_the_hub_and_nobody_elses(checkpoints):
+    stock = tiny.auto_class("text").from_pretrained(checkpoints("text"))
+    if not hasattr(stock, "reset_kernels"):
+        pytest.skip("this Transformers loads kernels from the Hub only when asked")
+    kernels = pytest.importorskip("kernels")
+
+    class Silu(torch.nn.Module):
+        def forward(self, x):
+            return torch.nn.functional.silu(x)
+
+    class Repository:
+        def load(self):
+            return Silu
+
+    with kernels.use_kernel_mapping({"SiLU": {"cpu": Repository()}}, inherit_mapping=False):
+        kernels.kernelize(stock, mode=kernels.Mode.INFERENCE, device="cpu")
+    activation, norm = stock.model.layers[0].mlp.act_fn, stock.model.norm
+    assert stock.use_kernels and activation.forward.__func__ is Silu.forward
+    norm.forward = theirs = lambda x: x
+    qwen_gdn.patch(stock).train().eval()
+    assert "forward" not in vars(activation) and norm.forward is theirs and not stock.use_kernels
+
+
 def test_a_model_that_trl_loaded_takes_the_paths_of_a_loaded_one(models, tmp_path):  # noqa: F811
     trl, datasets = pytest.importorskip("trl"), pytest.importorskip("datasets")
 

@@ -135,7 +135,7 @@ def _launch(
     sizes = [weight.outputs for weight in weights[: 1 if gated else None]]
     problem = x.device, weights[0].data.dtype, rows, sum(sizes), width, gated
     is_light = rank_tile(*weights) <= 32 and not convolution  # these take registers that a large tile needs
-    tiles = (large_tiles_for(*problem) if is_light else None) or tiles_for(*problem)
+    tiles = (large_tiles_for(*problem, adapted) if is_light else None) or tiles_for(*problem)
     if parts:  # the up matrix, repeated for each part, takes registers too
         tiles["BN"] = max(tiles["BN"] // 2, 1)
     if convolution and rows == 1 and tiles["num_warps"] == 2:

@@ -3,14 +3,21 @@
 import torch
 
 from qwen_gdn.kernels.decode.pdl import Release
-from qwen_gdn.kernels.descriptors import FEW_ROWS
 from qwen_gdn.kernels.launch import gpu_info
 from qwen_gdn.kernels.triton.runtime import cdiv, padded
 from qwen_gdn.kernels.triton.settings import has_dot_race
 
 _WARP_BYTES = 8192  # of weights, held in one warp's registers
 _SM_REGISTERS = 65536
-_LARGE_TILES = ((128, 128, 4, 8), (128, 64, 4, 4), (64, 64, 4, 4), (64, 32, 6, 4))
+# The first tile that gives so many programs for each SM is taken: then BM, BN, BK, the stages and the warps. Two
+# programs of the first share an SM, which leaves no registers for an adapter.
+_LARGE_TILES = (
+    (1.4, 128, 128, 64, 3, 4),
+    (0.9, 128, 128, 64, 4, 8),
+    (0.8, 64, 128, 64, 4, 4),
+    (0.45, 64, 64, 128, 4, 4),
+    (0.0, 32, 64, 128, 6, 4),
+)
 
 
 def tiles_for(
@@ -43,17 +50,17 @@ def tiles_for(
 
 
 def large_tiles_for(
-    device: torch.device, dtype: torch.dtype, rows: int, outputs: int, width: int, gated: bool
+    device: torch.device, dtype: torch.dtype, rows: int, outputs: int, width: int, gated: bool, adapted: bool
 ) -> dict[str, int] | None:
-    """For batches whose GEMMs are bound by arithmetic: the largest tile that still fills a Hopper GPU, or None."""
+    """For more than 32 rows on Hopper, where small tiles would read each weight many times. Otherwise None."""
     info = gpu_info(device)
-    if rows <= FEW_ROWS or dtype.itemsize != 2 or info.capability != 90 or width < 128:
+    if rows <= 32 or dtype.itemsize != 2 or info.capability != 90 or width < 128:
         return None
-    for block_rows, block, stages, warps in _LARGE_TILES:
-        block >>= gated
-        if cdiv(rows, block_rows) * cdiv(outputs, block) >= 0.9 * info.processors:
-            return {"BM": block_rows, "BN": block, "BK": 64, "STAGES": stages, "num_warps": warps}
-    return None
+    for waves, block_rows, block, depth, stages, warps in _LARGE_TILES[adapted:]:
+        programs = cdiv(rows, block_rows) * cdiv(outputs, block >> gated)
+        if block_rows <= padded(rows) and programs >= waves * info.processors:
+            break
+    return {"BM": block_rows, "BN": block >> gated, "BK": depth, "STAGES": stages, "num_warps": warps}
 
 
 def lora_tiles_for(rows: int, width: int) -> tuple[dict[str, int], Release]:
