@@ -8,8 +8,6 @@ from collections.abc import Iterator
 
 from qwen_gdn.data.reading import Reading, decode_json, shown
 
-FORMS = "text, or messages, or prompt and completion"
-
 # Our name for each field of a record, and the names that data sets give it. The first one that is filled is used.
 NAMES = {
     "text": ("text",),
@@ -117,7 +115,7 @@ class Fields:
             if name not in self._reading.ignore and not _is_harmless(name, value, allow_prose):
                 raise ValueError(
                     f"{owner} has the field {str(self.spelling[name])[:60]} ({shown(value)}), which would not be "
-                    f"trained on. {remedy}, or leave it out with --columns ignore={name[:60]}."
+                    f"{self._reading.purpose.use}. {remedy}, or leave it out with --columns ignore={name[:60]}."
                 )
         self.discard(*self.left)
 

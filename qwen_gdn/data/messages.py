@@ -186,7 +186,7 @@ def _read_parts(values: list[object], message: Message, owner: str, reading: Rea
             fields.discard("index")
         else:
             raise ValueError(
-                f"{owner} has a part of type {shown(kind)}, which cannot be trained on in a turn of the "
+                f"{owner} has a part of type {shown(kind)}, which cannot be {reading.purpose.use} in a turn of the "
                 f"{message['role']}. Remove it: a chat may have text, the user's images and the assistant's reasoning."
             )
         fields.check(f"a part of {owner}", "Give it a part of its own")

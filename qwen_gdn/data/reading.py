@@ -25,6 +25,18 @@ class Row(NamedTuple):
     from_table: bool = False  # so that every value is a string, and a list is written as JSON
 
 
+class Purpose(NamedTuple):
+    """What the data is read for, in the words that messages use."""
+
+    forms: str  # that a record can have
+    columns: str  # an example of --columns
+    use: str  # of a record's content
+
+
+TRAINING = Purpose("text, or messages, or prompt and completion", "prompt=NAME,completion=NAME", "trained on")
+GENERATION = Purpose("prompt, or messages, or text", "prompt=NAME", "shown to the model")
+
+
 @dataclasses.dataclass
 class Reading:
     """One pass over the data: the user's names for the columns, and what the pass has to report."""
@@ -35,6 +47,7 @@ class Reading:
     seen: set[str] = dataclasses.field(default_factory=set)  # those of `columns` that some record had
     ignored: set[str] = dataclasses.field(default_factory=set)
     notes: list[str] = dataclasses.field(default_factory=list)
+    purpose: Purpose = TRAINING
 
 
 def _object(pairs: list[tuple[str, object]]) -> dict[str, object]:

@@ -1,12 +1,12 @@
 """From rows to texts and chats. Every form of record ends as one of those two, and passes the same check."""
 
+import contextlib
 import re
 from collections.abc import Iterable, Iterator
 from typing import NamedTuple
 
 from qwen_gdn.data.fields import (
     CONTENT_NAMES,
-    FORMS,
     NAMES,
     Fields,
     as_list,
@@ -26,7 +26,7 @@ from qwen_gdn.data.messages import (
     read_tools,
     texts_of,
 )
-from qwen_gdn.data.reading import Document, Reading, Row, shown
+from qwen_gdn.data.reading import TRAINING, Document, Reading, Row, shown
 from qwen_gdn.data.sources import Source
 from qwen_gdn.terminal import printable
 
@@ -61,29 +61,42 @@ def read_records(source: Source, reading: Reading) -> Iterator[Record]:
     """Every record of the data. Blank rows are passed over; any other that cannot be used is an error."""
     is_empty = True
     for row in source.rows(reading):
-        try:
+        with naming_place(row):
             record = _read_record(row, reading)
-        except UnicodeEncodeError:
-            raise ValueError(f"{row.place}: half of a surrogate pair, as in a cut emoji. Remove it.") from None
-        except ValueError as error:
-            raise ValueError(printable(f"{row.place}: {error}")) from None
         if record is not None:
             is_empty = False
             yield record
     if is_empty:
-        raise ValueError(f"{source.name} has nothing to train on. It needs records with {FORMS}.")
+        raise ValueError(f"{source.name} has nothing to train on. It needs records with {TRAINING.forms}.")
+
+
+@contextlib.contextmanager
+def naming_place(row: Row) -> Iterator[None]:
+    """Starts the message of an error in a row with its file and line."""
+    try:
+        yield
+    except UnicodeEncodeError:
+        raise ValueError(f"{row.place}: half of a surrogate pair, as in a cut emoji. Remove it.") from None
+    except ValueError as error:
+        raise ValueError(printable(f"{row.place}: {error}")) from None
+
+
+def read_fields(row: Row, reading: Reading, complete_forms: Iterable[set[str]]) -> Fields:
+    """A record's fields under our names. Each of `complete_forms` is a set of fields that makes a whole record."""
+    if isinstance(row.value, list):
+        raise ValueError(f"the record is a list. {_UNDER_MESSAGES}")
+    if not isinstance(row.value, dict):
+        raise ValueError(f"found {shown(row.value)}. Each record must be an object with {reading.purpose.forms}.")
+    fields = Fields(row.value, reading, is_record=True)
+    if reading.columns:
+        _rename(fields, reading, complete_forms)
+    return fields
 
 
 def _read_record(row: Row, reading: Reading) -> Record | None:
     if isinstance(row.value, Document):
         return Text(row.place, row.value.blocks)
-    if isinstance(row.value, list):
-        raise ValueError(f"the record is a list. {_UNDER_MESSAGES}")
-    if not isinstance(row.value, dict):
-        raise ValueError(f"found {shown(row.value)}. Each record must be an object with {FORMS}.")
-    fields = Fields(row.value, reading, is_record=True)
-    if reading.columns:
-        _rename(fields, reading)
+    fields = read_fields(row, reading, _COMPLETE_FORMS)
     if not fields.left:
         return None
     if fields.find("chosen", "rejected"):
@@ -101,7 +114,7 @@ def _read_record(row: Row, reading: Reading) -> Record | None:
     return record
 
 
-def _rename(fields: Fields, reading: Reading) -> None:
+def _rename(fields: Fields, reading: Reading, complete_forms: Iterable[set[str]]) -> None:
     """Gives the columns that the user named our names. If they make a whole record, they alone are its content."""
     named = {ours: theirs for ours, theirs in reading.columns.items() if theirs in fields.spelling}
     reading.seen.update(named)
@@ -109,7 +122,7 @@ def _rename(fields: Fields, reading: Reading) -> None:
     for theirs in named.values():
         fields.take(theirs)
     fields.discard(*(name for ours in named for name in NAMES[ours] if name != "input" or ours == "context"))
-    if any(form <= named.keys() for form in _COMPLETE_FORMS):
+    if any(form <= named.keys() for form in complete_forms):
         kept = () if "text" in named else ("context", "system", "reasoning", "tools")
         used = {"label", "weight", *(name for ours in kept for name in NAMES[ours])}
         fields.discard(*(name for name, value in fields.left.items() if name not in used and not is_media(name, value)))
@@ -130,10 +143,14 @@ def _check_preferences(fields: Fields) -> None:
     fields.discard("chosen", "rejected")
 
 
-def _read_text(row: Row, fields: Fields) -> Text:
+def refuse_single_message(fields: Fields) -> None:
     role = fields.left.get(fields.find("role", "from") or "")
     if isinstance(role, str) and field_name(role) in ROLE_NAMES:
         raise ValueError(f"found a single message, or a list of them, in place of a record. {_UNDER_MESSAGES}")
+
+
+def _read_text(row: Row, fields: Fields) -> Text:
+    refuse_single_message(fields)
     if (text := fields.take("text")) is not None:
         if str(fields.left.get("target")).isdecimal():  # a class, and not an answer
             fields.discard("target")
@@ -144,7 +161,7 @@ def _read_text(row: Row, fields: Fields) -> Text:
     if empty := [name for name in wanted if name in fields.spelling and name != "input"]:
         raise ValueError(f"{empty[0]} is empty. Fill it in, or remove that record.")
     raise ValueError(
-        f"found {fields.listed()}, but a record needs {FORMS}. Name them with --columns prompt=NAME,completion=NAME, "
+        f"found {fields.listed()}, but a record needs {TRAINING.forms}. Name them with --columns {TRAINING.columns}, "
         f"or --columns text=NAME."
     )
 
@@ -155,19 +172,14 @@ def _read_chat(row: Row, fields: Fields, reading: Reading) -> Chat:
         prompt, rest = [], read_messages(fields.take(name), name, reading)
         if rest and rest[-1]["role"] != "assistant" and (name := fields.find(*NAMES["completion"])):
             value = fields.take(name)
-            prompt, rest = rest, _read_turns(value, name, "assistant", _holds_messages(value), reading)
+            prompt, rest = rest, _read_turns(value, name, "assistant", holds_messages(value), reading)
     else:
         asking, answering = fields.find(*NAMES["prompt"]) or "", fields.find(*NAMES["completion"]) or ""
         question, answer = fields.take(asking), fields.take(answering)
         # Outside a table, a string can be a chat that the model is asked about. It is text unless both are chats.
-        lists = [_holds_messages(question), _holds_messages(answer)]
+        lists = [holds_messages(question), holds_messages(answer)]
         asks_in_list, answers_in_list = lists if row.from_table or all(lists) else (False, False)
-        if isinstance(question, (str, int)) and not asks_in_list:
-            while name := fields.find(*NAMES["context"]):
-                question, context = as_string(question, asking), as_string(fields.take(name), name)
-                if context != question:
-                    question = f"{question}\n\n{context}"
-        prompt = _read_turns(question, asking, "user", asks_in_list, reading)
+        prompt = read_question(question, asking, asks_in_list, fields, reading)
         rest = _read_turns(answer, answering, "assistant", answers_in_list, reading)
         is_pair = not (asks_in_list or answers_in_list or isinstance(question, list) or isinstance(answer, list))
     _check_answers(rest, len(prompt), fields)
@@ -175,15 +187,7 @@ def _read_chat(row: Row, fields: Fields, reading: Reading) -> Chat:
     fields.discard(*(name for name in NAMES["reasoning"] if _is_setting(fields.left.get(name))))
     if rest[-1]["role"] == "assistant" and (name := fields.find(*NAMES["reasoning"])):
         add_reasoning(rest[-1], as_string(fields.take(name), name), "the answer")
-    if name := fields.find(*NAMES["system"]):
-        system: Message = {"role": "system", "content": as_string(fields.take(name), name)}
-        first = (prompt or rest)[0]
-        if first["role"] != "system":
-            prompt.insert(0, system)
-        elif "".join(texts_of(first)).strip() not in ("", "".join(texts_of(system)).strip()):
-            raise ValueError(f"{name} differs from the chat's own system message. Keep one of the two.")
-        elif not "".join(texts_of(first)).strip():
-            first["content"] = system["content"]
+    prompt = read_system(fields, (prompt or rest)[0]) + prompt
     tools = read_tools(fields.take(name), name) if (name := fields.find(*NAMES["tools"])) else None
     messages = prompt + rest
     images = gather_images(messages, fields.take(*NAMES["images"]), row.folder)
@@ -191,12 +195,36 @@ def _read_chat(row: Row, fields: Fields, reading: Reading) -> Chat:
     return Chat(row.place, messages, tools or None, len(prompt), images, is_pair)
 
 
+def read_question(question: object, name: str, is_list: bool, fields: Fields, reading: Reading) -> list[Message]:
+    """The messages of a prompt. The record's context follows a prompt that is a string."""
+    if isinstance(question, (str, int)) and not is_list:
+        while other := fields.find(*NAMES["context"]):
+            question, context = as_string(question, name), as_string(fields.take(other), other)
+            if context != question:
+                question = f"{question}\n\n{context}"
+    return _read_turns(question, name, "user", is_list, reading)
+
+
+def read_system(fields: Fields, first: Message) -> list[Message]:
+    """The system message to put before `first`, if there is one. If `first` is an empty one, it is filled instead."""
+    if not (name := fields.find(*NAMES["system"])):
+        return []
+    system = as_string(fields.take(name), name)
+    if first["role"] != "system":
+        return [{"role": "system", "content": system}]
+    if not (own := "".join(texts_of(first)).strip()):
+        first["content"] = system
+    elif own != system.strip():
+        raise ValueError(f"{name} differs from the chat's own system message. Keep one of the two.")
+    return []
+
+
 def _is_setting(value: object) -> bool:
     """A column called `reasoning` may only say how the answer was generated."""
     return as_switch(value) is not None or (isinstance(value, str) and value.strip().lower() in _SETTINGS)
 
 
-def _holds_messages(value: object) -> bool:
+def holds_messages(value: object) -> bool:
     return isinstance(value, list) or (isinstance(value, str) and bool(_LIST_OF_MESSAGES.match(value)))
 
 

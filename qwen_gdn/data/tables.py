@@ -8,9 +8,9 @@ from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import NamedTuple
 
-from qwen_gdn.data.fields import CONTENT_NAMES, FORMS, field_name
+from qwen_gdn.data.fields import CONTENT_NAMES, field_name
 from qwen_gdn.data.files import read_text, suffix_of
-from qwen_gdn.data.reading import MAX_SIZE, TOO_LARGE, Reading, Row, shown
+from qwen_gdn.data.reading import MAX_SIZE, TOO_LARGE, Purpose, Reading, Row, shown
 
 _DELIMITERS = (",", ";", "\t", "|")
 _NO_DELIMITER = "\ud800"  # for a single column: decoded text never holds a surrogate
@@ -38,7 +38,7 @@ def read_table(path: Path, reading: Reading) -> Iterator[Row]:
     csv.field_size_limit(2**31 - 1)  # MAX_SIZE is the limit
     lines, known = _lines(path, reading), CONTENT_NAMES | set(reading.columns.values())
     head = list(itertools.islice(lines, _HEAD_LINES))
-    header = _find_header(path, head, known)
+    header = _find_header(path, head, known, reading.purpose)
     if header.has_title:
         reading.notes.append(f"{path}: the header is line {header.line}, and the title above it is not data.")
     names = _column_names(path, header, known)
@@ -118,7 +118,7 @@ def _split(path: Path, lines: Iterator[str], delimiter: str, spaced: bool, is_ts
         line, used = line + 1, []
 
 
-def _find_header(path: Path, head: list[str], known: frozenset[str]) -> _Header:
+def _find_header(path: Path, head: list[str], known: frozenset[str], purpose: Purpose) -> _Header:
     """The first row that names a column of ours. Rows above it could be data, unless they are narrower or set off."""
     found = []
     for delimiter, spaced in itertools.product(_DELIMITERS, (False, True)):
@@ -137,8 +137,8 @@ def _find_header(path: Path, head: list[str], known: frozenset[str]) -> _Header:
     if not found:
         line, first = next(((n, text.strip()) for n, text in enumerate(head, 1) if text.strip()), (1, ""))
         raise ValueError(
-            f"{path}, line {line}: {shown(first)} is not a header that names {FORMS}. Make the header the first "
-            f"line, and name other columns with --columns prompt=NAME,completion=NAME."
+            f"{path}, line {line}: {shown(first)} is not a header that names {purpose.forms}. Make the header the "
+            f"first line, and name other columns with --columns {purpose.columns}."
         )
     return min(found, key=lambda header: (header.line, -len(header.cells)))
 
