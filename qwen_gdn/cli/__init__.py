@@ -15,6 +15,8 @@ INTERRUPTED, PIPE_CLOSED = 130, 141  # as a shell reports SIGINT and SIGPIPE
 def main(argv: Sequence[str] | None = None) -> int:
     """Run one command and return its exit status. Results go to stdout, all else to stderr."""
     args = make_parser().parse_args(argv)
+    if "check" in args:  # for the rules between arguments that argparse cannot express
+        args.check(args)
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="replace")  # a model may write what the terminal's encoding lacks
     try:

@@ -5,6 +5,9 @@ import math
 from collections.abc import Callable
 from typing import TypeVar
 
+from qwen_gdn.data.fields import NAMES, field_name
+
+FIELDS = f"{', '.join(NAMES)} or ignore"
 MODEL_HELP = "a Hub name, such as Qwen/Qwen3.5-0.8B, or the folder of a checkpoint"
 
 _Number = TypeVar("_Number", int, float)
@@ -20,6 +23,13 @@ def _number(kind: type[_Number], wanted: str, allows: Callable[[_Number], bool])
         raise argparse.ArgumentTypeError(f"{text!r} is not {wanted}")
 
     return parse
+
+
+def columns(text: str) -> list[tuple[str, str]]:
+    pairs = [(field_name(ours), field_name(theirs)) for ours, _, theirs in (p.partition("=") for p in text.split(","))]
+    if not all(theirs and ours in (*NAMES, "ignore") for ours, theirs in pairs):
+        raise argparse.ArgumentTypeError(f"{text!r} is not a list of FIELD=NAME, with FIELD one of {FIELDS}")
+    return pairs
 
 
 count = _number(int, "a whole number above 0", lambda value: value > 0)

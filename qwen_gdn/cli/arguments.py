@@ -6,7 +6,7 @@ from typing import Any, NoReturn
 
 from qwen_gdn import __version__
 from qwen_gdn.cli import argument_types as types
-from qwen_gdn.cli import finetune_arguments
+from qwen_gdn.cli import finetune_arguments, generate_arguments
 
 
 class _Parser(argparse.ArgumentParser):
@@ -27,7 +27,8 @@ def make_parser() -> argparse.ArgumentParser:
     commands = parser.add_subparsers(dest="command", metavar="COMMAND", required=True)
     for name, add_arguments, summary in (
         ("convert", _convert, "copy a checkpoint to a folder that trust_remote_code=True opens on these kernels"),
-        ("generate", _generate, "stream a model's answer to a prompt"),
+        ("generate", generate_arguments.add_generate, "stream a model's answer to a prompt, or answer a file of them"),
+        ("chat", generate_arguments.add_chat, "talk with a model in the terminal"),
         ("finetune", finetune_arguments.add_arguments, "train a model, or a LoRA adapter, on texts or chats"),
         ("doctor", _doctor, "show which backends run on this machine, and check their results"),
     ):
@@ -41,18 +42,6 @@ def _convert(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--standalone", action="store_true", help="put the package in OUT, so that it loads where that is not installed"
     )
-
-
-def _generate(parser: argparse.ArgumentParser) -> None:
-    add = parser.add_argument
-    add("model", metavar="MODEL", help=f"{types.MODEL_HELP} or of a PEFT adapter")
-    add("prompt", metavar="PROMPT", help="the user's message, or the text to continue; - reads standard input")
-    add("--system", metavar="TEXT", help="a system message")
-    add("--thinking", action=argparse.BooleanOptionalAction, help="reason before answering (default: the template's)")
-    add("--raw", action="store_true", help="continue PROMPT as it is, without the chat template")
-    add("--max-new-tokens", metavar="N", type=types.count, default=1024, help="default: %(default)s")
-    add("--temperature", metavar="T", type=types.temperature, help="0 is greedy (default: the model's setting)")
-    add("--seed", metavar="N", type=types.seed, help="makes sampling repeatable")
 
 
 def _doctor(parser: argparse.ArgumentParser) -> None:

@@ -5,23 +5,13 @@ from pathlib import Path
 from typing import Any
 
 from qwen_gdn.cli import argument_types as types
-from qwen_gdn.data.fields import NAMES, field_name
 from qwen_gdn.finetuning.config import FinetuneConfig
-
-_FIELDS = f"{', '.join(NAMES)} or ignore"
 
 
 def _share_or_file(text: str) -> float | Path:
     path = Path(text)
     is_number = text.replace(".", "", 1).isdigit()  # a folder named 0 is less likely than that share
     return path if path.is_file() or (text and path.is_dir() and not is_number) else types.share(text)
-
-
-def _columns(text: str) -> list[tuple[str, str]]:
-    pairs = [(field_name(ours), field_name(theirs)) for ours, _, theirs in (p.partition("=") for p in text.split(","))]
-    if not all(theirs and ours in (*NAMES, "ignore") for ours, theirs in pairs):
-        raise argparse.ArgumentTypeError(f"{text!r} is not a list of FIELD=NAME, with FIELD one of {_FIELDS}")
-    return pairs
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -40,9 +30,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--dry-run", "check DATA and show the first samples, without loading weights or writing", action="store_true")
     add(
         "--columns",
-        f"the names of the columns of DATA, such as prompt=q,completion=a; FIELD is {_FIELDS}",
+        f"the names of the columns of DATA, such as prompt=q,completion=a; FIELD is {types.FIELDS}",
         metavar="FIELD=NAME,...",
-        type=_columns,
+        type=types.columns,
         action="extend",
     )
     add("--split", "the split of a Hub or saved data set (default: train)", metavar="NAME")

@@ -3,6 +3,7 @@
 import contextlib
 import logging
 import re
+import sys
 import warnings
 from collections.abc import Iterator
 from typing import Any
@@ -14,6 +15,10 @@ _COLOUR = re.compile(r"\x1b\[[\d;]*m")  # Transformers colours its loading repor
 
 def one_line(command: str, kind: str, message: object) -> str:
     return f"qwen-gdn {command}: {kind}: {printable(' '.join(str(message).splitlines()))}"
+
+
+def say(line: str) -> None:
+    print(printable(line), file=sys.stderr)
 
 
 @contextlib.contextmanager

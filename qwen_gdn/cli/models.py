@@ -39,6 +39,17 @@ def load_model(name: str) -> CausalLM:
     return model
 
 
+def check_weights(model: PreTrainedModel, name: str) -> None:
+    """Takes about as long as one token, and needs no memory. Offloaded and quantized weights are not read."""
+    for tensor_name, tensor in model.named_parameters():
+        readable = tensor.is_floating_point() and tensor.element_size() > 1 and tensor.numel() and not tensor.is_meta
+        if readable and not torch.stack(tensor.detach().aminmax()).isfinite().all():
+            raise ValueError(
+                f"{tensor_name} of {name} holds NaN or infinity in {str(tensor.dtype).removeprefix('torch.')}. Copy "
+                f"or download the model again; if you trained it, go back to a checkpoint from before it diverged."
+            )
+
+
 def input_device(model: PreTrainedModel) -> torch.device:
     """Where `model` takes its token ids. Accelerate moves them for an embedding that is offloaded."""
     return torch.device("cpu") if model.device.type == "meta" else model.device

@@ -24,9 +24,10 @@ class Streamer(TextStreamer):
     def on_finalized_text(self, text: str, stream_end: bool = False) -> None:
         super().on_finalized_text(printable(text) if self.on_terminal else text, stream_end)
 
-    def summary(self) -> str:
+    def summary(self, cached_tokens: int = 0) -> str:
         """The time to the first token, and the speed of the rest."""
         (start, prompt), (first, _), *rest = self.arrivals
         new = sum(count for _, count in self.arrivals[1:])
-        line = f"{prompt:,} prompt tokens in {first - start:.2f} s; {new:,} new tokens"
+        cached = f" ({cached_tokens:,} cached)" if cached_tokens else ""
+        line = f"{prompt:,} prompt tokens{cached} in {first - start:.2f} s; {new:,} new tokens"
         return f"{line} at {sum(count for _, count in rest) / (rest[-1][0] - first):,.1f} tokens/s" if rest else line
