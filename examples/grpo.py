@@ -41,6 +41,7 @@ settings = GRPOConfig(
     max_steps=args.steps,
     learning_rate=1e-4,
     max_completion_length=args.max_new_tokens,
+    use_transformers_continuous_batching=True,  # each reply ends on its own, and a prompt's samples share its prefill
     save_strategy="no",
     use_cpu=device == "cpu",
 )

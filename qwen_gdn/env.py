@@ -2,6 +2,7 @@
 
 import os
 
+API_KEY = "QWEN_GDN_API_KEY"  # the key that `qwen-gdn serve` asks of its clients
 BACKEND = "QWEN_GDN_BACKEND"  # the backend that ops prefer
 CACHE_DIR = "QWEN_GDN_CACHE_DIR"  # where compiled TileLang and CUDA C kernels are kept
 EXACT = "QWEN_GDN_EXACT"  # 1 keeps the Hopper kernels from approximating a state that has decayed

@@ -25,6 +25,7 @@ from qwen_gdn.layers.moe import experts_fallback
 from qwen_gdn.layers.norm import gated_norm_interception
 from qwen_gdn.modeling.backbone import Backbone
 from qwen_gdn.modeling.foreign import foreign_modules
+from qwen_gdn.modeling.batching import batching_refusal
 from qwen_gdn.modeling.generate import Generation, defaults_fallback, loop_fallback
 from qwen_gdn.modeling.hybrids.backbone import HybridBackbone, packing_refusal
 from qwen_gdn.modeling.hybrids.layers import HybridGatedDeltaNet, OlmoGatedDeltaNet, QwenLikeGatedDeltaNet
@@ -83,6 +84,8 @@ def _model(model: nn.Module) -> list[str]:
         if isinstance(module, Generation):
             fallback = loop_fallback(module)
             lines += [f"generate() takes Transformers' slower loop: {fallback}"] if fallback else []
+            if refusal := batching_refusal(module):
+                lines.append(f"generate_batch() refuses this model: {refusal}")
             if fallback := defaults_fallback(module.generation_config):
                 lines.append(f"With the model's generation_config, generate() takes no CUDA graph: {fallback}")
         if isinstance(module, FusedLoss):

@@ -24,6 +24,8 @@ VERSION_DEPENDENT = (
     "tests/cache",
     "tests/checkpoint/test_checkpoints.py",
     "tests/compat",
+    "tests/engine/test_generate_batch.py",
+    "tests/engine/test_manager.py",
     "tests/generation/test_generate.py",
     "tests/generation/test_never_wrong.py",
     "tests/modeling/test_parity.py",

@@ -8,7 +8,7 @@ import torch
 from transformers import PreTrainedModel
 
 from qwen_gdn.checkpoint.hub import half_precision
-from qwen_gdn.modeling import QwenGDNForCausalLM
+from qwen_gdn.modeling import QwenGDNForCausalLM, QwenGDNForConditionalGeneration
 
 if TYPE_CHECKING:
 
@@ -21,14 +21,15 @@ else:
     CausalLM = PreTrainedModel
 
 
-def load_model(name: str) -> CausalLM:
+def load_model(name: str, with_images: bool = False) -> CausalLM:
     """A checkpoint, or an adapter on its base, in the stored dtype if the GPU has that.
 
     It goes on one GPU if it fits, and is otherwise spread over all of them and the host.
     """
     on_gpu = torch.cuda.is_available()
     dtype = torch.float16 if half_precision() == torch.float16 else "auto"
-    model, report = QwenGDNForCausalLM.from_pretrained(
+    model_class = QwenGDNForConditionalGeneration if with_images else QwenGDNForCausalLM
+    model, report = model_class.from_pretrained(
         name, dtype=dtype, device_map="auto" if on_gpu else None, output_loading_info=True
     )
     if missing := sorted(report["missing_keys"]):  # only an adapter's: a checkpoint that lacks one is refused
@@ -37,6 +38,17 @@ def load_model(name: str) -> CausalLM:
             f"that its adapter_config.json belongs to its weights and names the right base model."
         )
     return model
+
+
+def check_weights(model: PreTrainedModel, name: str) -> None:
+    """Takes about as long as one token, and needs no memory. Offloaded and quantized weights are not read."""
+    for tensor_name, tensor in model.named_parameters():
+        readable = tensor.is_floating_point() and tensor.element_size() > 1 and tensor.numel() and not tensor.is_meta
+        if readable and not torch.stack(tensor.detach().aminmax()).isfinite().all():
+            raise ValueError(
+                f"{tensor_name} of {name} holds NaN or infinity in {str(tensor.dtype).removeprefix('torch.')}. Copy "
+                f"or download the model again; if you trained it, go back to a checkpoint from before it diverged."
+            )
 
 
 def input_device(model: PreTrainedModel) -> torch.device:

@@ -6,12 +6,9 @@ import importlib.util
 import signal
 import sys
 
-import torch
-
 from qwen_gdn.checkpoint.config import load_config
-from qwen_gdn.checkpoint.hub import half_precision, load_tokenizer
-from qwen_gdn.cli.models import CausalLM, load_model, short_of_memory
-from qwen_gdn.modeling import QwenGDNForConditionalGeneration
+from qwen_gdn.checkpoint.hub import load_tokenizer
+from qwen_gdn.cli.models import check_weights, load_model, short_of_memory
 from qwen_gdn.serving.config import ServerConfig
 
 
@@ -25,23 +22,11 @@ def run(args: argparse.Namespace) -> None:
     with bind(config) as listener, short_of_memory("Lower --memory-share or --max-running, or use a smaller model."):
         tokenizer = load_tokenizer(args.model)
         with_images = not args.text_only and hasattr(load_config(args.model, {}), "vision_config")
-        model = _load_multimodal(args.model) if with_images else load_model(args.model)
+        model = load_model(args.model, with_images)
+        check_weights(model, args.model)
         # Uvicorn raises the signal again once the requests have finished. That is a clean end.
         previous = signal.signal(signal.SIGTERM, lambda *_: sys.exit(0))
         try:
             serve(model, tokenizer, config, listener)
         finally:
             signal.signal(signal.SIGTERM, previous)
-
-
-def _load_multimodal(name: str) -> CausalLM:
-    """As `load_model` does, but with the vision tower."""
-    model, report = QwenGDNForConditionalGeneration.from_pretrained(
-        name,
-        dtype=torch.float16 if half_precision() == torch.float16 else "auto",
-        device_map="auto" if torch.cuda.is_available() else None,
-        output_loading_info=True,
-    )
-    if missing := sorted(report["missing_keys"]):
-        raise ValueError(f"{name} has no weights for {missing[0]}. Check its files, or add --text-only.")
-    return model

@@ -7,8 +7,6 @@ from qwen_gdn import env
 from qwen_gdn.cli import argument_types as types
 from qwen_gdn.serving.config import ServerConfig
 
-API_KEY = "QWEN_GDN_API_KEY"
-
 
 def _port(text: str) -> int:
     if not (text.isdecimal() and int(text) < 2**16):
@@ -24,7 +22,7 @@ def _share(text: str) -> float:
 
 def _key(text: str) -> str:
     if not re.fullmatch(r"[!-~]+", text):
-        raise argparse.ArgumentTypeError(f"the key, given here or in {API_KEY}, must be ASCII text without spaces")
+        raise argparse.ArgumentTypeError(f"the key, given here or in {env.API_KEY}, must be ASCII text without spaces")
     return text
 
 
@@ -37,7 +35,13 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("model", metavar="MODEL", help=f"{types.MODEL_HELP} or of a PEFT adapter")
     add("--host", metavar="H", default=ServerConfig.host, help="the address to listen on (default: %(default)s)")
     add("--port", metavar="N", type=_port, default=ServerConfig.port, help="0 takes a free one (default: %(default)s)")
-    add("--api-key", metavar="KEY", type=_key, default=env.read(API_KEY), help=f"default: the value of {API_KEY}")
+    add(
+        "--api-key",
+        metavar="KEY",
+        type=_key,
+        default=env.read(env.API_KEY),
+        help=f"default: the value of {env.API_KEY}",
+    )
     add("--served-model-name", metavar="NAME", help="the model's name in requests (default: MODEL)")
     limit("--context-length", "the most tokens of a prompt with its answer (default: the model's, or all that fit)")
     limit("--max-running", "the most answers that are generated at once (default: up to 256, as memory allows)")

@@ -64,8 +64,8 @@ class _PackedBatch:
         if self._fused and keys.device == device and keys.dtype == queries.dtype:
             from qwen_gdn.kernels.decode import attend_chunks  # it imports Triton
 
-            tables = (inputs[name].to(device) for name in ("cu_seqlens", "past", "pages"))
-            return attend_chunks(queries, keys, values, *tables, scale=scale)
+            cu_seqlens, past, pages = (inputs[name].to(device) for name in ("cu_seqlens", "past", "pages"))
+            return attend_chunks(queries, keys, values, cu_seqlens, past, pages, scale)
         outputs, parts = [], queries.transpose(1, 2).split([stop - start for start, stop in self._chunks], dim=2)
         for pages, (_, stop), part in zip(inputs["pages"], self._chunks, parts, strict=True):
             places = places_of(pages, torch.arange(stop, device=pages.device))

@@ -55,7 +55,7 @@ class PrefixCache:
 
     def branch_points(self, key: bytes, start: int) -> list[int]:
         """The lengths well after `start` at which a prompt parts from other known ones, the longest first."""
-        keys, points = self._keys, []
+        keys, points = self._keys, list[int]()
         first = last = bisect.bisect_left(keys, key)
         while True:
             neighbors = keys[max(first - 1, 0) : first] + keys[last : last + 1]

@@ -285,6 +285,7 @@ def test_a_hook_in_a_layer_runs_and_one_on_the_model_is_refused():
     ours.register_forward_hook(lambda *args: None)
     with pytest.raises(ValueError, match=r"has a hook\. Remove the hook"):
         ours.generate_batch(inputs)
+    assert "generate_batch() refuses this model" in qwen_gdn.describe(ours)
 
 
 def test_nan_is_raised():

@@ -12,6 +12,7 @@ from peft import LoraConfig, get_peft_model
 from transformers.generation import ContinuousBatchingManager
 
 from qwen_gdn.engine.executor import Executor
+from qwen_gdn.engine.manager import Manager
 from tests.engine.helpers import alone, answers, ask, assert_all_returned, prompts, small
 from tests.modeling.tiny import make_ours, make_pair
 
@@ -36,6 +37,11 @@ def test_requests_from_several_threads_get_their_own_results():
     assert not manager.is_running() and manager.engine.loaded is None
     with pytest.raises(RuntimeError, match="was stopped"):
         manager.add_request([1])
+
+
+def test_no_public_method_is_left_to_the_base_class_which_was_never_initialized():
+    public = {name for name in vars(ContinuousBatchingManager) if not name.startswith("_")}
+    assert public - vars(Manager).keys() == {"switch_to_cb_friendly_attn"}  # a step of its own __init__
 
 
 def test_stop_finishes_what_was_added():
