@@ -24,8 +24,8 @@ from qwen_gdn.layers.linear import fusable_weight
 from qwen_gdn.layers.moe import experts_fallback
 from qwen_gdn.layers.norm import gated_norm_interception
 from qwen_gdn.modeling.backbone import Backbone
-from qwen_gdn.modeling.foreign import foreign_modules
 from qwen_gdn.modeling.batching import batching_refusal
+from qwen_gdn.modeling.foreign import foreign_modules
 from qwen_gdn.modeling.generate import Generation, defaults_fallback, loop_fallback
 from qwen_gdn.modeling.hybrids.backbone import HybridBackbone, packing_refusal
 from qwen_gdn.modeling.hybrids.layers import HybridGatedDeltaNet, OlmoGatedDeltaNet, QwenLikeGatedDeltaNet

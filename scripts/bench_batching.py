@@ -10,14 +10,20 @@
   single    one request through a manager, beside `generate()`
   chat      the first token of a chat's next turn after 8,192 tokens, with and without the prefix cache
   soak      10,000 requests, a tenth of them cancelled: none may be lost, and nothing may grow or compile
+  http      64 clients that stream from the server, beside `generate_batch` with 64 in flight; needs the extra `serve`
   rollouts  64 samples of 512 tokens from 8 prompts as GRPO asks for them, beside `generate()`
 
 The tokens are checked first, as in bench_calls.py. Writes batching.json and batching.md.
 """
 
 import argparse
+import json
 import random
+import socket
 import statistics
+import subprocess
+import sys
+import threading
 import time
 import warnings
 from collections.abc import Callable, Iterator
@@ -25,21 +31,26 @@ from pathlib import Path
 from typing import NamedTuple
 
 import torch
-from transformers import ContinuousBatchingConfig, GenerationConfig
 
-from bench_calls import CHECKED_TOKENS, Call, rates, shortfalls
+from bench_calls import CHECKED_TOKENS, Call, make_tokenizer, rates, shortfalls
 from bench_generate import NINE_B, SAMPLING
 from harness import models
 from harness.backend import fill_kernel_cache, forbid_fallback
 from harness.measure import DEVICE, ON_GPU, copy_bandwidth, seconds
 from harness.report import Report, make_parser, table
 from harness.turns import take_turn
+
+models.hide_peers()
+# ruff: noqa: E402
+from transformers import ContinuousBatchingConfig, GenerationConfig
+
 from qwen_gdn import QwenGDNForCausalLM, release_memory
 from qwen_gdn.engine.manager import Manager
 from qwen_gdn.generation.fallback import SlowPathWarning
 
 Figure = tuple[str, float, str]  # what was measured, its value and its unit
 RATE = "output tokens/s"
+CLIENTS = Path(__file__).with_name("harness") / "clients.py"
 
 
 class Setting(NamedTuple):
@@ -181,6 +192,38 @@ def chat(setting: Setting) -> Iterator[Figure]:
         )
 
 
+def http(setting: Setting) -> Iterator[Figure]:
+    import uvicorn
+
+    from qwen_gdn.serving.app import create_app
+    from qwen_gdn.serving.config import ServerConfig
+
+    clients, model = setting.size(64), setting.model
+    prompts, counts = (part[: 3 * clients] for part in mixed_requests(setting))
+    options = ContinuousBatchingConfig(max_requests_per_batch=clients)
+    with model.continuous_batching_context_manager(continuous_batching_config=options, persistent_manager=True):
+        pass  # so that this baseline too has its graphs before the clock starts
+    settings = {"max_new_tokens": counts, "eos_token_id": [], **SAMPLING}
+    elapsed = seconds(lambda: model.generate_batch(prompts, None, options, persistent_manager=True, **settings))  # type: ignore[arg-type]
+    model.destroy_cached_continuous_batching_manager()
+    yield f"{len(prompts)} requests, `generate_batch` with {clients} in flight", sum(counts) / elapsed, RATE
+
+    app = create_app(model, make_tokenizer(model.config.vocab_size), ServerConfig(max_running=clients))  # type: ignore[arg-type]
+    server = uvicorn.Server(uvicorn.Config(app, log_level="warning"))
+    sampling = {name: value for name, value in SAMPLING.items() if name != "do_sample"}
+    bodies = [{"prompt": x, "max_tokens": n, **sampling} for x, n in zip(prompts, counts, strict=True)]
+    with socket.create_server(("127.0.0.1", 0)) as listener:
+        thread = threading.Thread(target=server.run, args=([listener],))
+        thread.start()
+        try:
+            job = json.dumps({"port": listener.getsockname()[1], "clients": clients, "bodies": bodies})
+            elapsed = float(subprocess.check_output([sys.executable, CLIENTS], input=job, text=True))
+        finally:
+            server.should_exit = True
+            thread.join()
+    yield f"{len(prompts)} requests, {clients} streaming HTTP clients", sum(counts) / elapsed, RATE
+
+
 def soak(setting: Setting) -> Iterator[Figure]:
     from qwen_gdn.kernels.triton import runtime
 
@@ -228,7 +271,7 @@ def rollouts(setting: Setting) -> Iterator[Figure]:
 
 
 WORKS: dict[str, Callable[[Setting], Iterator[Figure]]] = {
-    work.__name__: work for work in (mixed, padded, steady, single, chat, soak, rollouts)
+    work.__name__: work for work in (mixed, padded, steady, single, chat, http, soak, rollouts)
 }
 
 
@@ -253,7 +296,6 @@ def main() -> None:
     parser.add_argument("--works", nargs="+", choices=WORKS, default=list(WORKS))
     parser.add_argument("--shrink", type=int, default=1, help="divides every length and count, for a dry run")
     args = parser.parse_args()
-    models.hide_peers()
     forbid_fallback()
     warnings.simplefilter("error", SlowPathWarning)
     setting, report, lines = load(args), Report("batching", Path(args.out)), list[list[str]]()

@@ -187,7 +187,7 @@ def test_benchmark_of_ordinary_calls(tmp_path, tiny_config):
 @pytest.mark.full
 def test_batching_benchmark(tmp_path, tiny_config):
     run("bench_batching.py", "--config", tiny_config, "--shrink", 32, "--out", tmp_path)
-    assert len(rows_of(tmp_path / "batching.json")) == 17
+    assert len(rows_of(tmp_path / "batching.json")) == 19
 
 
 @pytest.mark.full

@@ -85,7 +85,7 @@ def prepare_generation_config_quickly(
     deep copy of each unset generation setting.
     """
     config, defaults = model.config, GenerationConfig._get_default_generation_params().keys() - {"use_cache"}
-    if any(getattr(config, name, None) is not None for name in defaults):
+    if any(value is not None for value in map(vars(config).get, defaults)):
         return upstream(None, *args, **kwargs)
     slim = copy.copy(model.generation_config)
     for name in _generation_settings() & vars(slim).keys():

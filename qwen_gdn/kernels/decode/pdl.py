@@ -42,3 +42,16 @@ def await_inputs(RELEASE: tl.constexpr):
         gdc_wait()
     if RELEASE == "inputs":
         gdc_launch_dependents()
+
+
+@triton.jit
+def prefetch(matrix, exists, K: tl.constexpr, COLUMNS: tl.constexpr):
+    """Starts to fetch the first COLUMNS of the rows of `matrix` [BN, K] that exist into L2, a piece for each thread."""
+    PIECES: tl.constexpr = 128 // exists.shape[0]
+    BYTES: tl.constexpr = COLUMNS // PIECES * (matrix.dtype.element_ty.primitive_bitwidth // 8)
+    ids = tl.arange(0, 128)
+    sizes = tl.where(ids // PIECES < tl.sum(exists.to(tl.int32)), BYTES, 0)
+    tl.inline_asm_elementwise(
+        "{ .reg .pred p; setp.ne.u32 p, $2, 0; @p cp.async.bulk.prefetch.L2.global [$1], $2; mov.u32 $0, 0; }",
+        "=r,l,r", [matrix + (ids // PIECES * K + ids % PIECES * (COLUMNS // PIECES)), sizes], tl.int32, False, 1,
+    )  # fmt: skip
