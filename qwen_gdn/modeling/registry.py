@@ -1,7 +1,6 @@
 """Turns stock modules into ours by changing their class, which leaves parameters, hooks and names as they are."""
 
 import functools
-import inspect
 from collections.abc import Callable
 from typing import NoReturn, TypeVar
 
@@ -86,7 +85,6 @@ def _following_stock(stock: type[nn.Module], ours: Callable) -> Callable:
     def forward(self: nn.Module, *args: object, **kwargs: object) -> object:
         return (stock.forward if replaced_method(stock) else ours)(self, *args, **kwargs)
 
-    vars(forward)["__signature__"] = inspect.signature(ours)  # `generate` asks for it several times before its prefill
     return forward
 
 
