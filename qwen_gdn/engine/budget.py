@@ -1,6 +1,7 @@
 """Divides the free memory between state slots and KV pages."""
 
 from collections.abc import Sequence
+from statistics import fmean
 from typing import NamedTuple
 
 import psutil
@@ -15,8 +16,16 @@ from qwen_gdn.kernels.descriptors import PAGE_TOKENS
 
 _BULK_ROWS, _SERVING_ROWS, _UNFUSED_ROWS = 512, 256, 64  # the default limits on the running requests
 _CACHE_SLOTS = 64  # beyond those of the running requests; the prefix cache also takes any that these leave idle
-_EXPECTED_PAGES, _AMPLE_PAGES = 8, 32  # for each slot, where the requests are not known in advance
+_EXPECTED_PAGES = 8  # of an answer with a generous limit, and of a request that is not known in advance
+_AMPLE_PAGES = 32  # for each slot, where the requests are not known in advance
 _TOKEN_ACTIVATIONS = 48  # the bytes of temporary tensors for a token of a step, over the hidden size and dtype
+
+
+class Lengths(NamedTuple):
+    """Of one request."""
+
+    prompt: int
+    greatest: int  # with the prompt
 
 
 class Capacity(NamedTuple):
@@ -33,17 +42,19 @@ def plan_capacity(
     dtype: torch.dtype,
     fused: bool,
     options: ContinuousBatchingConfig,
-    lengths: Sequence[int] | None,
+    lengths: Sequence[Lengths] | None,
 ) -> Capacity:
-    """`lengths` are the greatest lengths of all requests, if those are known. They then get no more than they need."""
+    """`lengths` are those of all requests, if they are known. They then get no more than they need."""
     _check(options)
     default_rows = _UNFUSED_ROWS if not fused else _SERVING_ROWS if lengths is None else _BULK_ROWS
     rows, chunk_tokens = options.max_requests_per_batch or default_rows, options.max_batch_tokens or MAX_TOKENS
     if lengths is None:
         longest, expected, spare = pages_for(config.max_position_embeddings), float(_EXPECTED_PAGES), _CACHE_SLOTS
     else:
-        needs = sorted(map(pages_for, lengths), reverse=True)
-        rows, longest, expected, spare = min(rows, len(needs)), needs[0], sum(needs) / len(needs), _CACHE_SLOTS // 4
+        needs = sorted((pages_for(greatest) for _, greatest in lengths), reverse=True)
+        rows, longest, spare = min(rows, len(needs)), needs[0], _CACHE_SLOTS // 4
+        # Most answers end long before a generous limit. If they do not, preemption makes room.
+        expected = fmean(min(pages_for(greatest), pages_for(prompt) + _EXPECTED_PAGES) for prompt, greatest in lengths)
     slots = rows + min(spare, 4 * rows) * options.allow_block_sharing
     wanted = slots * min(longest, _AMPLE_PAGES) + longest if lengths is None else sum(needs[:rows])
     least = 1 if lengths is None else longest

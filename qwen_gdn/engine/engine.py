@@ -4,8 +4,10 @@ So the device never waits for the host. A request that ends at an EOS token or a
 by then, whose token is dropped.
 """
 
+import contextlib
 import time
-from collections.abc import Sequence
+import traceback
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import cast
 
@@ -13,8 +15,8 @@ import torch
 from torch import nn
 from transformers import ContinuousBatchingConfig
 
-from qwen_gdn.engine.budget import plan_capacity
-from qwen_gdn.engine.executor import Executor, Queued, storage_stages
+from qwen_gdn.engine.budget import Lengths, plan_capacity
+from qwen_gdn.engine.executor import Executor, Head, Queued, storage_stages
 from qwen_gdn.engine.request import FinishReason, Request
 from qwen_gdn.engine.scheduler import Scheduler
 from qwen_gdn.engine.weights import WeightWatch
@@ -34,23 +36,34 @@ class _Loaded:
     watch: WeightWatch | None
 
 
+@contextlib.contextmanager
+def _clearing_tracebacks() -> Iterator[None]:
+    """A notebook keeps the last exception, whose frames would keep all of the engine's memory."""
+    try:
+        yield
+    except BaseException as error:
+        traceback.clear_frames(error.__traceback__)
+        raise
+
+
 class Engine:
     """One thread at a time may use it.
 
-    `lengths` are the greatest lengths of all requests that will ever come, where those are known.
+    `lengths` are those of all requests that will ever come, where they are known.
     """
 
     def __init__(
         self,
         backbone: TextBackbone,
-        head: nn.Module,
+        head: Head,
         options: ContinuousBatchingConfig,
         autocast: torch.dtype | None,
-        lengths: Sequence[int] | None = None,
+        lengths: Sequence[Lengths] | None = None,
     ) -> None:
         self._backbone, self._head, self._options, self._autocast = backbone, head, options, autocast
         self._is_open_ended, self._stages = lengths is None, storage_stages(backbone)
-        fused, dtype = runner_of(backbone).support.fused is None, autocast or backbone.norm.weight.dtype
+        self._weight_dtype = backbone.norm.weight.dtype
+        fused, dtype = runner_of(backbone).support.fused is None, autocast or self._weight_dtype
         self.capacity = plan_capacity(backbone.config, self._stages, dtype, fused, options, lengths)
         self.loaded: _Loaded | None = None
         self._arrived: dict[Request, None] = {}  # those that the scheduler does not have yet
@@ -66,6 +79,11 @@ class Engine:
     def _has_requests(self) -> bool:
         return bool(self._arrived or (self.loaded and (self.loaded.scheduler.running or self.loaded.scheduler.waiting)))
 
+    def suits(self, options: ContinuousBatchingConfig, autocast: torch.dtype | None) -> bool:
+        """Whether it was planned for these settings, and for the devices and the dtype that the model has now."""
+        planned = self._options, self._autocast, self._stages, self._weight_dtype
+        return planned == (options, autocast, storage_stages(self._backbone), self._backbone.norm.weight.dtype)
+
     def add(self, request: Request) -> None:
         """Takes a request whose `max_length` is within the capacity."""
         self._was_idle |= not self._has_requests
@@ -80,6 +98,7 @@ class Engine:
             elif self.loaded is not None:
                 self.loaded.scheduler.remove(request)
 
+    @_clearing_tracebacks()
     def step(self) -> list[Request]:
         """Does one round of work. Returns the requests that have ended, and those that stream and have a new token."""
         queued = self._queue() if self._has_requests else []
@@ -88,6 +107,7 @@ class Engine:
         updated, self._updated = self._updated, []
         return list(dict.fromkeys(updated))
 
+    @_clearing_tracebacks()
     def warm_up(self) -> None:
         executor = self._refresh().executor
         with executor.queueing():

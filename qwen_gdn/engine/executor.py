@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterator, Sequence
 from typing import NamedTuple
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 from qwen_gdn.batch.transfer import fetch
 from qwen_gdn.engine.budget import Capacity
@@ -22,6 +22,8 @@ from qwen_gdn.generation.runner import runner_of
 from qwen_gdn.generation.stages import Stage
 from qwen_gdn.generation.support import runs_triton
 from qwen_gdn.layers.types import TextBackbone
+
+Head = Callable[[Tensor], Tensor]  # from hidden states to logits
 
 
 class Queued(NamedTuple):
@@ -42,7 +44,7 @@ class Executor:
     """It holds all of the engine's device memory."""
 
     def __init__(
-        self, backbone: TextBackbone, head: nn.Module, capacity: Capacity, autocast: torch.dtype | None, graphs: bool
+        self, backbone: TextBackbone, head: Head, capacity: Capacity, autocast: torch.dtype | None, graphs: bool
     ) -> None:
         self._backbone, self._head, self._capacity = backbone, head, capacity
         self._autocast, self._graphs, stages = autocast, graphs, storage_stages(backbone)
@@ -54,7 +56,9 @@ class Executor:
 
     @property
     def storage_fits(self) -> bool:
-        """Whether the model still has the devices and the dtype of the slots and pages."""
+        """Whether the model still has the devices, the dtype and the vocabulary of the slots and pages."""
+        if self._sampler.tables.history.shape[1] != self._backbone.config.vocab_size:
+            return False
         dtype = self._autocast or self._backbone.norm.weight.dtype
         return (self.storage.stages, self.storage.dtype) == (storage_stages(self._backbone), dtype)
 
@@ -85,8 +89,10 @@ class Executor:
         return [self._sample(output, requests)] if requests else []
 
     def decode(self, requests: list[Request]) -> list[Queued]:
-        tokens = self._sampler.tables.tokens
-        return [self._sample(self.decoder.run(batch, tokens), batch) for batch in self.decoder.batches(requests)]
+        queued = []
+        for batch in self.decoder.batches(requests):  # in a traceback, a comprehension's closure would keep `self`
+            queued.append(self._sample(self.decoder.run(batch, self._sampler.tables.tokens), batch))
+        return queued
 
     def warm_up(self) -> None:
         """Compiles the kernels and captures the graphs. Only the slot and the page of padding are written."""

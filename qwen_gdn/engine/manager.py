@@ -11,26 +11,36 @@ import contextlib
 import itertools
 import queue
 import threading
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 
+from torch import nn
 from transformers import ContinuousBatchingConfig, GenerationConfig, PreTrainedModel
 from transformers.generation import ContinuousBatchingManager
 
 from qwen_gdn.compat.transformers import PERSISTENT_MANAGER
 from qwen_gdn.engine.engine import Engine
-from qwen_gdn.engine.options import RequestFactory, check_length
+from qwen_gdn.engine.options import RequestFactory, check_length, sequence_names
 from qwen_gdn.engine.outputs import Handler, Outputs
 from qwen_gdn.engine.request import Request, RequestOutput
 
 
 @contextlib.contextmanager
-def evaluating(model: PreTrainedModel) -> Iterator[None]:
-    """Turns dropout off, and afterwards puts each module that was training back in that mode."""
-    training = [module for module in model.modules() if module.training]
+def evaluating(model: PreTrainedModel) -> Iterator[Callable[[], None]]:
+    """Turns dropout off, and afterwards puts each module that was training back in that mode.
+
+    It yields a function that turns dropout off again, for when `train()` may have been called in between.
+    """
+    training = set[nn.Module]()
+
+    def evaluate() -> None:
+        for module in model.modules():
+            if module.training:
+                training.add(module)
+                module.training = False
+
     try:
-        for module in training:
-            module.training = False
-        yield
+        evaluate()
+        yield evaluate
     finally:
         for module in training:
             module.training = True
@@ -54,6 +64,7 @@ class Manager(ContinuousBatchingManager):
         lock = threading.RLock()  # guards all of the following
         self._outputs, self._changed, self._ids = Outputs(lock), threading.Condition(lock), itertools.count()
         self._unfinished: dict[str, Request] = {}
+        self._most_sequences = 1  # that any request has had
         self._added: list[Request] = []
         self._cancelled: list[Request] = []
         self._thread: threading.Thread | None = None
@@ -70,7 +81,8 @@ class Manager(ContinuousBatchingManager):
 
     def reconfigure(self, generation_config: GenerationConfig, factory: RequestFactory) -> None:
         """Makes a stopped manager take requests again, with other defaults."""
-        self.generation_config, self._factory, self._stopping = generation_config, factory, False
+        self.generation_config, self._factory = generation_config, factory
+        self._stopping, self.fatal_error = False, None
 
     def warmup(self) -> None:
         """Allocates the cache, compiles the kernels and captures the graphs, so that no request waits for that."""
@@ -81,6 +93,8 @@ class Manager(ContinuousBatchingManager):
     def start(self) -> None:
         """Starts the engine's thread. The model is in evaluation mode until that stops."""
         with self._changed:
+            if self._is_looping and self._stopping:
+                raise RuntimeError("The manager is still stopping. Call join() before start().")
             if not self._is_looping:
                 self._is_looping, self._stopping, self._stopping_now, self.fatal_error = True, False, False, None
                 self._thread = threading.Thread(target=self._run, name="qwen_gdn engine", daemon=True)
@@ -100,6 +114,8 @@ class Manager(ContinuousBatchingManager):
         with self._changed:
             if threading.get_ident() in self._pauses:
                 raise RuntimeError("A paused manager cannot finish its requests. Leave the pause before stop().")
+            if self._unfinished and not self._is_looping:
+                self.start()
             self._stopping, self._keeps_memory = True, keep_for_next_session
             self._stopping_now |= hard_stop
             self._changed.notify_all()
@@ -108,8 +124,12 @@ class Manager(ContinuousBatchingManager):
                 self.warmed_up = False
         if keep_for_next_session:
             vars(self.model)[PERSISTENT_MANAGER] = self
-        if block:
-            self.join(timeout=timeout)
+        try:
+            if block:
+                self.join(timeout=timeout)
+        except KeyboardInterrupt:
+            self._stopping_now = True  # or the engine would go on with requests that nobody waits for
+            raise
 
     def join(self, stop_trigger_time: float = 0.0, timeout: float | None = None) -> None:
         """Waits for the engine's thread to end."""
@@ -129,6 +149,7 @@ class Manager(ContinuousBatchingManager):
             with self._changed:
                 self.engine.expect_changes()
                 released = self.engine.release_memory() if release_memory else None
+                self.warmed_up &= not release_memory
             yield released
 
     def add_request(
@@ -164,8 +185,7 @@ class Manager(ContinuousBatchingManager):
     def cancel_request(self, request_id: str) -> None:
         """Ends a request and its further return sequences. None of them gives another result."""
         with self._changed:
-            stem = f"{request_id}__child#"
-            for name in [request_id, *(name for name in self._unfinished if name.startswith(stem))]:
+            for name in sequence_names(request_id, self._most_sequences):
                 if (request := self._unfinished.pop(name, None)) is not None:
                     self._cancelled.append(request)
                 self._outputs.forget(name)
@@ -175,7 +195,10 @@ class Manager(ContinuousBatchingManager):
         """The next result of a request, or of any. None after `timeout` seconds, or if no result can come."""
 
         def is_coming() -> bool:
-            return self._is_looping and (request_id is None or request_id in self._unfinished)
+            coming = self._is_looping and (request_id is None or request_id in self._unfinished)
+            if coming and timeout is None and threading.get_ident() in self._pauses:
+                raise RuntimeError("A paused manager gives no result. Leave the pause before you wait for one.")
+            return coming
 
         return self._outputs.get(request_id, timeout, is_coming)
 
@@ -206,7 +229,9 @@ class Manager(ContinuousBatchingManager):
             unused = (name for number in self._ids if (name := f"req_{number}") not in self._unfinished)
             names, requests = [name or next(unused) for name, _ in prompts], list[Request]()
             for name, (_, ids) in zip(names, prompts, strict=True):
-                requests += self._factory.make(name, ids, options, streaming, timestamps)
+                sequences = self._factory.make(name, ids, options, streaming, timestamps)
+                self._most_sequences = max(self._most_sequences, len(sequences))
+                requests += sequences
             for request in requests:
                 check_length(len(request.prompt), request.max_length, self.max_request_tokens, "the KV cache holds")
                 if request.id in self._unfinished:
@@ -234,8 +259,8 @@ class Manager(ContinuousBatchingManager):
     def _run(self) -> None:
         error = "The manager was stopped before the request had finished."
         try:
-            with evaluating(self.model):  # type: ignore[arg-type]
-                while self._await_work():
+            with evaluating(self.model) as evaluate:  # type: ignore[arg-type]
+                while self._await_work(on_resuming=evaluate):
                     self._deliver(self.engine.step())
         except BaseException as exception:
             self.fatal_error, error = exception, f"{type(exception).__name__}: {exception}"
@@ -249,18 +274,20 @@ class Manager(ContinuousBatchingManager):
                     self._outputs.put([])  # wakes whoever waits for a result
                     self._changed.notify_all()
 
-    def _await_work(self) -> bool:
+    def _await_work(self, on_resuming: Callable[[], None]) -> bool:
         """Waits until there is a step to run, and returns False if the thread is to end."""
 
         def has_work() -> bool:
             return bool(self._added or self._cancelled or self.engine.busy)
 
         with self._changed:
-            self._is_stepping = False
+            self._is_stepping, rests = False, bool(self._pauses) or not self.engine.busy
             self._changed.notify_all()
             self._changed.wait_for(lambda: not self._pauses and (self._stopping or has_work()))
             self._is_stepping = has_work() and not self._stopping_now
             self._hand_over()
+            if rests and self._is_stepping:
+                on_resuming()
             return self._is_stepping
 
     def _hand_over(self) -> None:

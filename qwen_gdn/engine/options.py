@@ -42,9 +42,7 @@ class RequestFactory:
         _check_supported(settings)
         self._config, self._keeps_logprobs = config, options.return_logprobs
         self._defaults = {name: getattr(settings, name) for name in _SETTINGS}
-        self._seed, self._count = options.seed, 0
-        if self._seed is None:  # so `torch.manual_seed` repeats a run
-            self._seed = int(torch.randint(2**62, (), device="cpu"))
+        self._seed, self._count = None if options.seed is None else _seed(options.seed), 0
 
     def make(
         self, request_id: str, input_ids: Iterable[int], options: Options, streaming: bool, timestamps: bool
@@ -60,15 +58,13 @@ class RequestFactory:
         values, prompt = self._defaults | own, self._prompt(input_ids)
         min_length, max_length = _lengths(values, len(prompt))
         check_length(len(prompt), max_length, self._config.max_position_embeddings, "the model's context is")
-        eos_ids, sampling, stop_strings = frozenset(_ids(values, "eos_token_id")), _sampling(values), _stops(values)
-        if "seed" in own:
-            entropy = [_integer(values, "seed", -(2**63), 0) % 2**64]
-        else:
-            entropy, self._count = [cast(int, self._seed) % 2**64, self._count + 1], self._count + 1
+        eos_ids, sampling = frozenset(_ids(values, "eos_token_id")), _sampling(values)
+        stop_strings = tuple(_stops(values, name) for name in ("stop", "stop_strings") if values.get(name))
+        entropy = [_seed(own["seed"])] if "seed" in own else self._next_entropy(sampling.temperature > 0)
         seeds = np.random.SeedSequence(entropy).generate_state(
             _integer(values, "num_return_sequences", 1, 1), np.uint64
         )
-        names = [*(f"{request_id}__child#{index}" for index in range(len(seeds) - 1)), request_id]
+        names = sequence_names(request_id, len(seeds))
         return [
             Request(
                 name, prompt, max_length, min_length, eos_ids, stop_strings, sampling, seed, streaming,
@@ -76,6 +72,13 @@ class RequestFactory:
             )
             for name, seed in zip(names, seeds.view(np.int64).tolist()[::-1], strict=True)
         ]  # fmt: skip
+
+    def _next_entropy(self, samples: bool) -> list[int]:
+        """`torch.manual_seed` repeats a run. As in `generate`, greedy search leaves torch's generator as it is."""
+        if self._seed is None and samples:
+            self._seed = int(torch.randint(2**62, (), device="cpu"))
+        self._count += 1
+        return [self._seed or 0, self._count]
 
     def _prompt(self, input_ids: Iterable[int]) -> list[int]:
         try:
@@ -91,6 +94,11 @@ class RequestFactory:
                 f"vocabulary has {self._config.vocab_size} tokens. Use the model's own tokenizer, without padding."
             )
         return prompt
+
+
+def sequence_names(request_id: str, count: int) -> list[str]:
+    """The ids of a request's return sequences."""
+    return [*(f"{request_id}__child#{index}" for index in range(count - 1)), request_id]
 
 
 def check_length(prompt_length: int, max_length: int, limit: int, what: str) -> None:
@@ -134,11 +142,12 @@ def _sampling(values: Options) -> Sampling:
     )
 
 
-def _stops(values: Options) -> StopStrings | None:
-    name = "stop" if values.get("stop") else "stop_strings"
+def _seed(value: object) -> int:
+    return _integer({"seed": value}, "seed", -(2**63), 0) % 2**64
+
+
+def _stops(values: Options, name: str) -> StopStrings:
     strings, tokenizer = values[name], values.get("tokenizer")
-    if not strings:
-        return None
     strings = [strings] if isinstance(strings, str) else strings
     if not isinstance(strings, Sequence) or not all(isinstance(string, str) and string for string in strings):
         raise ValueError(f"{name} is {strings!r}, but must be a string or a list of strings, none of them empty.")

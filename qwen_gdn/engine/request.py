@@ -43,7 +43,7 @@ class Request:
     max_length: int
     min_length: int = 0  # a shorter sequence may not take an EOS token
     eos_ids: frozenset[int] = frozenset()
-    stop_strings: StopStrings | None = None
+    stop_strings: tuple[StopStrings, ...] = ()
     sampling: Sampling = Sampling()  # noqa: RUF009
     seed: int = 0  # a signed 64-bit number
     streaming: bool = False
@@ -71,8 +71,11 @@ class Request:
             self.logprobs.append(logprob)
         if self.timestamps is not None:
             self.timestamps.append(time.perf_counter())
-        if token in self.eos_ids or (self.stop_strings and self.stop_strings.ends(self.tokens, len(self.prompt))):
+        if token in self.eos_ids:
             return "stop"
+        for strings in self.stop_strings:
+            if strings.ends(self.tokens, len(self.prompt)):
+                return "stop"
         return "length" if len(self.tokens) == self.max_length else None
 
     def output(self) -> RequestOutput:

@@ -11,6 +11,7 @@ from transformers import ContinuousBatchingConfig, GenerationConfig, PreTrainedM
 
 from qwen_gdn.compat.hooks import wrapper_autocast
 from qwen_gdn.compat.transformers import PERSISTENT_MANAGER, attention_implementation
+from qwen_gdn.engine.budget import Lengths
 from qwen_gdn.engine.engine import Engine
 from qwen_gdn.engine.executor import storage_stages
 from qwen_gdn.engine.manager import Manager, evaluating
@@ -35,20 +36,18 @@ class ContinuousBatching(Generation):
     ) -> Manager:
         """A manager that takes requests at any time. Call its `start()`, and its `stop()` to free the memory.
 
-        A persistent manager is returned again, with the new generation config, if the other config is the same.
+        A persistent manager is returned again, with the new generation config, if all else is as it was.
         """
-        settings, options = _settings(self, generation_config, {}), _options(continuous_batching_config)
-        factory, kept = (
-            RequestFactory(text_model_of(self).config, settings, options),
-            vars(self).get(PERSISTENT_MANAGER),
-        )
-        if isinstance(kept, Manager) and not kept.is_running():
-            if kept.continuous_batching_config == options:
-                _check_model(self)
-                kept.reconfigure(settings, factory)
-                return kept
-            self.destroy_cached_continuous_batching_manager()
+        settings = _settings(self, generation_config, {})
+        options = _options(continuous_batching_config or settings.continuous_batching_config)
+        factory = RequestFactory(text_model_of(self).config, settings, options)
         with evaluating(cast(PreTrainedModel, self)):
+            _check_model(self)
+            if kept := _take_kept(self):
+                if kept.engine.suits(options, _autocast(self)):
+                    kept.reconfigure(settings, factory)
+                    return kept
+                kept.destroy()
             return Manager(cast(PreTrainedModel, self), settings, options, factory, _new_engine(self, options, None))
 
     @contextlib.contextmanager
@@ -97,8 +96,10 @@ class ContinuousBatching(Generation):
         )
         if len(counts := cast(list[object], counts)) != len(inputs):
             raise ValueError(f"max_new_tokens has {len(counts)} entries, but there are {len(inputs)} inputs.")
-        settings, options = _settings(self, generation_config, kwargs), _options(continuous_batching_config)
-        options.seed = cast(int, own.pop("seed", options.seed))
+        settings = _settings(self, generation_config, kwargs)
+        options = _options(continuous_batching_config or settings.continuous_batching_config)
+        if (seed := own.pop("seed", None)) is not None:
+            options.seed = cast(int, seed)
         factory = RequestFactory(text_model_of(self).config, settings, options)
         requests = list[Request]()
         for index, (ids, count) in enumerate(zip(inputs, counts, strict=True)):
@@ -109,32 +110,44 @@ class ContinuousBatching(Generation):
         if not requests:
             return {}
         with evaluating(cast(PreTrainedModel, self)):
-            manager = (
-                self.init_continuous_batching(settings, continuous_batching_config) if persistent_manager else None
-            )
-            engine = manager.engine if manager else _new_engine(self, options, [x.max_length for x in requests])
-            try:
+            if persistent_manager:
+                manager = self.init_continuous_batching(settings, continuous_batching_config)
+                _run(manager.engine, requests, progress_bar)
+                manager.stop(keep_for_next_session=True)
+            else:
+                _check_model(self)
+                if kept := _take_kept(self):
+                    kept.destroy()  # it holds most of the memory
+                engine = _new_engine(self, options, [Lengths(len(x.prompt), x.max_length) for x in requests])
                 _run(engine, requests, progress_bar)
-            except BaseException:
                 engine.close()
-                raise
-        if manager is None:
-            engine.close()
-        else:
-            manager.stop(keep_for_next_session=True)
         return {request.id: request.output() for request in requests}
 
 
 def _run(engine: Engine, requests: list[Request], progress_bar: bool) -> None:
-    for request in requests:
-        check_length(len(request.prompt), request.max_length, engine.capacity.max_length, "the KV cache holds")
-        engine.add(request)
-    with tqdm(total=len(requests), disable=not progress_bar, desc="Generating", unit="request") as bar:
-        while engine.busy:
-            for request in engine.step():
-                if request.error:
-                    raise RuntimeError(f"Request {request.id} failed. {request.error}")
-                bar.update()
+    """After an exception, the engine's memory is free."""
+    try:
+        for request in requests:
+            check_length(len(request.prompt), request.max_length, engine.capacity.max_length, "the KV cache holds")
+        for request in requests:
+            engine.add(request)
+        with tqdm(total=len(requests), disable=not progress_bar, desc="Generating", unit="request") as bar:
+            while engine.busy:
+                for request in engine.step():
+                    if request.error:
+                        raise RuntimeError(f"Request {request.id} failed. {request.error}")
+                    bar.update()
+    except BaseException:
+        engine.close()
+        raise
+
+
+def _take_kept(model: ContinuousBatching) -> Manager | None:
+    """Takes a persistent manager off the model, so that no other thread gets it too. Its `stop` may put it back."""
+    kept = vars(model).get(PERSISTENT_MANAGER)
+    if isinstance(kept, Manager) and not kept.is_running():
+        return cast(Manager | None, vars(model).pop(PERSISTENT_MANAGER, None))
+    return None
 
 
 def _settings(
@@ -158,19 +171,23 @@ def _options(given: ContinuousBatchingConfig | None) -> ContinuousBatchingConfig
     return ContinuousBatchingConfig(disable_nccl_graph_mixing=False) if given is None else copy.copy(given)
 
 
-def _new_engine(model: ContinuousBatching, options: ContinuousBatchingConfig, lengths: list[int] | None) -> Engine:
-    _check_model(model)
-    backbone = text_model_of(model)
-    device = storage_stages(backbone)[0].device
-    check_torch(device)
-    autocast: torch.dtype | None = wrapper_autocast(model, device.type) or autocast_dtype(device)
-    return Engine(backbone, model.lm_head, options, autocast, lengths)
+def _new_engine(model: ContinuousBatching, options: ContinuousBatchingConfig, lengths: list[Lengths] | None) -> Engine:
+    def head(hidden: torch.Tensor) -> torch.Tensor:
+        return model.lm_head(hidden)  # an adapter or a new vocabulary may replace the module while a manager lives
+
+    return Engine(text_model_of(model), head, options, _autocast(model), lengths)
+
+
+def _autocast(model: ContinuousBatching) -> torch.dtype | None:
+    device = storage_stages(text_model_of(model))[0].device
+    return wrapper_autocast(model, device.type) or autocast_dtype(device)
 
 
 def _check_model(model: ContinuousBatching) -> None:
     follow_stock()
     if refusal := batching_refusal(model):
         raise ValueError(f"Continuous batching cannot run this model, because {refusal}")
+    check_torch(storage_stages(text_model_of(model))[0].device)
 
 
 def batching_refusal(model: Generation) -> Fallback | None:

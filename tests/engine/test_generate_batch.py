@@ -5,6 +5,7 @@ import gc
 import weakref
 from unittest import mock
 
+import numpy as np
 import pytest
 import torch
 import transformers
@@ -298,3 +299,29 @@ def test_nan_is_raised():
 def test_the_progress_bar_counts_requests(capsys):
     make_ours().generate_batch(prompts(2, 3, 4), progress_bar=True, max_new_tokens=2)
     assert "3/3" in capsys.readouterr().err
+
+
+def test_stop_and_stop_strings_both_apply():
+    (ours, stock), inputs, tokenizer = make_pair(), prompts(2), letters()
+    free = alone(stock, inputs[0], 9)
+    early, late = tokenizer.decode(free[:3]), tokenizer.decode(free[:7])
+    for options in ({"stop": early, "stop_strings": late}, {"stop": late, "stop_strings": early}):
+        assert answers(ours.generate_batch(inputs, max_new_tokens=9, tokenizer=tokenizer, **options)) == [free[:3]]
+
+
+def test_a_seed_is_any_integer_and_greedy_search_leaves_torchs_generator_alone():
+    ours, inputs, state = make_ours(), prompts(4), torch.get_rng_state()
+    ours.generate_batch(inputs, max_new_tokens=1)
+    assert torch.equal(torch.get_rng_state(), state)
+    seeds = [{"seed": 3}, {"seed": np.int64(3)}, {"seed": None, "continuous_batching_config": small(seed=3)}]
+    first, *others = (answers(ours.generate_batch(inputs, do_sample=True, max_new_tokens=6, **x)) for x in seeds)
+    assert others == [first, first]
+    with pytest.raises(ValueError, match="seed is 'a'"):
+        ours.generate_batch(inputs, seed="a")
+
+
+def test_the_generation_config_may_hold_the_batching_config_as_in_transformers():
+    ours, settings = make_ours(), GenerationConfig(max_new_tokens=2)
+    settings.continuous_batching_config = small(return_logprobs=True)
+    assert len(ours.generate_batch([[1]], settings)["req_0"].logprobs) == 2
+    assert ours.init_continuous_batching(settings).engine.capacity.pages == 24
