@@ -146,7 +146,7 @@ def _take_kept(model: ContinuousBatching) -> Manager | None:
     """Takes a persistent manager off the model, so that no other thread gets it too. Its `stop` may put it back."""
     kept = vars(model).get(PERSISTENT_MANAGER)
     if isinstance(kept, Manager) and not kept.is_running():
-        return cast(Manager | None, vars(model).pop(PERSISTENT_MANAGER, None))
+        return cast(Manager | None, model.__dict__.pop(PERSISTENT_MANAGER, None))
     return None
 
 
