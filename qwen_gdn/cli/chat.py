@@ -72,7 +72,7 @@ class _Chat:
         check_utf8(line, "The message")
         messages: list[Message] = [*self._messages, {"role": "user", "content": line}]
         number, self._turns = self._turns, self._turns + 1
-        streamer, result, shown = Streamer(self._encoder.tokenizer), None, 0
+        streamer, result, shown = Streamer(self._encoder.tokenizer, self._requests.eos_ids), None, 0
         try:
             ids = self._encode(messages)
             streamer.put(torch.tensor(ids))

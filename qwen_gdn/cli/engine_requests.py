@@ -19,7 +19,7 @@ class Requests:
 
     def __init__(self, manager: Manager, tokenizer: PreTrainedTokenizerBase, args: argparse.Namespace) -> None:
         self.manager, self._tokenizer, self._args = manager, tokenizer, args
-        self._eos_ids = stop_at_end_of_turn(manager.generation_config, tokenizer)
+        self.eos_ids = stop_at_end_of_turn(manager.generation_config, tokenizer)
 
     def add(self, number: int, ids: list[int], streaming: bool = False) -> None:
         """The answer ends with the context, if not before. Its seed depends on --seed and `number` alone."""
@@ -28,10 +28,11 @@ class Requests:
             str(number),
             min(self._args.max_new_tokens, self.manager.max_request_tokens - len(ids)),
             streaming,
-            eos_token_id=self._eos_ids,
+            eos_token_id=self.eos_ids,
             temperature=self._args.temperature,
             seed=None if self._args.seed is None else self._args.seed * 2**32 + number,
             num_return_sequences=1,
+            tokenizer=self._tokenizer,  # for the stop strings of the model's generation config
         )
 
     def next_result(self) -> RequestOutput:
@@ -43,7 +44,7 @@ class Requests:
 
     def answer(self, result: RequestOutput) -> str:
         """The text so far, without the token that ends the turn, even if that is not a special one."""
-        tokens = [token for token in result.generated_tokens if token not in self._eos_ids]
+        tokens = [token for token in result.generated_tokens if token not in self.eos_ids]
         return str(self._tokenizer.decode(tokens, skip_special_tokens=True))
 
 

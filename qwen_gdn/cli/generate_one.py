@@ -26,12 +26,13 @@ def run(args: argparse.Namespace) -> None:
         model, streamer = load_model(args.model), Streamer(encoder.tokenizer)
         check_weights(model, args.model)
         eos_ids = stop_at_end_of_turn(model.generation_config, encoder.tokenizer)
-        last = _generate(model, torch.tensor([ids], device=input_device(model)), streamer, args)
-    print(streamer.summary() + ("" if last in eos_ids else "; stopped by --max-new-tokens"), file=sys.stderr)
+        answer = _generate(model, torch.tensor([ids], device=input_device(model)), streamer, args)
+    is_cut = len(answer) == args.max_new_tokens and answer[-1] not in eos_ids
+    print(streamer.summary() + ("; stopped by --max-new-tokens" if is_cut else ""), file=sys.stderr)
 
 
-def _generate(model: CausalLM, ids: Tensor, streamer: Streamer, args: argparse.Namespace) -> int:
-    """Stream the answer, and return its last token."""
+def _generate(model: CausalLM, ids: Tensor, streamer: Streamer, args: argparse.Namespace) -> list[int]:
+    """Stream the answer, and return its tokens."""
     options: dict[str, object] = {
         "max_new_tokens": args.max_new_tokens,
         "max_length": None,
@@ -39,6 +40,7 @@ def _generate(model: CausalLM, ids: Tensor, streamer: Streamer, args: argparse.N
         "cache_implementation": None,
         "pad_token_id": 0,  # one row is never padded
         "return_dict_in_generate": True,
+        "tokenizer": streamer.tokenizer,  # for the stop strings of the model's generation config
     }
     if args.temperature is not None:
         options |= {"do_sample": True, "temperature": args.temperature} if args.temperature else {"do_sample": False}
@@ -56,7 +58,7 @@ def _generate(model: CausalLM, ids: Tensor, streamer: Streamer, args: argparse.N
     with torch.no_grad():
         if not model(output.sequences[:, -1:], **{cache: output[cache]}).logits.isfinite().all():
             raise _overflow(model, args.model)
-    return int(output.sequences[0, -1])
+    return output.sequences[0, ids.shape[1] :].tolist()
 
 
 def _overflow(model: PreTrainedModel, name: str) -> ValueError:

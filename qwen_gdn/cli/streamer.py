@@ -2,6 +2,7 @@
 
 import sys
 import time
+from collections.abc import Collection
 
 from torch import Tensor
 from transformers import PreTrainedTokenizerBase, TextStreamer
@@ -12,14 +13,16 @@ from qwen_gdn.terminal import printable
 class Streamer(TextStreamer):
     """`generate` gives it the prompt, then each new token. A pipe gets the text exactly as the model wrote it."""
 
-    def __init__(self, tokenizer: PreTrainedTokenizerBase) -> None:
+    def __init__(self, tokenizer: PreTrainedTokenizerBase, hidden: Collection[int] = ()) -> None:
         super().__init__(tokenizer, skip_prompt=True, skip_special_tokens=True)
+        self._hidden = hidden  # new tokens that count, but are not printed
         self.on_terminal = sys.stdout.isatty()
         self.arrivals: list[tuple[float, int]] = []
 
     def put(self, value: Tensor) -> None:
         self.arrivals.append((time.perf_counter(), value.numel()))
-        super().put(value)
+        if self.next_tokens_are_prompt or not self._hidden or int(value) not in self._hidden:
+            super().put(value)
 
     def on_finalized_text(self, text: str, stream_end: bool = False) -> None:
         super().on_finalized_text(printable(text) if self.on_terminal else text, stream_end)

@@ -92,6 +92,23 @@ def test_the_cache_serves_a_template_that_rewrites_earlier_turns(cli, thinking_m
     assert len(cached) == 7 and min(cached) > 300
 
 
+def test_the_token_that_ends_a_reply_is_not_printed(cli, parrot, pipe):
+    (parrot / "generation_config.json").write_text(json.dumps({"eos_token_id": make_tokenizer().encode("x")}))
+    pipe(b"Hi\n")
+    printed = cli("chat", parrot)
+    assert printed.out == "\n" and printed.err.endswith("; 1 new tokens\n")
+
+
+def test_every_command_stops_at_the_models_own_stop_strings(cli, parrot, pipe, tmp_path):
+    (parrot / "generation_config.json").write_text(json.dumps({"stop_strings": ["xxx"]}))
+    pipe(b"Hi\n")
+    for printed in (cli("chat", parrot), cli("generate", parrot, "Hi")):
+        assert printed.out == "xxx\n" and "stopped" not in printed.err
+    (tmp_path / "in.jsonl").write_text('{"prompt": "Hi"}')
+    cli("generate", parrot, "--input", tmp_path / "in.jsonl", "--output", tmp_path / "out.jsonl")
+    assert json.loads((tmp_path / "out.jsonl").read_text())["completion"] == "xxx"
+
+
 def test_a_seed_repeats_a_chat(cli, models, pipe):
     def chat(seed):
         pipe(b"Hi\nMore\n")
