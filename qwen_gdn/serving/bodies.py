@@ -12,10 +12,13 @@ from qwen_gdn.serving.errors import ApiError
 _Item = TypeVar("_Item")
 _List = Annotated[list[_Item], Field(fail_fast=True)]
 _Filled = Annotated[list[_Item], Field(fail_fast=True, min_length=1)]
+# No other thread runs while a body is read, and 400,000 short messages would take seconds.
+_Objects = Annotated[list[_Item], Field(fail_fast=True, max_length=16384)]
 _Count = Annotated[int, Field(ge=1)]
 _Penalty = Annotated[float, Field(ge=-2, le=2)]
 # The engine searches for these at every step, so their number and length cost every request time.
-_Stop = Annotated[str, Field(min_length=1, max_length=256)]
+_LONGEST_STOP = 256
+_Stop = Annotated[str, Field(min_length=1, max_length=_LONGEST_STOP)]
 _Stops = Annotated[list[_Stop], Field(fail_fast=True, max_length=32)]
 _Neutral = dict[str, tuple[JsonValue, ...]]
 
@@ -66,13 +69,14 @@ class ToolCall(_Object):
 
 
 class Message(_Object):
+    labels = ("parsed",)  # OpenAI's client adds it to an answer
     neutral: ClassVar[_Neutral] = {"annotations": ([],)}
     role: Literal["system", "developer", "user", "assistant", "tool"]
-    content: str | _List[Annotated[TextPart | ImagePart, Field(discriminator="type")]] | None = None
+    content: str | _Objects[Annotated[TextPart | ImagePart, Field(discriminator="type")]] | None = None
     name: str | None = None
     reasoning_content: str | None = None
     reasoning: str | None = None  # other servers' name for reasoning_content
-    tool_calls: _List[ToolCall] | None = None
+    tool_calls: _Objects[ToolCall] | None = None
     tool_call_id: str | None = None
 
 
@@ -106,7 +110,7 @@ class Body(_Object):
     max_completion_tokens: _Count | None = None
     min_tokens: Annotated[int, Field(ge=0)] | None = None
     ignore_eos: bool | None = None
-    stop: _Stop | _Stops | None = None
+    stop: Annotated[str, Field(max_length=_LONGEST_STOP)] | _Stops | None = None
     seed: int | None = None
     temperature: float | None = None
     top_p: float | None = None
@@ -118,7 +122,8 @@ class Body(_Object):
 
     @property
     def stops(self) -> list[str]:
-        return [self.stop] if isinstance(self.stop, str) else self.stop or []
+        stop = self.stop or []
+        return [stop] if isinstance(stop, str) else stop
 
     @property
     def new_tokens(self) -> int | None:
@@ -153,8 +158,8 @@ class ChatBody(Body):
         "functions": ([],),
         "function_call": ("none",),
     }
-    messages: _Filled[Message]
-    tools: _List[Tool] | None = None
+    messages: Annotated[_Objects[Message], Field(min_length=1)]
+    tools: _Objects[Tool] | None = None
     tool_choice: Literal["auto", "none"] | None = None
     parallel_tool_calls: bool | None = None
     logprobs: bool | None = None
@@ -169,7 +174,18 @@ class ChatBody(Body):
 class CompletionBody(Body):
     neutral: ClassVar[_Neutral] = Body.neutral | {"echo": (False,), "best_of": (1,), "suffix": ("",)}
     prompt: str | _Filled[str] | _Filled[int] | _Filled[_List[int]]
-    logprobs: Literal[0] | None = None  # the number of alternatives to list beside each sampled token
+    logprobs: bool | int | None = None  # a number is that of the alternatives to list beside each sampled token
+
+    @model_validator(mode="after")
+    def _refuse_alternatives(self) -> "CompletionBody":
+        if self.logprobs and self.logprobs is not True:
+            message = "This server lists no alternative tokens. Set logprobs to 0 for those of the generated tokens."
+            raise ApiError(message, param="logprobs")
+        return self
+
+    @property
+    def wants_logprobs(self) -> bool:
+        return self.logprobs is not None and self.logprobs is not False
 
     @property
     def prompts(self) -> list[str | list[int]]:

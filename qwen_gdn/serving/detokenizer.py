@@ -5,6 +5,7 @@ every step.
 """
 
 import codecs
+import re
 from collections.abc import Sequence
 
 from tokenizers import decoders
@@ -12,6 +13,7 @@ from transformers import PreTrainedTokenizerBase
 from transformers.convert_slow_tokenizer import bytes_to_unicode
 
 _BYTES = {symbol: byte for byte, symbol in bytes_to_unicode().items()}
+_BYTE_TOKEN = re.compile(r"<0x([0-9A-F]{2})>")  # as SentencePiece names them
 
 
 class Vocabulary(dict[int, bytes]):
@@ -19,13 +21,24 @@ class Vocabulary(dict[int, bytes]):
 
     def __init__(self, tokenizer: PreTrainedTokenizerBase) -> None:
         self._core, added = tokenizer.backend_tokenizer, tokenizer.added_tokens_decoder
-        if not isinstance(self._core.decoder, decoders.ByteLevel):
-            raise ValueError("The server needs a byte-level tokenizer, as Qwen's are. Use the model's own tokenizer.")
-        super().__init__({number: token.content.encode() for number, token in added.items()})
+        self._is_byte_level = isinstance(self._core.decoder, decoders.ByteLevel)
+        verbatim = {number: token for number, token in added.items() if self._is_byte_level or token.special}
+        super().__init__({number: token.content.encode() for number, token in verbatim.items()})
         self.special = frozenset(number for number, token in added.items() if token.special)
 
     def __missing__(self, token: int) -> bytes:
-        return self.setdefault(token, bytes(_BYTES[symbol] for symbol in self._core.id_to_token(token) or ""))
+        name = self._core.id_to_token(token) or ""
+        if self._is_byte_level:
+            data = bytes(_BYTES[symbol] for symbol in name)
+        elif byte := _BYTE_TOKEN.fullmatch(name):
+            data = bytes.fromhex(byte[1])
+        else:  # what it adds after another token, which may begin with a space
+            data = self._core.decode([token, token]).removeprefix(self._core.decode([token])).encode()
+        return self.setdefault(token, data)
+
+    def at_start(self, token: int) -> bytes:
+        """Decoders of words put no space in front of a text's first token."""
+        return self[token] if "\ufffd" in (alone := self._core.decode([token])) else alone.encode()
 
 
 class Detokenizer:
@@ -34,12 +47,16 @@ class Detokenizer:
     def __init__(self, vocabulary: Vocabulary, stops: Sequence[str]) -> None:
         self._vocabulary, self._stops = vocabulary, tuple(stops)
         self._decoder, self._held = codecs.getincrementaldecoder("utf-8")("replace"), ""
+        self._has_begun = False
         self.stopped = False  # a stop string has come
 
     def add(self, tokens: list[int], is_last: bool) -> str:
         """The text that these tokens make certain. Special tokens have none."""
-        data = b"".join([self._vocabulary[token] for token in tokens if token not in self._vocabulary.special])
-        text = self._decoder.decode(data, is_last)
+        tokens = [token for token in tokens if token not in self._vocabulary.special and self._vocabulary[token]]
+        pieces = [self._vocabulary[token] for token in tokens]
+        if tokens and not self._has_begun:
+            pieces[0], self._has_begun = self._vocabulary.at_start(tokens[0]), True
+        text = self._decoder.decode(b"".join(pieces), is_last)
         return self._before_stop(self._held + text, is_last) if self._stops else text
 
     def _before_stop(self, text: str, is_last: bool) -> str:

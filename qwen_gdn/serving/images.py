@@ -54,11 +54,18 @@ class ImageRequests:
             )
         for given in prompt.ids:
             if given == token:
-                ids += [token] * self._processor.count_tokens(_checked(next(images)), "The request")
+                ids += [token] * self._count_tokens(next(images))
                 self._prompts.check_length(len(ids), None)  # before any further image is decoded
             else:
                 ids.append(given)
         return ids
+
+    def _count_tokens(self, image: bytes) -> int:
+        try:
+            return self._processor.count_tokens(_checked(image), "The request")
+        except ValueError as error:  # its remedy is for a data file
+            cause = error.__context__ or error
+            raise ApiError(f"An image cannot be used ({cause}). Send another.", param="messages") from None
 
     def add(
         self, ids: list[int], images: list[bytes], options: Mapping[str, object], streaming: bool, deliver: Deliver
@@ -88,7 +95,6 @@ class ImageRequests:
             except Exception as error:  # such as a lack of memory, which is this request's alone
                 request.finish_reason, request.error = "error", f"{type(error).__name__}: {error}"
                 deliver(index, request.output())
-                return
 
     @torch.no_grad()
     def _answer(

@@ -76,7 +76,10 @@ def _words(template: str) -> frozenset[str]:
 
 
 def _template_options(body: ChatBody, template: str) -> dict[str, JsonValue]:
-    options = dict(body.chat_template_kwargs or {})
+    given = body.chat_template_kwargs or {}
+    options: dict[str, JsonValue] = {name: value for name, value in given.items() if value is not None}
+    if not isinstance(options.get("enable_thinking", False), bool):  # templates would take "false" or 0 for true
+        raise ApiError("enable_thinking must be true or false, without quotes.", param="chat_template_kwargs")
     if body.reasoning_effort is not None:
         is_off = body.reasoning_effort == "none"
         name, value = ("enable_thinking", False) if is_off else ("reasoning_effort", body.reasoning_effort)

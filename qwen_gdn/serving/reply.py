@@ -78,10 +78,12 @@ class Reply:
         self.choices, self._n, self._prompt_tokens, self._pacer = choices, n, prompt_tokens, pacer
         self._newest: dict[int, RequestOutput] = {}
         self._changed = asyncio.Event()
+        self.generating = len(choices)  # the answers that the model has yet to end, whatever the client has read
 
     def receive(self, index: int, output: RequestOutput) -> None:
         """Called in the event loop."""
         self._newest[index] = output
+        self.generating -= output.finish_reason is not None
         self._changed.set()
 
     async def deltas(self) -> AsyncIterator[list[Delta]]:

@@ -6,11 +6,11 @@ import socket
 import sys
 import warnings
 
-import uvicorn
 from transformers import PreTrainedModel, PreTrainedTokenizerBase
 
 from qwen_gdn.serving.app import create_app
 from qwen_gdn.serving.config import ServerConfig
+from qwen_gdn.serving.shutdown import DrainingServer
 from qwen_gdn.terminal import printable
 
 
@@ -25,12 +25,16 @@ def bind(config: ServerConfig) -> socket.socket:
     except OSError as error:
         if listener is not None:
             listener.close()
-        raise OSError(
-            f"The server cannot listen on {config.host}, port {config.port} ({error.strerror}). Choose another --host "
-            f"or --port."
-        ) from None
+        raise _cannot_listen(config, error) from None
     warn_if_open(listener.getsockname()[0], config.api_key)
     return listener
+
+
+def _cannot_listen(config: ServerConfig, error: OSError) -> OSError:
+    return OSError(
+        f"The server cannot listen on {config.host}, port {config.port} ({error.strerror}). Choose another --host or "
+        f"--port."
+    )
 
 
 def warn_if_open(address: str, api_key: str | None) -> None:
@@ -54,7 +58,10 @@ def serve(
     """
     with listener or bind(config) as listener:
         app = create_app(model, tokenizer, config)
-        listener.listen()
+        try:
+            listener.listen()
+        except OSError as error:  # another server has taken the port while the model loaded
+            raise _cannot_listen(config, error) from None
         host, port = listener.getsockname()[:2]
         service, url = app.state.service, f"http://{f'[{host}]' if ':' in host else host}:{port}/v1"
         print(
@@ -65,6 +72,6 @@ def serve(
         )
         gc.freeze()  # a full collection over the libraries' objects would hold up every stream
         try:
-            uvicorn.Server(uvicorn.Config(app, log_config=None, access_log=False, lifespan="on")).run([listener])
+            DrainingServer(app).run([listener])
         finally:
             gc.unfreeze()

@@ -53,7 +53,7 @@ class Service:
             )
         self._prompts = Prompts(tokenizer, self.limit)
         self._images = ImageRequests(model, self.manager, self._prompts)
-        self._pacer = Pacer()
+        self._pacer, self._replies = Pacer(), set[Reply]()
         self.manager.warmup()
 
     @contextlib.contextmanager
@@ -64,6 +64,10 @@ class Service:
         finally:  # every connection has ended by now, so nobody waits for what may be left
             self._images.close()
             self.manager.stop(hard_stop=True)
+
+    @property
+    def is_generating(self) -> bool:
+        return any(reply.generating for reply in self._replies)
 
     def check_health(self) -> None:
         if not self.manager.is_running():
@@ -87,7 +91,7 @@ class Service:
             )
             choices = [self._choice(body, None) for _ in range(len(prompts) * (body.n or 1))]
             reply = self._start(body, prompts, [], choices, cleanup)
-        return CompletionWriter(reply, self._config.served_model_name, self._vocabulary, body.logprobs is not None)
+        return CompletionWriter(reply, self._config.served_model_name, self._vocabulary, body.wants_logprobs)
 
     def check_model(self, name: str | None) -> None:
         if name not in (None, served := self._config.served_model_name):
@@ -117,6 +121,8 @@ class Service:
         n, streaming = body.n or 1, bool(body.stream)
         options: dict = body.engine_options(self.limit) | {"tokenizer": self._tokenizer}
         reply = Reply(choices, n, sum(map(len, prompts)), self._pacer if streaming else None)
+        self._replies.add(reply)
+        cleanup.callback(self._replies.remove, reply)
         if streaming:
             cleanup.enter_context(self._pacer.counting())
         if images:

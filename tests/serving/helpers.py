@@ -10,7 +10,6 @@ import time
 from pathlib import Path
 
 import openai
-import uvicorn
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 from transformers import AutoTokenizer, PreTrainedTokenizerFast
 
@@ -18,6 +17,7 @@ import qwen_gdn
 from qwen_gdn.serving.app import create_app
 from qwen_gdn.serving.config import ServerConfig
 from qwen_gdn.serving.server import bind
+from qwen_gdn.serving.shutdown import DrainingServer
 from tests.modeling import tiny
 
 NAME = "tiny/model"
@@ -107,11 +107,12 @@ def running(folder, kind=qwen_gdn.QwenGDNForConditionalGeneration, **settings):
     app = create_app(kind.from_pretrained(folder).to(tiny.DEVICE), tokenizer, config)
     with bind(config) as listener:
         listener.setsockopt(socket.SOL_SOCKET, socket.SO_SNDBUF, 4096)  # so that a slow reader soon fills it
-        runner = uvicorn.Server(uvicorn.Config(app, log_config=None, timeout_graceful_shutdown=5))
+        runner = DrainingServer(app)
         thread = threading.Thread(target=runner.run, args=([listener],), daemon=True)
         thread.start()
         wait_until(lambda: runner.started)
         server = Server(app.state.service, tokenizer, listener.getsockname()[1], config.api_key)
+        server.runner, server.thread = runner, thread
         try:
             yield server
         finally:

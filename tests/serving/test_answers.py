@@ -191,7 +191,7 @@ def test_only_sound_inline_images_are_taken(server, tmp_path):
         (with_image(f"http://127.0.0.1:{server.port}/health"), "opens no URL or path"),
         (with_image("data:image/png;base64,a"), "not valid base64"),
         (with_image(inline(image, "TIFF")), "none of PNG"),
-        (with_image(inline(image, end=200)), "truncated"),
+        (with_image(inline(image, end=200)), r"truncated.*Send another"),
         (with_image(inline(image), "<|image_pad|>"), "2 image tokens"),
     ):
         with pytest.raises(openai.BadRequestError, match=message):

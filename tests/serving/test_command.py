@@ -13,7 +13,8 @@ from peft import LoraConfig, get_peft_model
 
 import qwen_gdn
 from qwen_gdn.cli.arguments import make_parser
-from qwen_gdn.serving.server import warn_if_open
+from qwen_gdn.serving.config import ServerConfig
+from qwen_gdn.serving.server import bind, warn_if_open
 from tests.finetuning.conftest import cli  # noqa: F401
 from tests.finetuning.helpers import ROOT, user_environment
 from tests.modeling import tiny
@@ -50,6 +51,12 @@ def test_a_mistake_takes_one_line(cli, folder, monkeypatch):  # noqa: F811
         assert "allow 32,768" in cli("serve", folder, "--port", 0, "--context-length", 40000, *flags, status=1).err
     monkeypatch.setitem(sys.modules, "uvicorn", None)
     assert "needs uvicorn. Run: pip install 'qwen-gdn[serve]'" in cli("serve", folder, "--port", 0, status=1).err
+
+
+def test_a_port_that_is_taken_while_the_model_loads_is_named(cli, folder, monkeypatch):  # noqa: F811
+    with bind(ServerConfig(port=0)) as other:
+        monkeypatch.setattr("qwen_gdn.cli.serve.check_weights", lambda *_: other.listen())
+        assert "Choose another --host or --port" in cli("serve", folder, "--port", other.getsockname()[1], status=1).err
 
 
 def test_the_key_comes_from_the_flag_or_else_the_environment(monkeypatch):

@@ -43,6 +43,7 @@ def assert_refused(result, status, message):
         ({"chat_template_kwargs": {"enable_thinkin": False}}, "no option 'enable_thinkin'"),
         ({"chat_template_kwargs": {"chat_template": "Hi"}}, "no option 'chat_template'"),
         ({"chat_template_kwargs": {"add_generation_prompt": False}}, "no option 'add_generation_prompt'"),
+        ({"chat_template_kwargs": {"enable_thinking": "false"}}, "true or false"),
         ({"temperature": -1}, "temperature is -1"),
         ({"top_p": "high"}, "top_p cannot be used"),
         ({"n": 0}, "n cannot be used"),
@@ -50,6 +51,8 @@ def assert_refused(result, status, message):
         ({"max_completion_tokens": 2}, "differ"),
         ({"min_tokens": 2}, "min_tokens is above"),
         ({"max_tokens": 10**30}, "maximum context length"),
+        ({"messages": HELLO * 16385}, "at most 16384 items"),
+        ({"messages": [{"role": "user", "content": [{"type": "text", "text": ""}] * 16385}]}, "at most 16384 items"),
         ({"messages": []}, "messages cannot be used"),
         ({"messages": [{"role": "user"}]}, "has no content"),
         ({"messages": [{"role": "user", "content": [{"type": "input_audio"}]}]}, "messages.0.content.0 cannot"),
@@ -76,6 +79,14 @@ def test_other_mistakes_get_openais_form_of_error(server, folder):
     assert_refused(server.ask(CHAT, method="GET"), 405, "Method Not Allowed")
     for body in (b" " * (16 * 2**20 + 1), iter([b" " * 2**20] * 17)):  # with its length announced, and in chunks
         assert_refused(server.ask(CHAT, body), 413, "over 16 MiB")
+
+
+def test_what_clients_send_for_nothing_changes_nothing(server):
+    answer = {"role": "assistant", "content": "{}", "parsed": {}}
+    unset = {"chat_template_kwargs": {"enable_thinking": None}}
+    assert server.chat([*HELLO, answer, *HELLO], max_tokens=1, stop="", extra_body=unset).usage.completion_tokens == 1
+    for logprobs, is_given in ((False, False), (True, True), (0, True)):
+        assert (server.complete(max_tokens=1, logprobs=logprobs).choices[0].logprobs is not None) == is_given
 
 
 def test_values_that_ask_for_nothing_pass(server):

@@ -4,7 +4,8 @@ import json
 import random
 
 import pytest
-from tokenizers import decoders
+from tokenizers import Tokenizer, decoders, models
+from transformers import PreTrainedTokenizerFast
 
 from qwen_gdn.serving.bodies import Tool
 from qwen_gdn.serving.detokenizer import Detokenizer, Vocabulary
@@ -61,11 +62,31 @@ def test_the_bytes_of_tokens_add_up_to_their_text():
     assert b"".join(VOCABULARY[token] for token in CORE.encode(text).ids) == text.encode()
 
 
-def test_another_kind_of_tokenizer_is_refused():
-    tokenizer = make_tokenizer()
-    tokenizer.backend_tokenizer.decoder = decoders.Metaspace()
-    with pytest.raises(ValueError, match="byte-level"):
-        Vocabulary(tokenizer)
+SENTENCEPIECE = [decoders.Replace("▁", " "), decoders.ByteFallback(), decoders.Fuse(), decoders.Strip(" ", 1)]
+
+
+@pytest.mark.parametrize(
+    ("decoder", "words"),
+    [
+        (None, ["one", "two", "你好", "."]),
+        (decoders.Fuse(), ["a", "b", "é"]),
+        (decoders.Metaspace(), ["▁one", "s", "▁", "▁é"]),
+        (decoders.WordPiece(), ["one", "##s", "."]),
+        (decoders.Sequence(SENTENCEPIECE), ["▁one", "s", "▁", "<0xC3> <0xA9>"]),
+    ],
+)
+def test_a_tokenizer_that_is_not_byte_level_gives_its_own_text(decoder, words):
+    core = Tokenizer(models.WordLevel({name: number for number, name in enumerate(" ".join(words).split())}, "s"))
+    if decoder is not None:
+        core.decoder = decoder
+    core.add_special_tokens(["<end>"])
+    core.add_tokens(["<think>"])
+    vocabulary, rng = Vocabulary(PreTrainedTokenizerFast(tokenizer_object=core)), random.Random(0)
+    known = [*words, "<end>", "<think>"]
+    for size in [1, 3, 100] * 30:
+        tokens = [core.token_to_id(name) for name in " ".join(rng.choices(known, k=8)).split()]
+        detokenizer = Detokenizer(vocabulary, ())
+        assert "".join(detokenizer.add(*piece) for piece in pieces(tokens, size)) == core.decode(tokens)
 
 
 def xml(**arguments):
