@@ -258,12 +258,15 @@ def soak(setting: Setting) -> Iterator[Figure]:
 def rollouts(setting: Setting) -> Iterator[Figure]:
     prompts = [prompt for prompt in setting.prompts([setting.size(200)] * 8) for _ in range(8)]
     ids, model = torch.tensor(prompts, device=DEVICE), setting.model
-    config = GenerationConfig(
-        do_sample=True, top_k=0, max_new_tokens=setting.size(512), eos_token_id=[], pad_token_id=0
-    )
+    settings: dict[str, object] = {
+        "do_sample": True,
+        "top_k": 0,
+        "max_new_tokens": setting.size(512),
+        "pad_token_id": 0,
+    }
     calls = {
-        "`generate_batch`": lambda: model.generate_batch(prompts, config),
-        "`generate()`": lambda: model.generate(ids, config, attention_mask=torch.ones_like(ids), eos_token_id=None),
+        "`generate_batch`": lambda: model.generate_batch(prompts, GenerationConfig(eos_token_id=[], **settings)),
+        "`generate()`": lambda: model.generate(ids, attention_mask=torch.ones_like(ids), eos_token_id=None, **settings),
     }
     for name, call in calls.items():
         yield f"64 rollouts, {name}", min(seconds(call) for _ in range(2)), "s"

@@ -153,7 +153,7 @@ def _stops(values: Options, name: str) -> StopStrings:
         raise ValueError(f"{name} is {strings!r}, but must be a string or a list of strings, none of them empty.")
     if not isinstance(tokenizer, PreTrainedTokenizerBase):
         raise ValueError(f"{name} needs the model's tokenizer. Pass it as tokenizer=.")
-    return StopStrings(strings, tokenizer, spans_prompt=name == "stop_strings")
+    return StopStrings(strings, tokenizer, like_generate=name == "stop_strings")
 
 
 def _integer(values: Options, name: str, least: int, default: int) -> int:

@@ -2,7 +2,6 @@
 
 import pytest
 
-from qwen_gdn.generation import support
 from tests.modeling.conftest import checkpoints, exact_and_private  # noqa: F401
 
 
@@ -12,9 +11,9 @@ def step(request, monkeypatch):
     if request.param == "layers":
         monkeypatch.setenv("QWEN_GDN_GRAPHS", "0")
         return request.param
-    monkeypatch.setattr(support, "DEVICES", ("cuda", "cpu"))
+    monkeypatch.setattr("qwen_gdn.generation.support.DEVICES", ("cuda", "cpu"))
     if request.param == "modules":
-        monkeypatch.setattr(support, "_WITH_TRITON", set())
+        monkeypatch.setattr("qwen_gdn.generation.support._WITH_TRITON", set())
     else:
         pytest.importorskip("triton")
         monkeypatch.setenv("QWEN_GDN_BACKEND", "triton")

@@ -16,6 +16,7 @@ from transformers.generation.continuous_batching.requests import GenerationOutpu
 import qwen_gdn
 from qwen_gdn.engine import budget, decode, storage
 from qwen_gdn.engine.prefill import Prefiller
+from qwen_gdn.engine.stop_strings import StopStrings
 from qwen_gdn.generation import support
 from qwen_gdn.generation.decode import FusedStep
 from qwen_gdn.generation.decode_modules import ModuleStep
@@ -148,6 +149,15 @@ def test_stop_strings_end_requests_as_in_stock():
     assert [result.finish_reason for result in results.values()] == ["stop", "stop"]
     only_answers = ours.generate_batch(inputs, max_new_tokens=14, stop=options["stop_strings"], tokenizer=tokenizer)
     assert answers(only_answers) == [free[0][2:], want[1]]
+
+
+@pytest.mark.parametrize(
+    ("string", "like_generate", "ends"), [("|", True, True), ("|", False, False), ("a<|end|>", False, True)]
+)
+def test_an_openai_stop_string_is_not_found_inside_a_special_token(string, like_generate, ends):
+    tokenizer = letters()
+    tokenizer.add_special_tokens({"eos_token": "<|end|>"})
+    assert StopStrings([string], tokenizer, like_generate).ends(tokenizer("ba<|end|>").input_ids, 1) == ends
 
 
 def test_log_probabilities_follow_the_processors():

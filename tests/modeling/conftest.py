@@ -7,6 +7,8 @@ import pytest
 import torch
 
 # Each modeling file looks for these packages once, as it is imported.
+if "fla" in sys.modules and "transformers.models.qwen3_5.modeling_qwen3_5" in sys.modules:
+    raise ImportError("The stock model already has FLA's kernels. Import this file before any of qwen_gdn's models.")
 _hidden = [name for name in ("fla", "causal_conv1d") if name not in sys.modules]
 sys.modules.update(dict.fromkeys(_hidden))
 try:

@@ -14,8 +14,8 @@ from torch import Tensor
 from qwen_gdn.kernels.decode.gemm import lora_tiles, times_row, times_rows
 from qwen_gdn.kernels.decode.lora import adapter_arguments, lora_down, rank_constants, rank_tile
 from qwen_gdn.kernels.decode.norm import Norm, normalize
-from qwen_gdn.kernels.decode.pdl import Release, enter, pdl_options, prefetch
-from qwen_gdn.kernels.decode.tiles import large_tiles_for, prefetched_columns, tiles_for
+from qwen_gdn.kernels.decode.pdl import Release, enter, pdl_options
+from qwen_gdn.kernels.decode.tiles import large_tiles_for, tiles_for
 from qwen_gdn.kernels.descriptors import Weight
 from qwen_gdn.kernels.triton.maths import sigmoid
 from qwen_gdn.kernels.triton.runtime import cdiv, launch, padded
@@ -42,7 +42,6 @@ def _project(
     K: tl.constexpr, N0: tl.constexpr, N1: tl.constexpr, N2: tl.constexpr, N3: tl.constexpr,
     R0: tl.constexpr, R1: tl.constexpr, R2: tl.constexpr, R3: tl.constexpr, PARTS: tl.constexpr, EPILOGUE: tl.constexpr,
     BM: tl.constexpr, BN: tl.constexpr, BK: tl.constexpr, BR: tl.constexpr, STAGES: tl.constexpr, RELEASE: tl.constexpr,
-    PREFETCHED: tl.constexpr,
 ):  # fmt: skip
     enter(RELEASE)
     END0: tl.constexpr = (N0 + BN - 1) // BN
@@ -61,14 +60,6 @@ def _project(
     exists = ns < size - start
     channels, mask = (start + ns)[None, :], (ms < rows)[:, None] & exists[None, :]
 
-    left = weight + start.to(tl.int64) * K
-    right = w1 + start.to(tl.int64) * K if EPILOGUE == "gate" else None
-    if PREFETCHED > 0 and RELEASE != "":  # noqa: SIM102, as only this test is settled at compile time
-        if tl.program_id(0) % row_tiles == 0:
-            prefetch(left, exists, K, PREFETCHED)
-            if EPILOGUE == "gate":
-                prefetch(right, exists, K, PREFETCHED)
-
     if EPILOGUE == "convolve":
         convolved = column + channels < N0
         slot, is_active = tl.load(slots + safe_ms), tl.load(active + safe_ms) != 0
@@ -77,6 +68,8 @@ def _project(
         window = tl.load(history, mask=shifts, other=0.0)
         weights = tl.load(taps + (channels * 4)[:, :, None] + tl.arange(0, 4), mask=convolved[:, :, None], other=0.0)
 
+    left = weight + start.to(tl.int64) * K
+    right = w1 + start.to(tl.int64) * K if EPILOGUE == "gate" else None
     if low is not None:
         up, rank, offset = u0, R0, 0
         if N1 > 0 and block >= END0:
@@ -149,8 +142,6 @@ def _launch(
         tiles.setdefault("maxnreg", 168)  # left alone, ptxas takes 210, and fewer programs fit on an SM
     releases = _RELEASE_OF_ONE_ROW if rows == 1 else _RELEASE_OF_ADAPTED_ROWS if adapted else _RELEASE_OF_ROWS
     matrices = [weight.data for weight in weights]
-    is_aligned = not any(matrix.data_ptr() % 16 for matrix in matrices)
-    tiles["PREFETCHED"] = is_aligned * prefetched_columns(rows, sum(sizes) << gated, width, matrices[0].itemsize)
     launch(
         _project, cdiv(rows, tiles["BM"]) * sum(cdiv(size, tiles["BN"]) for size in sizes),
         x, *((norm.weight, norm.eps) if norm else (None, 0.0)), *matrices, *matrices[:1] * (4 - len(matrices)),

@@ -5,7 +5,8 @@ first kernel is launched without PDL, so that all earlier work is complete for e
 
 Each kernel says when the next may start: at its own start, once it has its inputs, or at its end. Sooner is not always
 faster, since the early programs crowd onto the first free SMs, and their loads queue in front of the running kernel's.
-Prefetching the next layer's weights into L2 as well measured no faster on an H100.
+Prefetching the next layer's weights into L2 as well measured no faster on an H100. At 32 rows on an H200,
+a GEMM that prefetched its own weights was slower, whenever it was allowed to start.
 """
 
 from typing import Literal
@@ -42,16 +43,3 @@ def await_inputs(RELEASE: tl.constexpr):
         gdc_wait()
     if RELEASE == "inputs":
         gdc_launch_dependents()
-
-
-@triton.jit
-def prefetch(matrix, exists, K: tl.constexpr, COLUMNS: tl.constexpr):
-    """Starts to fetch the first COLUMNS of the rows of `matrix` [BN, K] that exist into L2, a piece for each thread."""
-    PIECES: tl.constexpr = 128 // exists.shape[0]
-    BYTES: tl.constexpr = COLUMNS // PIECES * (matrix.dtype.element_ty.primitive_bitwidth // 8)
-    ids = tl.arange(0, 128)
-    sizes = tl.where(ids // PIECES < tl.sum(exists.to(tl.int32)), BYTES, 0)
-    tl.inline_asm_elementwise(
-        "{ .reg .pred p; setp.ne.u32 p, $2, 0; @p cp.async.bulk.prefetch.L2.global [$1], $2; mov.u32 $0, 0; }",
-        "=r,l,r", [matrix + (ids // PIECES * K + ids % PIECES * (COLUMNS // PIECES)), sizes], tl.int32, False, 1,
-    )  # fmt: skip

@@ -9,7 +9,6 @@ from qwen_gdn.kernels.triton.settings import has_dot_race
 
 _WARP_BYTES = 8192  # of weights, held in one warp's registers
 _SM_REGISTERS = 65536
-_PREFETCH_BYTES = 20 * 2**20
 # The first tile that gives so many programs for each SM is taken: then BM, BN, BK, the stages and the warps. Two
 # programs of the first share an SM, which leaves no registers for an adapter.
 _LARGE_TILES = (
@@ -64,13 +63,6 @@ def large_tiles_for(
 
     _, block_rows, block, depth, stages, warps = next(tile for tile in _LARGE_TILES[adapted:] if fills(*tile[:3]))
     return {"BM": block_rows, "BN": block >> gated, "BK": depth, "STAGES": stages, "num_warps": warps}
-
-
-def prefetched_columns(rows: int, outputs: int, width: int, itemsize: int) -> int:
-    """How many columns of a GEMM's weights it fetches into L2 while it waits for its inputs."""
-    if not 1 < rows <= 32 or width * itemsize % 16:
-        return 0
-    return min(width, _PREFETCH_BYTES // (outputs * itemsize)) // 128 * 128
 
 
 def lora_tiles_for(rows: int, width: int) -> tuple[dict[str, int], Release]:
