@@ -199,7 +199,8 @@ def http(setting: Setting) -> Iterator[Figure]:
     from qwen_gdn.serving.config import ServerConfig
 
     clients, model = setting.size(64), setting.model
-    prompts, counts = (part[: 3 * clients] for part in mixed_requests(setting))
+    prompts, counts = mixed_requests(setting)
+    prompts, counts = prompts[: 3 * clients], counts[: 3 * clients]
     options = ContinuousBatchingConfig(max_requests_per_batch=clients)
     with model.continuous_batching_context_manager(continuous_batching_config=options, persistent_manager=True):
         pass  # so that this baseline too has its graphs before the clock starts
