@@ -177,7 +177,7 @@ def sample(logits: Tensor, slots: Tensor, positions: Tensor, tables: SamplingTab
     order = logits.new_empty((rows, padded(segments)), dtype=torch.int32)
     launch(
         _score, rows * tiles, logits.contiguous(), slots, positions, *tables[:3], scores, summaries,
-        VOCABULARY=vocabulary, TILES=tiles, num_warps=8,
+        VOCABULARY=vocabulary, TILES=tiles, **sampler_options(logits.device),
     )  # fmt: skip
     launch(
         _draw, rows, scores, summaries, order, slots, positions, *tables, report,

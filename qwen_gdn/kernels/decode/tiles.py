@@ -99,7 +99,8 @@ def prefill_attention_tiles(device: torch.device, dtype: torch.dtype) -> dict[st
 
 
 def sampler_options(device: torch.device) -> dict[str, int]:
-    return {"num_warps": 8, **_registers(gpu_info(device).shared_bytes >= 227 * 1024, 8)}
+    """Except on Hopper, ptxas would spill the sampler's tiles unless it is told to use more registers."""
+    return {"num_warps": 8, **_registers(gpu_info(device).capability == 90, 8)}
 
 
 def _most_outputs(device: torch.device) -> int:
