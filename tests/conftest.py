@@ -63,6 +63,7 @@ def pytest_configure(config):
     config.addinivalue_line("markers", "gpu: needs a CUDA device")
     config.addinivalue_line("markers", "large: needs most of an 80 GB GPU to itself")
     config.addinivalue_line("markers", "full: too slow for CI; runs with --full, and always on a GPU")
+    config.addinivalue_line("markers", "full_for_kernels: like `full`, unless `backend` is the reference")
 
 
 def pytest_runtest_setup(item):

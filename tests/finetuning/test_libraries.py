@@ -228,8 +228,10 @@ def test_qlora_trains_as_on_the_stock_model_and_saves(kind, checkpoints, tmp_pat
     assert stored_tensors(tmp_path / "merged").keys() == stored_tensors(source).keys()
 
 
-def test_a_4_bit_model_in_bf16_generates_saves_and_reloads(checkpoints, tmp_path):
+def test_a_4_bit_model_in_bf16_generates_saves_and_reloads(checkpoints, tmp_path, monkeypatch):
     pytest.importorskip("bitsandbytes")
+    # Its AVX512-BF16 kernel cannot take matrices as small as these, so every CPU uses its general kernel.
+    monkeypatch.setattr("bitsandbytes.nn.modules.has_avx512bf16", lambda: False)
     quantization = BitsAndBytesConfig(load_in_4bit=True, bnb_4bit_quant_type="nf4", bnb_4bit_compute_dtype="bfloat16")
     source, ids = checkpoints(dtype=torch.bfloat16), tiny.tokens(1, 9)
     model = QwenGDNForCausalLM.from_pretrained(source, quantization_config=quantization, device_map=DEVICE)

@@ -18,10 +18,6 @@ WITH_SM70 = {
 WITH_TILELANG = {"test_hard_numerics", "test_mixer", "test_rule", "test_sequences", "test_sums", "test_torch_compile"}
 
 
-def pytest_configure(config):
-    config.addinivalue_line("markers", "full_for_kernels: like `full`, unless `backend` is the reference")
-
-
 @pytest.fixture
 def triton_backend(monkeypatch):
     """Skips only where Triton cannot exist; if it declines for any other reason, the test fails."""
