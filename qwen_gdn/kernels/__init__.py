@@ -2,6 +2,7 @@
 
 from qwen_gdn.kernels.ops import decoder as decoder  # for qwen_gdn.layers; not public
 from qwen_gdn.kernels.ops import experts as experts  # likewise
+from qwen_gdn.kernels.ops import quantized as quantized  # likewise
 from qwen_gdn.kernels.ops.cumsum import chunk_local_cumsum
 from qwen_gdn.kernels.ops.decode_pool import gdn_decode_pool
 from qwen_gdn.kernels.ops.decode_tree import gdn_decode_tree

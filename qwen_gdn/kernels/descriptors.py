@@ -1,7 +1,8 @@
 """What the decode kernels are told about weights and about the rows of a batch. Importing this loads no compiler."""
 
-from typing import NamedTuple
+from typing import Literal, NamedTuple
 
+import torch
 from torch import Tensor
 
 PAGE_TOKENS = 256  # the tokens in one page of the KV cache
@@ -23,15 +24,46 @@ class Adapter(NamedTuple):
     dropout: float = 0.0
 
 
+Format = Literal["fp8", "int4", "nvfp4"]
+
+
+class Quantization(NamedTuple):
+    """How the codes in `Weight.data` become weights. Every tensor is contiguous.
+
+    fp8:    uint8 [..., outputs, inputs], the bits of e4m3 numbers. The weight is code * scale.
+    int4:   int32 [..., outputs, inputs / 8], low nibble first. The weight is (code - zero point) * scale.
+    nvfp4:  packed as int4, with e2m1 numbers as codes. The weight is code * (scale * global scale).
+
+    A 4-bit block has one row, and its width is a multiple of 16 that divides `inputs`; for nvfp4 it is 16. An fp8 block
+    may have any size, such as a row or the whole matrix, and the last one of each axis may be cut short.
+    """
+
+    format: Format
+    block: tuple[int, int]  # the rows and columns that share a scale
+    scales: Tensor  # [..., row blocks, column blocks] in fp32, bf16 or fp16; for nvfp4, the bits of e4m3 as uint8
+    zero_points: Tensor | None = None  # for int4, uint8 in the shape of `scales`; None stands for 8
+    global_scales: Tensor | None = None  # for nvfp4, fp32 [..., 1], or [..., 2] for the two halves of the outputs
+
+
 class Weight(NamedTuple):
     """The weight of a linear layer or of routed experts. The tensors are the parameters themselves, never copies."""
 
-    data: Tensor  # [..., outputs, inputs], contiguous
+    data: Tensor  # [..., outputs, inputs], contiguous; or the codes that `quantization` describes
     adapter: Adapter | None = None
+    quantization: Quantization | None = None
 
     @property
     def outputs(self) -> int:
         return self.data.shape[-2]
+
+    @property
+    def inputs(self) -> int:
+        is_4_bit = self.quantization is not None and self.quantization.format != "fp8"
+        return self.data.shape[-1] * (8 if is_4_bit else 1)
+
+    def multiplies(self, dtype: torch.dtype) -> bool:
+        """Whether it takes inputs of `dtype` without a conversion. Codes are dequantized to any dtype."""
+        return self.quantization is not None or self.data.dtype == dtype
 
     @property
     def rank(self) -> int:

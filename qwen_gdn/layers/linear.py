@@ -57,9 +57,9 @@ def project(x: Tensor, *layers: nn.Module) -> tuple[Tensor, ...]:
         if len(weights) == len(layers):
             lows = _down_projections(x, [weight.adapter for weight in weights if weight.adapter])
             tensors = list[Tensor | None]()
-            for data, adapter in weights:
+            for data, adapter, _ in weights:
                 tensors += (data, lows.pop(0), adapter.up.to(x.dtype)) if adapter else (data, None, None)
-            return _Projections.apply(x, tuple(adapter.scale if adapter else 0.0 for _, adapter in weights), *tensors)
+            return _Projections.apply(x, tuple(w.adapter.scale if w.adapter else 0.0 for w in weights), *tensors)
     return tuple(layer(x) for layer in layers)
 
 

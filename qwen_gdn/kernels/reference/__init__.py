@@ -7,6 +7,7 @@ from qwen_gdn.kernels.reference.chunked import chunk_rule
 from qwen_gdn.kernels.reference.decoder import add_norm, gated, norm_rotate, weighted_swiglu
 from qwen_gdn.kernels.reference.layer import mixer
 from qwen_gdn.kernels.reference.loss import softmax_loss
+from qwen_gdn.kernels.reference.quantized import dequantize
 from qwen_gdn.kernels.reference.recurrent import decode_pool, decode_tree, recurrent_rule
 from qwen_gdn.kernels.reference.rowwise import chunk_cumsum, group_reduce, norm
 from qwen_gdn.kernels.spec import OpSignature
@@ -18,6 +19,7 @@ __all__ = [
     "decline",
     "decode_pool",
     "decode_tree",
+    "dequantize",
     "gated",
     "group_reduce",
     "mixer",
