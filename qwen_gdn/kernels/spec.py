@@ -24,6 +24,8 @@ from typing import Literal, NamedTuple, Protocol
 import torch
 from torch import Tensor
 
+from qwen_gdn.kernels.descriptors import Quantization
+
 CONV_WIDTH = 4  # the only width that has kernels
 L2_EPS = 1e-6
 WIDEST_RESIDUAL = 8192
@@ -40,6 +42,7 @@ Op = Literal[
     "group_reduce_vector",
     "norm",
     "fused_linear_cross_entropy",
+    "dequantize",
 ]
 
 
@@ -223,6 +226,16 @@ class LossKernels(KernelBackend, Protocol):
         """Returns [x factor] in `dtype`, for a scalar factor on the device."""
 
 
+class QuantizedKernels(KernelBackend, Protocol):
+    """The ops on quantized weights, which have no backward pass. The codes are contiguous."""
+
+    def dequantize(self, codes: Tensor, quantization: Quantization, dtype: torch.dtype) -> Tensor:
+        """Returns the weights [..., outputs, inputs], with the same bits as the reference."""
+
+    def quantized_linear(self, x: Tensor, codes: Tensor, quantization: Quantization) -> Tensor:
+        """Returns x times one transposed matrix. x is [rows, inputs] and contiguous, with at most FEW_ROWS rows."""
+
+
 KERNELS_OF: dict[Op, type] = {
     "chunk_gated_delta_rule": ChunkedKernels,
     "fused_recurrent_gated_delta_rule": RecurrentKernels,
@@ -233,6 +246,7 @@ KERNELS_OF: dict[Op, type] = {
     "group_reduce_vector": SumKernels,
     "norm": NormKernels,
     "fused_linear_cross_entropy": LossKernels,
+    "dequantize": QuantizedKernels,
 }
 
 

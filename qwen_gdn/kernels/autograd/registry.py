@@ -7,12 +7,13 @@ import torch
 
 from qwen_gdn.compat.torch import dispatch_mode_count, is_functorch_active, is_jit_tracing, is_profiling
 from qwen_gdn.kernels import dispatch
+from qwen_gdn.kernels.descriptors import Quantization
 from qwen_gdn.kernels.spec import MixerArgs, RuleArgs
 
 # The plain Library API: torch.library.custom_op costs several times as much per call, and imports Dynamo.
 _library = torch.library.Library("qwen_gdn", "DEF")
 
-_PLAIN = frozenset([torch.Tensor, torch.nn.Parameter, type(None), bool, int, float, str, list, torch.dtype])
+_PLAIN = frozenset([torch.Tensor, torch.nn.Parameter, type(None), bool, int, float, str, list, tuple, torch.dtype])
 
 
 def _needs_dispatcher(args: tuple[object, ...]) -> bool:
@@ -28,13 +29,17 @@ def _needs_dispatcher(args: tuple[object, ...]) -> bool:
 
 
 def register(
-    name: str, schema: str, returns: str = "Tensor[]", record: type[RuleArgs | MixerArgs] | None = None
+    name: str,
+    schema: str,
+    returns: str = "Tensor[]",
+    record: type[RuleArgs | MixerArgs | Quantization] | None = None,
+    following: int = 0,
 ) -> Callable[..., Any]:
     """Defines the op `name(backend, ...)`, which calls the backend's function of that name, and returns a caller.
 
-    If the function's last argument is a named tuple, `record` is its type. The op takes its fields one by one, and
-    `schema` lists them that way. The op's fake implementation is the same function under `tracing()`. The caller
-    skips torch's dispatcher when it can, because the dispatcher takes longer than a short kernel.
+    If the function takes a named tuple, `record` is its type, and `following` counts the arguments after it. The op
+    takes its fields one by one, and `schema` lists them that way. The op's fake implementation is the same function
+    under `tracing()`. The caller skips torch's dispatcher when it can, because that takes longer than a short kernel.
     """
     fields = len(record._fields) if record else 0
 
@@ -42,7 +47,10 @@ def register(
         return getattr(dispatch.load(backend), name)(*args)
 
     def run_flat(backend: str, *args: Any) -> Any:
-        return run(backend, *args[:-fields], record(*args[-fields:])) if record else run(backend, *args)
+        if record is None:
+            return run(backend, *args)
+        end = len(args) - following
+        return run(backend, *args[: end - fields], record(*args[end - fields : end]), *args[end:])
 
     def trace(backend: str, *args: Any) -> Any:
         with dispatch.load(backend).tracing():
@@ -54,7 +62,8 @@ def register(
     op = getattr(torch.ops.qwen_gdn, name).default
 
     def call(*args: Any) -> Any:
-        flat = (*args[:-1], *args[-1]) if fields else args
+        place = len(args) - following - 1
+        flat = (*args[:place], *args[place], *args[place + 1 :]) if fields else args
         return op(*flat) if _needs_dispatcher(flat) else run(*args)
 
     return call

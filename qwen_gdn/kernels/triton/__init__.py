@@ -42,6 +42,8 @@ _MODULES = {
     "scaled": "loss",
     "chunk_cumsum": "cumsum",
     "group_reduce": "group_sum",
+    "dequantize": "quantized",
+    "quantized_linear": "quantized",
 }
 
 
