@@ -1,5 +1,6 @@
 """The scripts, at sizes that suit a CPU, and that each of their checks can fail."""
 
+import argparse
 import json
 import os
 import re
@@ -13,6 +14,7 @@ import pytest
 import torch
 from safetensors.torch import load_file, save_file
 
+import bench_grpo
 import bench_rule
 import check_training
 import run_tests
@@ -78,6 +80,15 @@ def tiny_config(tmp_path):
     path = tmp_path / "tiny.json"
     path.write_text(json.dumps(config))
     return path
+
+
+@pytest.fixture
+def untied_config(tiny_config):
+    """With a tied head, so small a model would repeat one token."""
+    config = json.loads(tiny_config.read_text())
+    config["text_config"]["tie_word_embeddings"] = False
+    tiny_config.write_text(json.dumps(config))
+    return tiny_config
 
 
 def test_the_main_job_learns_and_its_folder_generates(run_here, tmp_path):
@@ -176,11 +187,8 @@ def test_generation_benchmark(tmp_path, tiny_config):
 
 
 @pytest.mark.full
-def test_benchmark_of_ordinary_calls(tmp_path, tiny_config):
-    config = json.loads(tiny_config.read_text())
-    config["text_config"]["tie_word_embeddings"] = False  # or so small a model would repeat one token
-    tiny_config.write_text(json.dumps(config))
-    run("bench_calls.py", "--configs", tiny_config, "--rows", 2, "--prompt", 9, "--decode", 4, "--out", tmp_path)
+def test_benchmark_of_ordinary_calls(tmp_path, untied_config):
+    run("bench_calls.py", "--configs", untied_config, "--rows", 2, "--prompt", 9, "--decode", 4, "--out", tmp_path)
     assert sum(row.get("decode", 0) > 0 for row in rows_of(tmp_path / "calls.json")) == 8
 
 
@@ -188,6 +196,23 @@ def test_benchmark_of_ordinary_calls(tmp_path, tiny_config):
 def test_batching_benchmark(tmp_path, tiny_config):
     run("bench_batching.py", "--config", tiny_config, "--shrink", 32, "--out", tmp_path)
     assert len(rows_of(tmp_path / "batching.json")) == 19
+
+
+@pytest.mark.full
+def test_grpo_benchmark(tmp_path, untied_config):
+    sizes = ["--prompts", 2, "--prompt", 12, "--tokens", 8, "--steps", 1]
+    output = run("bench_grpo.py", "--config", untied_config, *sizes, "--peers", "stock", "--out", tmp_path)
+    assert [row["stack"] for row in rows_of(tmp_path / "grpo.json") if row["step"] > 0] == ["ours", "stock"]
+    assert "without TRL" in output
+
+
+@pytest.mark.full
+def test_the_grpo_benchmark_notices_wrong_answers(untied_config):
+    args = argparse.Namespace(config=untied_config, prompts=2, prompt=12, tokens=8)
+    sequences, values = bench_grpo.answer("ours", args)
+    wrong = bench_grpo.Answers([sequences[0], sequences[1].flip(1)], values | {"head": 1.1 * values["head"]})
+    errors = bench_grpo.judge({"ours": wrong}, args)["ours"]
+    assert [name for name, error in errors.items() if error > 1] == ["rollout 1", "head"]
 
 
 @pytest.mark.full

@@ -15,6 +15,13 @@ def forbid_fallback() -> None:
     warnings.filterwarnings("error", message="qwen_gdn runs")
 
 
+def forbid_slow_paths() -> None:
+    """Makes it an error that generation leaves the graphs or the fused decode step."""
+    from qwen_gdn.generation.fallback import SlowPathWarning
+
+    warnings.simplefilter("error", SlowPathWarning)
+
+
 def fill_kernel_cache() -> None:
     """Inference does not wait for TileLang, so on an empty cache it would be timed on Triton."""
     from qwen_gdn.kernels import dispatch
