@@ -95,14 +95,19 @@ class Executor:
         return queued
 
     def warm_up(self) -> None:
-        """Compiles the kernels and captures the graphs. Only the slot and the page of padding are written."""
+        """Compiles the kernels and captures the graphs. Only the slot and the page of padding are written.
+
+        The head and the sampler run last, on the most rows. torch's allocator then has blocks that fit every batch,
+        and would otherwise reserve new ones each time that a batch is the largest so far.
+        """
         if self._device.type == "cuda":
             self.prefiller.warm_up()
             self.decoder.warm_up(self._sampler.tables.tokens)
             request = Request("warm-up", [0], 3)
             request.pages = [0]
             self.prefill([Chunk(request, 0, 1, True)])
-            self.decode([request])[0].wait()
+            output, rows = self.decoder.run([request], self._sampler.tables.tokens), self._capacity.rows
+            self._sample(StepOutput(*(row.repeat_interleave(rows, 0) for row in output)), [request] * rows).wait()
 
     def _sample(self, output: StepOutput, requests: Sequence[Request]) -> Queued:
         """The head and the sampler need no graph, since the host queues them while the step before still runs."""
