@@ -12,6 +12,7 @@ from qwen_gdn.kernels.sm70.direct import (
     resolve_column_groups_per_block_sm70,
 )
 from qwen_gdn.kernels.sm70.mixer import mixer_backward, mixer_forward, mixer_infer, mixer_step
+from qwen_gdn.kernels.sm70.quantized import dequantize, quantized_linear
 from qwen_gdn.kernels.sm70.recurrent import decode_pool, decode_tree, recurrent_rule
 from qwen_gdn.kernels.sm70.rule import rule_backward, rule_forward
 from qwen_gdn.kernels.sm70.runtime import tracing
@@ -24,6 +25,7 @@ __all__ = [
     "decline",
     "decode_pool",
     "decode_tree",
+    "dequantize",
     "gdn_decode_mixed_qkv_ddtree_state_sm70",
     "gdn_decode_mixed_qkv_global_state_sm70",
     "is_volta_or_turing",
@@ -31,6 +33,7 @@ __all__ = [
     "mixer_forward",
     "mixer_infer",
     "mixer_step",
+    "quantized_linear",
     "recurrent_rule",
     "resolve_column_groups_per_block_sm70",
     "rule_backward",

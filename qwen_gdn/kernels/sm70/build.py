@@ -36,12 +36,14 @@ FILES = {
     "scan.cu": File(("scan",), 29, 53),
     "scan_backward.cu": File(("scan_backward",), 29, 53),
     "chunk_grads.cu": File(("chunk_grads",), 35, 62),
+    "quantized.cu": File(("dequantize", "gemv", "gemv_4_rows")),
 }
 # A call needs most files of its pass, so the first one that is missing has them all compiled side by side.
 PASSES = (
     ("scan.cu", "prepare.cu", "conv.cu", "recurrent.cu", "norms.cu", "peaks.cu", "padding.cu"),
     ("scan_backward.cu", "chunk_grads.cu"),
     ("tree.cu",),
+    ("quantized.cu",),
 )
 FILE_OF = {kernel: name for name, file in FILES.items() for kernel in file.kernels}
 

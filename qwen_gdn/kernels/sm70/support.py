@@ -15,6 +15,7 @@ OPS = (
     "gated_delta_mixer",
     "gdn_decode_pool",
     "gdn_decode_tree",
+    "dequantize",
 )
 
 
@@ -56,9 +57,9 @@ def decline(signature: OpSignature) -> str | None:
     if reason := unusable(signature.device):
         return reason
     if signature.op not in OPS:
-        return "it has kernels only for the gated delta rule, the mixer and the decode ops"
+        return "it has kernels only for the gated delta rule, the mixer, the decode ops and quantized weights"
     if reason := unsupported(signature):
         return reason
-    if (signature.key_dim, signature.value_dim) != (HEAD_SIZE, HEAD_SIZE):
+    if (signature.key_dim, signature.value_dim) not in ((HEAD_SIZE, HEAD_SIZE), (0, 0)):  # an op may have no heads
         return f"it takes heads of {HEAD_SIZE}, not {signature.key_dim} and {signature.value_dim}"
     return None
