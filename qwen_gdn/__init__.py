@@ -15,11 +15,13 @@ if TYPE_CHECKING:
         release_memory,
     )
     from qwen_gdn.patching import patch
+    from qwen_gdn.quantization.config import QuantizationConfig
     from qwen_gdn.report import describe
 
 __version__ = "0.1.0"  # pyproject.toml reads it here: a clone and a standalone folder have no package metadata
 
 __all__ = [
+    "QuantizationConfig",
     "QwenGDNForCausalLM",
     "QwenGDNForConditionalGeneration",
     "QwenGDNForSequenceClassification",
@@ -34,6 +36,7 @@ __all__ = [
 
 # Loaded on first use, so that `import qwen_gdn.kernels` does not pay for Transformers.
 _HOMES = {
+    "QuantizationConfig": "quantization.config",
     "QwenGDNForCausalLM": "modeling",
     "QwenGDNForConditionalGeneration": "modeling",
     "QwenGDNForSequenceClassification": "modeling",

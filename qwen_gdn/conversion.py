@@ -6,6 +6,7 @@ import os
 import re
 import sys
 from pathlib import Path
+from typing import Literal
 
 import torch
 from huggingface_hub.utils import tqdm
@@ -15,6 +16,8 @@ from qwen_gdn.checkpoint import files
 from qwen_gdn.checkpoint.companions import copy_companions, warn_of_outside_links
 from qwen_gdn.checkpoint.extra import HEAD
 from qwen_gdn.checkpoint.hub import fetch, read_config, refuse_gguf
+from qwen_gdn.checkpoint.quantized_copy import write_quantized
+from qwen_gdn.checkpoint.quantizer import already_quantized, make_plan, settings_of, stored_settings
 from qwen_gdn.checkpoint.staging import check_empty, staged
 from qwen_gdn.checkpoint.validation import parse_config
 from qwen_gdn.modeling import QwenGDNForCausalLM
@@ -24,13 +27,20 @@ _UNQUANTIZED = ("BF16", "F16", "F32", "F64")
 _BLOCK_BYTES = 4 * 2**20
 
 
-def convert(source: str | os.PathLike, destination: str | os.PathLike, *, standalone: bool = False) -> Path:
+def convert(
+    source: str | os.PathLike,
+    destination: str | os.PathLike,
+    *,
+    standalone: bool = False,
+    quantize: Literal["fp8", "int4"] | None = None,
+) -> Path:
     """Copy the checkpoint `source`, a folder or a Hub name, to `destination`, and add `auto_map` and the stub.
 
     The weights are checked by their headers and copied byte for byte, with the tokenizer and processor files.
     A warning names each file that is left out, and each link that leads outside `source`.
     `destination` must be new or empty, and gets its files only once all are there. Returns its path.
     With `standalone`, the stub holds the whole package, and the folder loads where that is not installed.
+    With `quantize`, the weights are quantized one matrix at a time, as `QuantizationConfig` would.
     """
     target = Path(destination).expanduser()
     check_empty(target)
@@ -44,15 +54,27 @@ def convert(source: str | os.PathLike, destination: str | os.PathLike, *, standa
         raise FileNotFoundError(
             f"{source} has neither {files.WEIGHTS} nor {files.INDEX}. Give a checkpoint in safetensors format."
         )
-    _check_tensors(_empty_model(config, source), files.read_headers(shards), source)
+    model, stored = _empty_model(config, source), files.read_headers(shards)
+    settings = stored_settings(model.config)
+    if settings and quantize is not None:
+        raise already_quantized(source)
+    if formats.is_ours(settings):
+        formats.check_settings(settings, source)
+        make_plan(model, stored, settings, source)
+    _check_tensors(model, stored, source)
+    plan = None if quantize is None else make_plan(model, stored, quantize, source)
 
     try:
         with staged(target, replace=False) as scratch:
             copy_companions(origin, scratch)
             warn_of_outside_links(origin, shards)
-            _copy_weights(shards, scratch)
-            if shards != [origin / files.WEIGHTS]:
-                _copy_index(origin / files.INDEX, shards, scratch)
+            if plan is not None:
+                write_quantized(plan, stored, scratch)
+                config["quantization_config"] = settings_of(plan, stored)
+            else:
+                _copy_weights(shards, scratch)
+                if shards != [origin / files.WEIGHTS]:
+                    _copy_index(origin / files.INDEX, shards, scratch)
             files.write_entry_points(scratch, config, standalone)
     except OSError as error:
         if error.errno not in (errno.ENOSPC, errno.EDQUOT):

@@ -10,16 +10,16 @@ import pytest
 import qwen_gdn
 
 PACKAGE = Path(qwen_gdn.__file__).parent
-BACK_END = {"kernels.varlen", "kernels.launch", "kernels.spec"}
+BACK_END = {"kernels.varlen", "kernels.launch", "kernels.spec", "kernels.descriptors"}
 KERNELS = {"kernels", "kernels.dispatch", "kernels.spec", "kernels.decode", "kernels.descriptors"}
 # Each of these imports only from those after it.
 MODEL_STACK = (
     "modeling",
     "engine",
     "generation",
-    "layers",
     "checkpoint",
     "quantization",
+    "layers",
     "distributed",
     "batch",
     "cache",
@@ -29,7 +29,7 @@ EVERYWHERE = {"compat", "env", "terminal"}
 
 # All of ours that each package may import, besides itself. "" is the top of the package, "kernels" its public ops.
 ALLOWED = {
-    "": {"conversion", "modeling", "patching", "report"},
+    "": {"conversion", "modeling", "patching", "quantization", "report"},
     "__main__": {"cli"},
     "cli": {"", "conversion", "serving", "finetuning", "data", "report", *MODELING},
     "serving": {"finetuning", *MODELING},  # for the image processor
@@ -43,10 +43,11 @@ ALLOWED = {
     "env": set(),
     "terminal": set(),
     "kernels": {"kernels.ops", "kernels.varlen"},
-    "kernels.ops": {"kernels.autograd", "kernels.dispatch", "kernels.spec"},
-    "kernels.autograd": {"kernels.dispatch", "kernels.spec"},
+    "kernels.ops": {"kernels.autograd", "kernels.dispatch", "kernels.spec", "kernels.descriptors"},
+    "kernels.autograd": {"kernels.dispatch", "kernels.spec", "kernels.descriptors"},
     "kernels.dispatch": {"kernels.reference", "kernels.triton", "kernels.tilelang", "kernels.sm70", "kernels.spec"},
-    "kernels.reference": {"kernels.spec"},  # an indexing bug shared with the kernels would pass every comparison
+    # An indexing bug shared with the kernels would pass every comparison.
+    "kernels.reference": {"kernels.spec", "kernels.descriptors"},
     "kernels.triton": BACK_END,
     "kernels.decode": {"kernels.triton", "kernels.launch", "kernels.descriptors"},
     "kernels.descriptors": set(),
@@ -55,8 +56,9 @@ ALLOWED = {
     "kernels.native": set(),
     "kernels.varlen": {"kernels.spec"},
     "kernels.launch": {"kernels.spec"},
-    "kernels.spec": set(),
+    "kernels.spec": {"kernels.descriptors"},
 }
+ALLOWED["layers"].add("kernels.autograd")  # for the type of an autograd function's context
 
 
 def package_of(parts):

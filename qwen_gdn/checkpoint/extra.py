@@ -29,6 +29,9 @@ class ExtraTensors:
     def __deepcopy__(self, memo: dict) -> "ExtraTensors":
         return self
 
+    def without(self, names: set[str]) -> "ExtraTensors":
+        return dataclasses.replace(self, tensors={name: x for name, x in self.tensors.items() if name not in names})
+
     def unrounded(self, name: str, tensor: Tensor) -> Tensor:
         """A 16-bit gate that was stored in fp32, in fp32 again, with each stored value that rounds to its own."""
         stored = self.gates.get(_within_body(name)) if name.endswith(GATES) else None
@@ -44,20 +47,24 @@ def is_spare(name: str, model: PreTrainedModel) -> bool:
     return "mtp" in parts or ("visual" in parts and not _has_tower(model))
 
 
-def collect(model: PreTrainedModel, stored: dict[str, Stored]) -> ExtraTensors:
+def collect(
+    model: PreTrainedModel, stored: dict[str, Stored], sorted_names: tuple[set[str], set[str]] | None = None
+) -> ExtraTensors:
     """Read every tensor of `stored` that `model` has no place for.
 
-    The only ones that are not kept are the layers that the caller cut off by asking for fewer.
+    The only ones that are not kept are the layers that the caller cut off by asking for fewer. Where our own
+    quantizer has loaded the model, `sorted_names` are the tensors that it read and those that it wants kept.
     """
     if not stored:
         return ExtraTensors()
     config_file = next(iter(stored.values())).file.with_name(CONFIG)
     config = read_json(config_file) if config_file.is_file() else {}
     text = config.get("text_config") or config
-    quantized = any(part.get("quantization_config") for part in (config, text, vars(model.config)))
+    foreign = sorted_names is None and any(x.get("quantization_config") for x in (config, text, vars(model.config)))
+    read, wanted = sorted_names or (set(), set())
     cut_off = range(model.config.get_text_config().num_hidden_layers, text.get("num_hidden_layers") or 0)
 
-    unused = {name for name in stored if not _is_used(model, name, quantized)}
+    unused = wanted | {name for name in stored.keys() - read - wanted if not _is_used(model, name, foreign)}
     kept = [name for name in unused if not ((layer := _LAYER.match(name)) and int(layer[1]) in cut_off)]
     # A checkpoint without a head has no "model." prefix; a saved one will.
     tensors = {re.sub(r"^visual\.", "model.visual.", name): tensor for name, tensor in _read(stored, kept)}

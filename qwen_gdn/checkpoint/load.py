@@ -1,5 +1,6 @@
 """Loading: stored precision is kept, a missing tensor is noted, and a saved state dict fits the model again."""
 
+import contextlib
 import re
 import warnings
 from contextvars import ContextVar
@@ -15,6 +16,7 @@ from transformers.utils.loading_report import LoadStateDictInfo
 from qwen_gdn.checkpoint.extra import GATES, ExtraTensors, collect, is_spare
 from qwen_gdn.checkpoint.files import Stored, missing_tensors, read_headers
 from qwen_gdn.checkpoint.placement import gpu_that_fits
+from qwen_gdn.checkpoint.quantizer import Quantizer, lazy_tensors
 from qwen_gdn.compat.mixin import Mixin
 from qwen_gdn.distributed.fsdp import Shardable
 from qwen_gdn.kernels.dispatch import check_torch
@@ -62,16 +64,23 @@ class Loading(Mixin):
         quantizer = load_config.hf_quantizer
         if is_base and _CHOOSES_DEVICES.get():
             _prefer_one_gpu(model, load_config)
-        if is_base and quantizer is not None and not quantizer.pre_quantized:
+        ours = quantizer if is_base and isinstance(quantizer, Quantizer) else None
+        if is_base and quantizer is not None and ours is None and not quantizer.pre_quantized:
             warn_of_unquantized_experts(model, quantizer)
         _check_devices(load_config.device_map or {})
         stored = read_headers(Path(file) for file in checkpoint_files or () if str(file).endswith(".safetensors"))
-        _check_experts(model, stored)
+        quantized, kept = ours.sort_tensors(model) if ours else (set(), set())
+        plain = {name: entry for name, entry in stored.items() if name not in quantized and name not in kept}
+        _check_experts(model, plain, quantized)
         if load_config.dtype in (torch.bfloat16, torch.float16):
             for suffix in GATES:
                 if any(name.endswith(suffix) and entry.dtype == "F32" for name, entry in stored.items()):
                     load_config.dtype_plan[suffix] = torch.float32
-        result = super()._load_pretrained_model(model, state_dict, checkpoint_files, load_config, *args, **kwargs)
+        with contextlib.nullcontext({}) if ours is None else lazy_tensors(stored) as tensors:
+            given = state_dict if ours is None else {name: tensors[name] for name in plain}
+            result = super()._load_pretrained_model(model, given, checkpoint_files, load_config, *args, **kwargs)
+            if ours is not None:
+                result[0].missing_keys.difference_update(ours.load(model, tensors, load_config, result[1]))
         if is_base:
             check_unused_scales(_within_layers(model, result[0].unexpected_keys), model.name_or_path)
             if checkpoint_files and not stored:
@@ -80,7 +89,7 @@ class Loading(Mixin):
                     f"model does not use, such as mtp.*. Load a safetensors checkpoint to keep them.",
                     stacklevel=2,
                 )
-            model._carried = collect(model, stored)
+            model._carried = collect(model, stored, None if ours is None else (quantized, kept))
             if any(name.startswith("model.language_model.layers.") for name in stored):
                 model._stored_prefix = "model.language_model."
         return result
@@ -120,12 +129,13 @@ def _within_layers(model: PreTrainedModel, names: set[str]) -> list[str]:
     return [name for name in names if name.rpartition(".")[0] in modules]
 
 
-def _check_experts(model: PreTrainedModel, stored: dict[str, Stored]) -> None:
+def _check_experts(model: PreTrainedModel, stored: dict[str, Stored], quantized: set[str]) -> None:
     """Where experts are stored one by one, upstream would report a gap only as a stack of the wrong shape."""
     owners = {match[1] for name in stored if (match := _ONE_EXPERT.fullmatch(name)) and not is_spare(name, model)}
     numbers = range(model.config.get_text_config().num_experts) if owners else ()
     wanted = {f"{owner}.{n}.{part}_proj.weight" for owner in owners for n in numbers for part in ("gate", "up", "down")}
-    if missing := wanted - stored.keys():
+    matrices = {name.rpartition(".")[0] for name in quantized}  # the plan has checked these
+    if missing := [name for name in wanted - stored.keys() if name.removesuffix(".weight") not in matrices]:
         raise missing_tensors(model.name_or_path, missing)
 
 

@@ -9,6 +9,7 @@ from torch import Tensor
 
 from qwen_gdn.checkpoint import files
 from qwen_gdn.checkpoint.extra import HEAD
+from qwen_gdn.checkpoint.quantizer import Quantizer
 from qwen_gdn.checkpoint.staging import staged
 from qwen_gdn.checkpoint.standalone import is_standalone, runs_from_copy
 from qwen_gdn.compat.mixin import Mixin
@@ -72,6 +73,8 @@ class Saving(Mixin):
     def gather_sharded_state_dict_for_save(self, *args: Any, **kwargs: Any) -> dict[str, Tensor]:
         """The step of upstream's save that every state dict passes through, sharded or not."""
         whole = super().gather_sharded_state_dict_for_save(*args, **kwargs)
+        if isinstance(quantizer := getattr(self, "hf_quantizer", None), Quantizer):
+            whole = quantizer.export(self, whole)
         whole = {name: self._carried.unrounded(name, tensor) for name, tensor in whole.items()}
         # Gathering makes a copy for each name of a tied weight, and upstream drops only one that shares its memory.
         head, embedding = whole.get(HEAD), whole.get(self.all_tied_weights_keys.get(HEAD))

@@ -9,6 +9,8 @@ from qwen_gdn.data.fields import NAMES, field_name
 
 FIELDS = f"{', '.join(NAMES)} or ignore"
 MODEL_HELP = "a Hub name, such as Qwen/Qwen3.5-0.8B, or the folder of a checkpoint"
+FORMATS = ("fp8", "int4")
+QUANTIZE_HELP = "quantize the weights of a 16-bit checkpoint as they load"
 
 _Number = TypeVar("_Number", int, float)
 

@@ -40,6 +40,7 @@ def make_parser() -> argparse.ArgumentParser:
 def _convert(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("model", metavar="MODEL", help=types.MODEL_HELP)
     parser.add_argument("out", metavar="OUT", type=Path, help="a new or empty folder")
+    parser.add_argument("--quantize", choices=types.FORMATS, help="write the weights in this format")
     parser.add_argument(
         "--standalone", action="store_true", help="put the package in OUT, so that it loads where that is not installed"
     )

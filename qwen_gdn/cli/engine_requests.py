@@ -52,7 +52,7 @@ class Requests:
 def running(args: argparse.Namespace, tokenizer: PreTrainedTokenizerBase, rows: int | None) -> Iterator[Requests]:
     """Loads the model and starts its engine, for at most `rows` requests at once."""
     with short_of_memory("Free some memory, or use a smaller model."):
-        model = load_model(args.model)
+        model = load_model(args.model, quantize=args.quantize)
         check_weights(model, args.model)
         config = ContinuousBatchingConfig(max_requests_per_batch=rows, disable_nccl_graph_mixing=False)
         with cast(ContinuousBatching, model).continuous_batching_context_manager(

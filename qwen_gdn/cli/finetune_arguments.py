@@ -39,6 +39,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--subset", "the subset of a Hub data set that has several", metavar="NAME")
     add("--train-vision", "train the vision tower too, on chats with images (default: frozen)", action="store_true")
     add("--lora", "train a LoRA adapter of this rank (default: train every weight)", metavar="RANK", type=types.count)
+    add("--quantize", f"with --lora, {types.QUANTIZE_HELP} (QLoRA)", choices=types.FORMATS)
     add("--epochs", "passes over DATA (default: 1)", metavar="N", type=types.count)
     add("--steps", "optimizer steps, in place of --epochs", metavar="N", type=types.count)
     add("--learning-rate", "its peak (default: 2e-5, or 2e-4 with --lora)", metavar="RATE", type=types.rate)

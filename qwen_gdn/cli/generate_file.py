@@ -8,7 +8,8 @@ from qwen_gdn.cli.answers import open_answers
 from qwen_gdn.cli.messages import say
 from qwen_gdn.cli.prompt_file import PromptFile
 
-_SETTINGS = ("system", "thinking", "raw", "max_new_tokens", "temperature", "seed", "columns")  # that shape an answer
+# The flags that shape an answer.
+_SETTINGS = ("system", "thinking", "raw", "max_new_tokens", "temperature", "seed", "columns", "quantize")
 
 
 def run(args: argparse.Namespace) -> None:

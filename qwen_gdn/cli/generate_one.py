@@ -23,7 +23,7 @@ def run(args: argparse.Namespace) -> None:
     ids = encoder.encode([{"role": "user", "content": prompt}])
 
     with short_of_memory("Shorten the prompt, or use a smaller model."):
-        model, streamer = load_model(args.model), Streamer(encoder.tokenizer)
+        model, streamer = load_model(args.model, quantize=args.quantize), Streamer(encoder.tokenizer)
         check_weights(model, args.model)
         eos_ids = stop_at_end_of_turn(model.generation_config, encoder.tokenizer)
         answer = _generate(model, torch.tensor([ids], device=input_device(model)), streamer, args)

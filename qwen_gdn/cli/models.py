@@ -2,13 +2,14 @@
 
 import contextlib
 from collections.abc import Callable, Iterator
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Literal
 
 import torch
 from transformers import PreTrainedModel
 
 from qwen_gdn.checkpoint.hub import half_precision
 from qwen_gdn.modeling import QwenGDNForCausalLM, QwenGDNForConditionalGeneration
+from qwen_gdn.quantization.config import QuantizationConfig
 
 if TYPE_CHECKING:
 
@@ -21,7 +22,7 @@ else:
     CausalLM = PreTrainedModel
 
 
-def load_model(name: str, with_images: bool = False) -> CausalLM:
+def load_model(name: str, with_images: bool = False, quantize: Literal["fp8", "int4"] | None = None) -> CausalLM:
     """A checkpoint, or an adapter on its base, in the stored dtype if the GPU has that.
 
     It goes on one GPU if it fits, and is otherwise spread over all of them and the host.
@@ -30,7 +31,11 @@ def load_model(name: str, with_images: bool = False) -> CausalLM:
     dtype = torch.float16 if half_precision() == torch.float16 else "auto"
     model_class = QwenGDNForConditionalGeneration if with_images else QwenGDNForCausalLM
     model, report = model_class.from_pretrained(
-        name, dtype=dtype, device_map="auto" if on_gpu else None, output_loading_info=True
+        name,
+        dtype=dtype,
+        device_map="auto" if on_gpu else None,
+        quantization_config=quantize and QuantizationConfig(quantize),
+        output_loading_info=True,
     )
     if missing := sorted(report["missing_keys"]):  # only an adapter's: a checkpoint that lacks one is refused
         raise ValueError(

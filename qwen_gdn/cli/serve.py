@@ -22,7 +22,7 @@ def run(args: argparse.Namespace) -> None:
     with bind(config) as listener, short_of_memory("Lower --memory-share or --max-running, or use a smaller model."):
         tokenizer = load_tokenizer(args.model)
         with_images = not args.text_only and hasattr(load_config(args.model, {}), "vision_config")
-        model = load_model(args.model, with_images)
+        model = load_model(args.model, with_images, args.quantize)
         check_weights(model, args.model)
         # Uvicorn raises the signal again once the requests have finished. That is a clean end.
         previous = signal.signal(signal.SIGTERM, lambda *_: sys.exit(0))

@@ -2,6 +2,7 @@
 
 import dataclasses
 from pathlib import Path
+from typing import Literal
 
 
 @dataclasses.dataclass(frozen=True)
@@ -28,10 +29,13 @@ class FinetuneConfig:
     subset: str | None = None
     train_vision: bool = False
     dry_run: bool = False
+    quantize: Literal["fp8", "int4"] | None = None
 
     def __post_init__(self) -> None:
         if self.epochs is not None and self.steps is not None:
             raise ValueError("--epochs and --steps both set the length of the run. Give one of them.")
+        if self.quantize and not self.lora:
+            raise ValueError("Quantized weights cannot be trained. Add --lora RANK, or drop --quantize.")
         named = [ours for ours, _ in self.columns or () if ours != "ignore"]
         if repeated := [ours for ours in named if named.count(ours) > 1]:
             raise ValueError(f"--columns names {repeated[0]} twice. Give it one column.")

@@ -55,13 +55,14 @@ def finetune(config: FinetuneConfig, inputs: Inputs) -> None:
         with _without_library_bars():
             if log["step"] < len(steps):
                 _train(source, config, steps, prepared, log, accelerator)
-            is_main = accelerator.is_main_process
+            is_main, device = accelerator.is_main_process, accelerator.device
             accelerator.free_memory()
             accelerator.end_training()
             if is_main:
-                weights.export(source, config, prepared, log)
+                weights.export(source, config, prepared, log, device)
+                what = "quantized model with its unmerged adapter" if weights.is_quantized(source, config) else "model"
                 adapter = f", and the adapter alone to {config.out / weights.ADAPTER}" if config.lora else ""
-                print(f"Saved the model to {config.out}{adapter}.")
+                print(f"Saved the {what} to {config.out}{adapter}.")
 
 
 def _prepare(config: FinetuneConfig, inputs: Inputs, log: Log | None) -> tuple[Prepared, str]:
@@ -127,8 +128,8 @@ def _train(
         _take_steps(trainer, config, steps, prepared.held_out, log, accelerator)
     except torch.OutOfMemoryError:
         raise MemoryError(
-            "The GPU is out of memory. Add --gradient-checkpointing, lower --max-length, use --lora, or shard the "
-            "model with FSDP2."
+            "The GPU is out of memory. Add --gradient-checkpointing, lower --max-length, use --lora and --quantize, "
+            "or shard the model with FSDP2."
         ) from None
     except FloatingPointError:
         raise ValueError(

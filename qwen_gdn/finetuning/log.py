@@ -38,7 +38,8 @@ def settings_of(config: FinetuneConfig, batch_tokens: int, checksum: str, steps:
         CHECKSUM: checksum,
         "the number of steps": steps,
     }
-    return settings | {"--train-vision": True} if config.train_vision else settings
+    later: Settings = {"--train-vision": config.train_vision, "--quantize": config.quantize}
+    return settings | {name: value for name, value in later.items() if value}
 
 
 def check_same_settings(out: Path, earlier: Settings, settings: Settings) -> None:

@@ -10,7 +10,9 @@ import numpy as np
 from transformers import PreTrainedTokenizerBase
 
 from qwen_gdn.checkpoint.config import load_config
+from qwen_gdn.checkpoint.files import ADAPTER_CONFIG
 from qwen_gdn.checkpoint.hub import load_tokenizer
+from qwen_gdn.checkpoint.quantizer import already_quantized, stored_settings
 from qwen_gdn.data.messages import Image
 from qwen_gdn.data.records import Record, Text
 from qwen_gdn.data.sources import Source
@@ -21,6 +23,7 @@ from qwen_gdn.finetuning.images import ImageProcessor
 from qwen_gdn.finetuning.inputs import Inputs
 from qwen_gdn.finetuning.samples import Sample, Samples
 from qwen_gdn.finetuning.tokenizing import Tokenized
+from qwen_gdn.quantization.formats import REMEDY, check_settings, is_ours
 
 Tokenize = Callable[[Iterable[Record], PreTrainedTokenizerBase], Iterator[Tokenized]]
 
@@ -51,10 +54,7 @@ class Prepared(NamedTuple):
 def prepare(config: FinetuneConfig, inputs: Inputs, tokenize: Tokenize = tokenizing.tokenize) -> Prepared:
     """Of the model, this reads the config, the tokenizer and the image processor, and no weights."""
     tokenizer, model_config = load_tokenizer(config.model), load_config(config.model, {})
-    if getattr(model_config, "quantization_config", None) is not None:
-        raise ValueError(
-            f"{config.model} is quantized, so it cannot be trained or merged into. Use its 16-bit original."
-        )
+    _check_trainable(config, stored_settings(model_config))
     if tokenizer.eos_token is None:
         raise ValueError(f"The tokenizer of {config.model} has no eos_token. Set it in tokenizer_config.json.")
     if config.train_vision and inputs.first_image is None:
@@ -164,3 +164,22 @@ class SampleBuilder:
             )
         trained[0] = 0
         return Sample(np.array(ids, np.int32), np.frombuffer(trained, bool), images)
+
+
+def _check_trainable(config: FinetuneConfig, quantization: object) -> None:
+    if quantization and config.quantize:
+        raise already_quantized(config.model)
+    if is_ours(quantization):
+        check_settings(quantization, config.model)
+        if not config.lora:
+            raise ValueError(
+                f"{config.model} is quantized, so its weights cannot be trained. Add --lora RANK, or use its 16-bit "
+                f"original."
+            )
+    elif quantization:
+        raise ValueError(f"{config.model} is quantized in a format that this command cannot train on. {REMEDY}")
+    if quantization and Path(config.model, ADAPTER_CONFIG).is_file():
+        raise ValueError(
+            f"{config.model} holds an unmerged adapter, which a new run would not start from. Give its base model, or "
+            f"merge the adapter into a 16-bit copy first."
+        )

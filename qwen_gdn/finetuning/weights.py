@@ -1,5 +1,6 @@
 """The model to train, and the model to hand back."""
 
+import shutil
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -9,17 +10,22 @@ from torch import nn
 from transformers import PreTrainedModel
 
 from qwen_gdn.checkpoint.companions import copy_companions
+from qwen_gdn.checkpoint.config import load_config
 from qwen_gdn.checkpoint.end_of_turn import stop_at_end_of_turn
+from qwen_gdn.checkpoint.files import ADAPTER_CONFIG
+from qwen_gdn.checkpoint.quantizer import stored_settings
 from qwen_gdn.finetuning import output
 from qwen_gdn.finetuning.config import FinetuneConfig
 from qwen_gdn.finetuning.log import Log
 from qwen_gdn.finetuning.preparing import Prepared
 from qwen_gdn.modeling import QwenGDNForCausalLM, QwenGDNForConditionalGeneration, lora_targets
+from qwen_gdn.quantization.config import QuantizationConfig
 
 if TYPE_CHECKING:
     from peft import PeftModel
 
 ADAPTER = "adapter"
+_ADAPTER_WEIGHTS = "adapter_model.safetensors"
 _TOWER = "model.visual"
 DTYPES = {"no": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}  # by Accelerate's mixed_precision
 
@@ -27,7 +33,9 @@ DTYPES = {"no": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}  #
 def load_for_training(source: Path, config: FinetuneConfig, prepared: Prepared, accelerator: Accelerator) -> nn.Module:
     """What is trained is in fp32, as small steps vanish in 16 bits. What is frozen stays in the computation's type."""
     compute = DTYPES[accelerator.mixed_precision]
-    model = _load(source, config, prepared, compute if config.lora else "auto")
+    if accelerator.is_fsdp2 and is_quantized(source, config):
+        raise ValueError("FSDP2 cannot shard quantized weights. Launch without it: each GPU then holds a copy.")
+    model = _load(source, config, prepared, compute if config.lora else "auto", accelerator.device)
     # Widened on the device, or by Accelerate as it shards: on the host, each process would hold a copy of its own.
     if not config.lora and not (accelerator.is_fsdp2 and compute != torch.float32):
         model.to(accelerator.device, torch.float32)
@@ -37,16 +45,21 @@ def load_for_training(source: Path, config: FinetuneConfig, prepared: Prepared, 
     return _with_adapter(model, config) if config.lora else model
 
 
+def is_quantized(source: Path, config: FinetuneConfig) -> bool:
+    return bool(config.quantize or stored_settings(load_config(source, {})))
+
+
 def trained_parameters(model: nn.Module) -> dict[str, nn.Parameter]:
     return {name: parameter for name, parameter in model.named_parameters() if parameter.requires_grad}
 
 
-def export(source: Path, config: FinetuneConfig, prepared: Prepared, log: Log) -> None:
+def export(source: Path, config: FinetuneConfig, prepared: Prepared, log: Log, device: torch.device) -> None:
     """Write the source's tensors, in their stored dtypes, with those of the last checkpoint put in or merged in.
 
-    One process does it, on the host, so it is the same however the run was sharded.
+    One process does it, on the host, so it is the same however the run was sharded. An adapter is never merged into
+    quantized weights: it is written beside them, where `from_pretrained` finds it. `device` is where they were rounded.
     """
-    model = _load(source, config, prepared, "auto")
+    model, merges = _load(source, config, prepared, "auto", device).cpu(), not is_quantized(source, config)
     stop_at_end_of_turn(model.generation_config, prepared.tokenizer)
     adapted = _with_adapter(model, config) if config.lora else None
     weights = {name: parameter.detach() for name, parameter in trained_parameters(adapted or model).items()}
@@ -57,15 +70,23 @@ def export(source: Path, config: FinetuneConfig, prepared: Prepared, log: Log) -
             base = str(source.resolve()) if Path(config.model).is_dir() else config.model
             adapted.peft_config["default"].base_model_name_or_path = base
             adapted.save_pretrained(scratch / ADAPTER, save_embedding_layers=False)
-            model = adapted.merge_and_unload()
+            if not merges:
+                for name in (ADAPTER_CONFIG, _ADAPTER_WEIGHTS):
+                    shutil.copyfile(scratch / ADAPTER / name, scratch / name)
+            model = adapted.merge_and_unload() if merges else adapted.unload()
         model.save_pretrained(scratch)
 
 
-def _load(source: Path, config: FinetuneConfig, prepared: Prepared, dtype: torch.dtype | str) -> PreTrainedModel:
-    """The vision tower is loaded only for data with images."""
+def _load(
+    source: Path, config: FinetuneConfig, prepared: Prepared, dtype: torch.dtype | str, device: torch.device
+) -> PreTrainedModel:
+    """The vision tower is loaded only for data with images. Only a model that is to be quantized goes to `device`."""
+    options: dict[str, object] = {"dtype": dtype}
+    if config.quantize:
+        options |= {"quantization_config": QuantizationConfig(config.quantize), "device_map": {"": device}}
     if prepared.images is None:
-        return QwenGDNForCausalLM.from_pretrained(source, dtype=dtype)
-    model = QwenGDNForConditionalGeneration.from_pretrained(source, dtype=dtype)
+        return QwenGDNForCausalLM.from_pretrained(source, **options)
+    model = QwenGDNForConditionalGeneration.from_pretrained(source, **options)
     model.get_submodule(_TOWER).requires_grad_(config.train_vision)
     return model
 

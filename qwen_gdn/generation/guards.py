@@ -13,6 +13,7 @@ from torch import Tensor, nn
 from qwen_gdn.compat.hooks import Kind, forward_hook_tables, hook_kind, interception, is_library_code, member_tables
 from qwen_gdn.compat.peft import is_lora_layer, lora_state
 from qwen_gdn.generation.fallback import Fallback
+from qwen_gdn.layers.quantized import Quantized
 
 # These change nothing in a call without gradients whose tensors are already on the module's device.
 INERT_HOOKS: tuple[Kind, ...] = ("backward", "idle", "placement")
@@ -69,8 +70,12 @@ class Snapshot:
         """Why no graph may stand in for these modules, or None."""
         if any(tensor.is_meta for tensor in self.tensors):
             return Fallback("some weights are offloaded", "Give the model enough GPU memory")
-        if any(type(tensor) not in (Tensor, nn.Parameter) or tensor.itemsize < 2 for tensor in self.tensors):
-            return Fallback("the weights are quantized or sharded", "Load them whole, in 16 or 32 bits")
+        ours = {id(part) for module in self.modules if isinstance(module, Quantized) for part in module.parameters()}
+        if any(type(x) not in (Tensor, nn.Parameter) or (x.itemsize < 2 and id(x) not in ours) for x in self.tensors):
+            return Fallback(
+                "the weights are sharded, or quantized by another library",
+                "Load them whole, in 16 or 32 bits or with qwen_gdn.QuantizationConfig",
+            )
         return next(filter(None, map(_module_fallback, self.modules)), None)
 
 

@@ -12,19 +12,26 @@ from torch import Tensor, nn
 from qwen_gdn import kernels
 from qwen_gdn.compat.modes import is_eager
 from qwen_gdn.compat.torch import autocast_disabled, dispatch_mode_count
-from qwen_gdn.kernels.descriptors import Adapter, Weight
+from qwen_gdn.kernels.descriptors import Adapter, Quantization, Weight
+from qwen_gdn.layers.quantized import expand
 from qwen_gdn.layers.weights import linear_weight
+
+_Settings = tuple[float, Quantization | None]  # the scale of a layer's adapter, and how its weight is quantized
 
 
 class _Projections(torch.autograd.Function):
-    """x weight^T + scale low up^T for each layer, whose tensors come in threes. `low` and `up` may be None."""
+    """x weight^T + scale low up^T for each layer, whose tensors come in threes. `low` and `up` may be None.
+
+    A quantized weight comes as its codes, and the backward pass dequantizes it again.
+    """
 
     @staticmethod
-    def forward(ctx: Any, x: Tensor, scales: tuple[float, ...], *tensors: Any) -> tuple[Tensor, ...]:
+    def forward(ctx: Any, x: Tensor, settings: tuple[_Settings, ...], *tensors: Any) -> tuple[Tensor, ...]:
         ctx.save_for_backward(x if any(ctx.needs_input_grad[2::3]) else None, *tensors)
-        ctx.scales, outputs = scales, []
-        for scale, weight, low, up in zip(scales, tensors[::3], tensors[1::3], tensors[2::3], strict=True):
-            output = F.linear(x, weight)
+        ctx.settings, outputs = settings, []
+        for place, (scale, quantization) in zip(range(0, len(tensors), 3), settings, strict=True):
+            weight, low, up = tensors[place : place + 3]
+            output = F.linear(x, weight) if quantization is None else kernels.quantized.linear(x, weight, quantization)
             if low is not None and dispatch_mode_count():  # selective checkpointing may keep `output`
                 output = output.add(F.linear(low, up).view_as(output), alpha=scale)
             elif low is not None:
@@ -37,10 +44,13 @@ class _Projections(torch.autograd.Function):
         (x, *tensors), (for_x, _, *wanted) = ctx.saved_tensors, ctx.needs_input_grad
         dx, grads = None, list[Tensor | None]()
         with autocast_disabled():  # it would narrow only some of the GEMMs
-            for place, scale, output in zip(range(0, len(tensors), 3), ctx.scales, outputs, strict=True):
+            for place, (scale, quantization), output in zip(
+                range(0, len(tensors), 3), ctx.settings, outputs, strict=True
+            ):
                 (weight, low, up), (for_weight, for_low, for_up) = tensors[place : place + 3], wanted[place : place + 3]
                 grad = output.reshape(-1, output.shape[-1])  # batched gradients have no flatten
                 if for_x:
+                    weight = weight if quantization is None else expand(Weight(weight, None, quantization), grad.dtype)
                     dx = grad @ weight if dx is None else dx.addmm_(grad, weight)
                 grads.append(grad.T @ x.flatten(0, -2) if for_weight else None)
                 grads.append(torch.addmm(low, grad, up, beta=0, alpha=scale) if for_low else None)
@@ -59,7 +69,8 @@ def project(x: Tensor, *layers: nn.Module) -> tuple[Tensor, ...]:
             tensors = list[Tensor | None]()
             for data, adapter, _ in weights:
                 tensors += (data, lows.pop(0), adapter.up.to(x.dtype)) if adapter else (data, None, None)
-            return _Projections.apply(x, tuple(w.adapter.scale if w.adapter else 0.0 for w in weights), *tensors)
+            settings = tuple((adapter.scale if adapter else 0.0, quantization) for _, adapter, quantization in weights)
+            return _Projections.apply(x, settings, *tensors)
     return tuple(layer(x) for layer in layers)
 
 
@@ -68,7 +79,7 @@ def fusable_weight(layer: nn.Module, dtype: torch.dtype) -> Weight | str:
     weight = linear_weight(layer)
     if isinstance(weight, str):
         return weight
-    if weight.data.dtype != dtype:
+    if not weight.multiplies(dtype):
         return "autocast converts the weights at each call"
     if weight.adapter is None or kernels.decoder.matmul_dtype(weight.adapter.down) == dtype:
         return weight

@@ -6,6 +6,7 @@ from torch import Tensor, nn
 from qwen_gdn.compat.hooks import Kind, defining_module, interception, parameter_of
 from qwen_gdn.compat.peft import LoraLayer, adapts_outputs_by_inputs, is_lora_linear, is_parameter_lora
 from qwen_gdn.kernels.descriptors import Adapter, Weight
+from qwen_gdn.layers.quantized import Quantized, QuantizedLinear
 
 _DTYPES = (torch.bfloat16, torch.float16, torch.float32, torch.float64)
 _LINEAR_FORWARD = nn.Linear.forward if defining_module(nn.Linear.forward) == nn.Linear.__module__ else None
@@ -15,7 +16,7 @@ def linear_weight(module: nn.Module, ignoring: tuple[Kind, ...] = ()) -> Weight 
     """The descriptor of a linear layer, with its LoRA adapter if it has one; or why the layer has to be called."""
     if reason := interception(module, ignoring):
         return reason
-    if type(module).forward is _LINEAR_FORWARD:
+    if type(module).forward is _LINEAR_FORWARD or type(module) is QuantizedLinear:
         return (
             "a projection has a bias"
             if parameter_of(module, "bias") is not None
@@ -28,7 +29,7 @@ def linear_weight(module: nn.Module, ignoring: tuple[Kind, ...] = ()) -> Weight 
         return adapter
     if isinstance(base, str):
         return base
-    return "LoRA layers are nested" if base.adapter else Weight(base.data, adapter)
+    return "LoRA layers are nested" if base.adapter else Weight(base.data, adapter, base.quantization)
 
 
 def unwrap_parameter_adapters(module: nn.Module) -> nn.Module:
@@ -61,10 +62,13 @@ def parameter_weight(module: nn.Module, name: str, ignoring: tuple[Kind, ...] = 
 
 def _plain_weight(module: nn.Module, name: str, ignoring: tuple[Kind, ...]) -> Weight | str:
     """A caller that ignores FSDP's hooks reads the weight between them, so it takes a sharded one too."""
+    if isinstance(module, Quantized) and name in module.encodings:
+        is_whole = type(parameter_of(module, f"{name}_codes")) in (nn.Parameter, Tensor)
+        return module.descriptor(name) if is_whole or "fsdp" in ignoring else "a quantized weight is sharded"
     data = parameter_of(module, name)
     local = getattr(data, "_local_tensor", data) if "fsdp" in ignoring else data
     if data is None or type(local) not in (nn.Parameter, Tensor) or data.dtype not in _DTYPES:
-        return "a weight is quantized or sharded"
+        return "a weight is sharded, or quantized by another library"
     return Weight(data)
 
 

@@ -17,6 +17,7 @@ from qwen_gdn.checkpoint.config import check_model_type, load_config, text_confi
 from qwen_gdn.checkpoint.extra import HEAD
 from qwen_gdn.checkpoint.files import missing_tensors
 from qwen_gdn.checkpoint.load import Loading, fit_state_dict
+from qwen_gdn.checkpoint.quantizer import choose_quantizer
 from qwen_gdn.checkpoint.save import Saving
 from qwen_gdn.compat.auto_classes import children, drop_device_hook
 from qwen_gdn.compat.modes import call_observer
@@ -126,6 +127,7 @@ class TaskModel(AutoClass, AdapterNames, Loading, Saving):
     def _load(cls, source: Source, config: PreTrainedConfig, args: tuple, options: dict[str, object]) -> Any:
         check_quantization(config.to_dict(), source)
         concrete, config = cls._choose(config)
+        choose_quantizer(config, options, source)
         options.setdefault("use_kernels", False)  # kernels from the Hub would take the place of our forwards
         loaded = super(TaskModel, concrete).from_pretrained(source, *args, config=config, **options)
         model = loaded[0] if isinstance(loaded, tuple) else loaded

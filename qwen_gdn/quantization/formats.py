@@ -1,16 +1,55 @@
-"""Which quantized checkpoints can run: those whose layers Transformers can build, since we call them as modules."""
+"""Which quantized checkpoints can run: those that we load ourselves, and those whose layers Transformers can build."""
 
 import re
 import warnings
-from collections.abc import Iterable
-from typing import Any
+from collections.abc import Iterable, Mapping
+from typing import Any, TypeGuard
 
 import transformers
 from transformers import PreTrainedModel
 from transformers.quantizers import HfQuantizer
 from transformers.quantizers.auto import AUTO_QUANTIZATION_CONFIG_MAPPING
 
-REMEDY = "Use the 16-bit original, which bitsandbytes can quantize as it loads."
+Settings = Mapping[str, object]  # the quantization_config of a config.json
+
+OUR_METHODS = ("fp8", "gptq", "awq", "compressed-tensors", "modelopt")
+_LAYOUTS = {"gptq": ("gptq", "gptq_v2"), "awq": ("gemm",)}
+REMEDY = "Use the 16-bit original, which qwen_gdn.QuantizationConfig or --quantize can quantize as it loads."
+OTHER_LIBRARY = (
+    f"{REMEDY} Or pass Transformers' config class for this format as quantization_config=, to have its own library "
+    f"run the layers."
+)
+
+
+def is_ours(settings: object) -> TypeGuard[Settings]:
+    """Whether a `quantization_config` is of a format that we load ourselves."""
+    return isinstance(settings, dict) and settings.get("quant_method") in OUR_METHODS
+
+
+def weight_schemes(settings: Settings) -> list[Settings]:
+    """How each group of modules is quantized, in the settings of compressed-tensors and ModelOpt."""
+    groups = settings.get("config_groups")
+    members = groups.values() if isinstance(groups, dict) else ()
+    return [group["weights"] for group in members if isinstance(group, dict) and isinstance(group.get("weights"), dict)]
+
+
+def check_settings(settings: Settings, source: object) -> None:
+    """Refuse those variants of our formats whose tensors could pass for a variant that we run."""
+    method, kind = str(settings["quant_method"]), None
+    stored_as = str(
+        settings.get("checkpoint_format") or settings.get("format") or settings.get("version") or ""
+    ).lower()
+    widths = {x.get("num_bits", 4) for x in weight_schemes(settings) if x.get("type") == "int"} - {4}
+    if method in _LAYOUTS and settings.get("bits", 4) != 4:
+        kind = f"with {settings['bits']} bits for each weight"
+    elif method in _LAYOUTS and stored_as not in ("", *_LAYOUTS[method]):
+        kind = f"in the layout {stored_as!r}"
+    elif settings.get("transform_config") or settings.get("rotation"):
+        kind = "after a rotation of its weights"
+    elif widths:
+        kind = f"with integers of {widths.pop()} bits"
+    if kind is not None:
+        raise ValueError(f"{source} is quantized by {method} {kind}, which qwen_gdn does not run. {OTHER_LIBRARY}")
 
 
 def check_quantization(config: dict[str, Any], source: object) -> None:
@@ -20,7 +59,7 @@ def check_quantization(config: dict[str, Any], source: object) -> None:
         if not isinstance(settings, dict) or settings.get("load_in_4bit") or settings.get("load_in_8bit"):
             continue
         method = settings.get("quant_method")
-        if method in list(AUTO_QUANTIZATION_CONFIG_MAPPING) or not (settings or part.get("quantization")):
+        if method in (*OUR_METHODS, *AUTO_QUANTIZATION_CONFIG_MAPPING) or not (settings or part.get("quantization")):
             continue
         if method is not None:
             kind = f"the format {method!r}"
@@ -55,6 +94,6 @@ def warn_of_unquantized_experts(model: PreTrainedModel, quantizer: HfQuantizer) 
         warnings.warn(
             f"{type(quantizer.quantization_config).__name__} does not quantize the routed experts (mlp.experts) of "
             f"this MoE model. They stay in {str(skipped[0].dtype).removeprefix('torch.')} and take "
-            f"{size / 2**30:.3g} GiB. To save memory, use a dense model or a checkpoint whose experts are quantized.",
+            f"{size / 2**30:.3g} GiB. To save memory, use qwen_gdn.QuantizationConfig, which quantizes them too.",
             stacklevel=2,
         )
