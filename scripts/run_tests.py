@@ -32,6 +32,7 @@ VERSION_DEPENDENT = (
     "tests/modeling/test_training.py",
     "tests/modeling/test_classes.py",
     "tests/modeling/test_classification.py",
+    "tests/quantization/test_formats.py",
     "tests/serving",
     "tests/test_compatibility.py",
     "tests/test_docs.py",

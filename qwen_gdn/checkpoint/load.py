@@ -1,6 +1,5 @@
 """Loading: stored precision is kept, a missing tensor is noted, and a saved state dict fits the model again."""
 
-import contextlib
 import re
 import warnings
 from contextvars import ContextVar
@@ -76,7 +75,7 @@ class Loading(Mixin):
             for suffix in GATES:
                 if any(name.endswith(suffix) and entry.dtype == "F32" for name, entry in stored.items()):
                     load_config.dtype_plan[suffix] = torch.float32
-        with contextlib.nullcontext({}) if ours is None else lazy_tensors(stored) as tensors:
+        with lazy_tensors({} if ours is None else stored) as tensors:
             given = state_dict if ours is None else {name: tensors[name] for name in plain}
             result = super()._load_pretrained_model(model, given, checkpoint_files, load_config, *args, **kwargs)
             if ours is not None:

@@ -15,7 +15,7 @@ from transformers.quantizers import HfQuantizer
 from transformers.quantizers.auto import AUTO_QUANTIZER_MAPPING
 from transformers.utils import logging
 
-from qwen_gdn.checkpoint.extra import HEAD, is_spare
+from qwen_gdn.checkpoint.extra import HEAD, ExtraTensors, is_spare
 from qwen_gdn.checkpoint.files import Stored, read_headers
 from qwen_gdn.kernels.descriptors import Weight
 from qwen_gdn.layers.moe import QuantizedExperts
@@ -184,7 +184,7 @@ class Quantizer(HfQuantizer):
         for module in model.modules():
             if isinstance(module, Quantized):
                 module.dequantize(dtype or module.weight_dtype)
-        model._carried = model._carried.without(self.kept)
+        vars(model)["_carried"] = cast(ExtraTensors, model._carried).without(self.kept)
         return model
 
 

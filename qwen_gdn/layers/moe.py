@@ -62,6 +62,8 @@ class Experts(Mixin):
 class QuantizedExperts(Experts, Quantized):
     """They always run on grouped GEMMs, as Transformers' other implementations cannot read the codes."""
 
+    act_fn: nn.Module
+
     def customization(self) -> str | None:
         return None if is_fusable_silu(self.act_fn) else "the activation of the routed experts is hooked or replaced"
 

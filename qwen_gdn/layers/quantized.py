@@ -114,7 +114,7 @@ class _ReadOnlyWeight(Tensor):
     """A quantized weight as other libraries see it. It holds no memory: each op that reads it dequantizes it."""
 
     source: Weight
-    __torch_function__ = torch._C._disabled_torch_function_impl
+    __torch_function__ = torch._C._disabled_torch_function_impl  # type: ignore[assignment]
 
     @staticmethod
     def __new__(cls, source: Weight, dtype: torch.dtype) -> "_ReadOnlyWeight":

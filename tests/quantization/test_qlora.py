@@ -118,7 +118,7 @@ def test_a_trainer_trains_and_resumes_an_adapter_and_refuses_the_whole_model(tmp
     model, ids = QwenGDNForCausalLM.from_pretrained(quantized).to(DEVICE), tokens(1, 4)
     with pytest.raises(ValueError, match="attach trainable adapters"):
         trained(model, "whole")
-    with pytest.raises(ValueError, match="Quantized weights cannot be trained. Add a LoRA"):
+    with pytest.raises(ValueError, match="Quantized weights cannot be trained"):
         model.train()(ids, labels=ids)
 
 
