@@ -87,7 +87,7 @@ class FusedStep:
         kernels, metadata, size = self._kernels, self._metadata, sum(x.outputs for x in weights.inputs)
         convolution = kernels.Convolution(weights.taps, conv, metadata.slots, metadata.active)
         projected = self._buffer("projected", size)
-        mixed = self._buffer("mixed", weights.output.data.shape[1], dtype=self._dtype)
+        mixed = self._buffer("mixed", weights.output.inputs, dtype=self._dtype)
         if weights.sources is None and len(projected) <= FEW_ROWS:
             kernels.project(self._residual, norm, weights.inputs, self._low, projected, convolution, first)
         else:
@@ -101,7 +101,7 @@ class FusedStep:
     def _attention(self, weights: AttentionWeights, norm: "Norm", keys: Tensor, values: Tensor, first: bool) -> None:
         kernels = self._kernels
         projected = self._buffer("heads", sum(weight.outputs for weight in weights.inputs))
-        attended = self._buffer("attended", weights.output.data.shape[1], dtype=self._dtype)
+        attended = self._buffer("attended", weights.output.inputs, dtype=self._dtype)
         kernels.project(self._residual, norm, weights.inputs, self._low, projected, None, first)
         parts = kernels.attend(
             projected, weights.q_norm.weight, weights.k_norm.weight, weights.q_norm.eps, weights.scale, self._rotary,
@@ -116,7 +116,7 @@ class FusedStep:
         if experts is None:
             kernels.project_onto(gated, dense.down, self._low, residual)
             return
-        top, (count, hidden, width) = experts.top_k, experts.down.data.shape
+        top, count, hidden, width = experts.top_k, len(experts.down.data), experts.down.outputs, experts.down.inputs
         logits, low = self._buffer("logits", count + 1), self._buffer("experts' low", top, MAX_LORA_RANK)
         routing = kernels.Routing(self._buffer("chosen", top, dtype=torch.int32), self._buffer("routing", top + 1))
         routed = self._buffer("routed", top, width, dtype=self._dtype)

@@ -22,6 +22,10 @@ class UnfusableError(Exception):
     """The fused kernels would not compute what a module does. The message says why."""
 
 
+class UnfusablePackingError(UnfusableError):
+    """The kernels cannot decode a quantized weight."""
+
+
 class NormWeights(NamedTuple):
     weight: Tensor
     eps: float
@@ -103,8 +107,10 @@ def _checked(dtype: torch.dtype, *found: Weight | str) -> list[Weight]:
     for weight in found:
         if isinstance(weight, str):
             raise UnfusableError(weight)
-        if weight.data.dtype != dtype:
+        if not weight.multiplies(dtype):
             raise UnfusableError("the projections and the norms differ in dtype")
+        if reason := weight.why_not_in_vectors():
+            raise UnfusablePackingError(reason)
         if weight.rank > MAX_LORA_RANK:
             raise UnfusableError(f"an adapter's rank is above {MAX_LORA_RANK}")
         weights.append(weight)

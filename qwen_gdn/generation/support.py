@@ -10,7 +10,14 @@ from qwen_gdn.compat.transformers import attention_implementation
 from qwen_gdn.generation.fallback import Fallback
 from qwen_gdn.generation.guards import Snapshot
 from qwen_gdn.generation.stages import Stage, devices_of, find_stages
-from qwen_gdn.generation.step_weights import LayerWeights, NormWeights, UnfusableError, read_layer, read_norm
+from qwen_gdn.generation.step_weights import (
+    LayerWeights,
+    NormWeights,
+    UnfusableError,
+    UnfusablePackingError,
+    read_layer,
+    read_norm,
+)
 from qwen_gdn.kernels.dispatch import explain
 from qwen_gdn.kernels.spec import OpSignature
 from qwen_gdn.layers.types import DecoderLayerModule, MoEModule, TextBackbone
@@ -107,6 +114,8 @@ def _read_weights(backbone: TextBackbone, snapshot: Snapshot) -> ModelWeights | 
     try:
         layers = [cast(DecoderLayerModule, layer) for layer in backbone.layers[: config.num_hidden_layers]]
         return ModelWeights([read_layer(layer, dtype) for layer in layers], read_norm(backbone.norm))
+    except UnfusablePackingError as error:
+        return Fallback(str(error), "Leave that layer unquantized")
     except UnfusableError as error:
         if config.attention_bias:
             return Fallback(str(error))

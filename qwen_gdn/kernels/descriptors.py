@@ -8,6 +8,7 @@ from torch import Tensor
 PAGE_TOKENS = 256  # the tokens in one page of the KV cache
 MAX_LORA_RANK = 256  # the decode kernels hold a tile of this width in registers
 FEW_ROWS = 64  # up to here a GEMM also convolves; the large tiles of a larger batch leave no registers for that
+VECTOR = 16  # the quantized weights of one row that a thread of a Triton kernel decodes at a time
 
 SEGMENT_TOKENS = 128  # the sampler draws a segment of the vocabulary, and then a token in it
 IN_PROMPT, TOO_EARLY, SUPPRESSED, GENERATED = 1, 2, 4, 8  # the parts of an entry in a sampler's history
@@ -64,6 +65,19 @@ class Weight(NamedTuple):
     def multiplies(self, dtype: torch.dtype) -> bool:
         """Whether it takes inputs of `dtype` without a conversion. Codes are dequantized to any dtype."""
         return self.quantization is not None or self.data.dtype == dtype
+
+    def why_not_in_vectors(self) -> str | None:
+        """Why a GEMM cannot decode these codes a VECTOR at a time, or None. Only fp8 allows such shapes."""
+        if self.quantization is None:
+            return None
+        width = self.quantization.block[1]
+        if self.inputs % VECTOR:
+            return f"a quantized matrix has {self.inputs} inputs, which is not a multiple of {VECTOR}"
+        if width % VECTOR and width < self.inputs:
+            return f"a quantized matrix has blocks of {width} columns, which is not a multiple of {VECTOR}"
+        if self.data.storage_offset() * self.data.itemsize % 4:
+            return "the codes of a quantized matrix do not start at a multiple of 4 bytes"
+        return None
 
     @property
     def rank(self) -> int:

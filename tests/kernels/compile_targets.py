@@ -20,7 +20,7 @@ import torch
 
 from qwen_gdn import env
 
-SHARED_BYTES = {80: 163 * 1024, 86: 99 * 1024, 90: 227 * 1024, 100: 227 * 1024, 120: 99 * 1024}
+SHARED_BYTES = {80: 163 * 1024, 86: 99 * 1024, 89: 99 * 1024, 90: 227 * 1024, 100: 227 * 1024, 120: 99 * 1024}
 TOKENS, KEY_HEADS, VALUE_HEADS = 70, 16, 32
 
 
@@ -73,7 +73,17 @@ def decoder(kernels, new, key_dim, value_dim, size=1024):
     kernels.experts.collect(inputs[0], kernels.experts.sort_routes(torch.arange(16).view(2, 8), 256))
 
 
-WORKLOADS = {"mixer": mixer, "rule": rule, "small": small, "decoder": decoder}
+def quantized(kernels, new, key_dim, value_dim):
+    """test_quantized_compiles.py has the other formats and the products of several rows."""
+    from qwen_gdn.kernels.ops import quantized
+    from tests.kernels.quantized_cases import random_weight
+
+    x, (codes, _, quantization) = new(1, 1024).detach(), random_weight("int4", 64, 1024, device="cpu")
+    quantized.dequantize(codes, quantization, x.dtype)
+    quantized.linear(x, codes, quantization)
+
+
+WORKLOADS = {"mixer": mixer, "rule": rule, "small": small, "decoder": decoder, "quantized": quantized}
 WORKLOADS |= {f"decoder{size}": functools.partial(decoder, size=size) for size in (4096, 8192)}
 
 

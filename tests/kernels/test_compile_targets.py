@@ -46,7 +46,7 @@ def launched_kernels():
 
 @pytest.mark.parametrize("capability", [x if x == 90 else full(x) for x in SHARED_BYTES])
 def test_every_kernel_compiles_for_the_released_heads(capability):
-    kernels = compile_and_check(capability, "bfloat16", 128, 128, "mixer", "small", "decoder")
+    kernels = compile_and_check(capability, "bfloat16", 128, 128, "mixer", "small", "decoder", "quantized")
     assert {kernel["kernel"] for kernel in kernels} == launched_kernels()
 
 

@@ -3,6 +3,9 @@
 One row is a GEMV on plain multiplications: the weights wait in registers until the input is ready, and the RMS norm in
 front is fused. More rows take the tensor cores. Either form adds a LoRA's up projection of the low-rank activations
 that `lora.py` has computed.
+
+`left` and `right` point at a block's first weight. If their packings LEFT and RIGHT are given, one or both are
+quantized, and they are the tuples that `triton/codes.py` describes.
 """
 
 import triton
@@ -10,6 +13,7 @@ import triton.language as tl
 
 from qwen_gdn.kernels.decode.pdl import await_inputs
 from qwen_gdn.kernels.triton.maths import dot, within
+from qwen_gdn.kernels.triton.packed_gemm import fetch, packed_gemm, packed_gemv
 
 
 @triton.jit
@@ -41,37 +45,50 @@ def lora_row(lora):
 
 @triton.jit
 def times_row(
-    x, norm_weight, eps, left, right, left_lora, right_lora, ns, exists, K: tl.constexpr, BK: tl.constexpr,
-    RELEASE: tl.constexpr,
+    x, norm_weight, eps, left, right, left_lora, right_lora, ns, exists, K: tl.constexpr, LEFT: tl.constexpr,
+    RIGHT: tl.constexpr, BK: tl.constexpr, RELEASE: tl.constexpr,
 ):  # fmt: skip
     """(left x, right x) as [BN, 1] tiles. `norm_weight`, `right` and the results of `lora_tiles` may be None."""
-    ks = tl.arange(0, BK)
-    inside = within(ks, K)
-    places, mask = ns[:, None] * K + ks[None, :], exists[:, None] & inside[None, :]
-    left_tile = tl.load(left + places, mask=mask, other=0.0, eviction_policy="evict_first")
-    if right is not None:
-        right_tile = tl.load(right + places, mask=mask, other=0.0, eviction_policy="evict_first")
-    if norm_weight is not None:
-        scale = tl.load(norm_weight + ks[None, :], mask=inside[None, :], other=0.0)
+    BN: tl.constexpr = ns.shape[0]
+    if LEFT is None:
+        ks = tl.arange(0, BK)
+        inside = within(ks, K)
+        places, mask = ns[:, None] * K + ks[None, :], exists[:, None] & inside[None, :]
+        left_tile = tl.load(left + places, mask=mask, other=0.0, eviction_policy="evict_first")
+        if right is not None:
+            right_tile = tl.load(right + places, mask=mask, other=0.0, eviction_policy="evict_first")
+        if norm_weight is not None:
+            scale = tl.load(norm_weight + ks[None, :], mask=inside[None, :], other=0.0)
+    else:
+        left_tile, right_tile = fetch(left, 0, LEFT, BN, BK), fetch(right, 0, RIGHT, BN, BK)
     if left_lora is not None:
         left_up = _load_up(left_lora)
     if right_lora is not None:
         right_up = _load_up(right_lora)
     await_inputs(RELEASE)
-    row, factor = tl.load(x + ks[None, :], mask=inside[None, :], other=0.0).to(tl.float32), 1.0
+    factor = 1.0
+    if LEFT is None:
+        row = tl.load(x + ks[None, :], mask=inside[None, :], other=0.0).to(tl.float32)
     if left_lora is not None:
         left_low = _load_low(left_lora)
     if right_lora is not None:
         right_low = _load_low(right_lora)
-    if norm_weight is not None:
-        factor = tl.rsqrt(tl.sum(row * row, 1, keep_dims=True) * (1.0 / K) + eps)
-        row *= 1.0 + scale.to(tl.float32)
-    first = tl.sum(left_tile.to(tl.float32) * row, 1, keep_dims=True)
+    if LEFT is None:
+        if norm_weight is not None:
+            factor = tl.rsqrt(tl.sum(row * row, 1, keep_dims=True) * (1.0 / K) + eps)
+            row *= 1.0 + scale.to(tl.float32)
+        first = tl.sum(left_tile.to(tl.float32) * row, 1, keep_dims=True)
+    else:
+        first, right_sums, squares = packed_gemv(
+            x, norm_weight, left, right, left_tile, right_tile, LEFT, RIGHT, BN, BK
+        )
+        if norm_weight is not None:
+            factor = tl.rsqrt(squares * (1.0 / K) + eps)
     if left_lora is not None:
         first += tl.sum(left_up.to(tl.float32) * left_low, 1, keep_dims=True)
     second = first
     if right is not None:
-        second = tl.sum(right_tile.to(tl.float32) * row, 1, keep_dims=True)
+        second = tl.sum(right_tile.to(tl.float32) * row, 1, keep_dims=True) if LEFT is None else right_sums
         if right_lora is not None:
             second += tl.sum(right_up.to(tl.float32) * right_low, 1, keep_dims=True)
     return first * factor, second * factor
@@ -79,8 +96,8 @@ def times_row(
 
 @triton.jit
 def times_rows(
-    x, left, right, left_lora, right_lora, ns, exists, ms, K: tl.constexpr, BK: tl.constexpr, STAGES: tl.constexpr,
-    RELEASE: tl.constexpr,
+    x, left, right, left_lora, right_lora, ns, exists, ms, K: tl.constexpr, LEFT: tl.constexpr, RIGHT: tl.constexpr,
+    BK: tl.constexpr, STAGES: tl.constexpr, RELEASE: tl.constexpr,
 ):  # fmt: skip
     """(left x[ms]^T, right x[ms]^T) as [BN, BM] tiles. Like autocast, it rounds the weights to the dtype of x."""
     DTYPE: tl.constexpr = x.dtype.element_ty
@@ -93,18 +110,21 @@ def times_rows(
         left_low = _load_low(left_lora)
     if right_lora is not None:
         right_low = _load_low(right_lora)
-    first = tl.zeros((ns.shape[0], ms.shape[0]), tl.float32)
-    second = tl.zeros((ns.shape[0], ms.shape[0]), tl.float32)
-    for start in tl.range(0, K, BK, num_stages=STAGES):
-        ks = start + tl.arange(0, BK)
-        inside = within(ks, K)[None, :]
-        rows = tl.trans(tl.load(x + (ms[:, None] * K + ks[None, :]), mask=inside, other=0.0))
-        places, mask = ns[:, None] * K + ks[None, :], exists[:, None] & inside
-        tile = tl.load(left + places, mask=mask, other=0.0, eviction_policy="evict_first")
-        first = dot(tile.to(DTYPE), rows, first)
-        if right is not None:
-            tile = tl.load(right + places, mask=mask, other=0.0, eviction_policy="evict_first")
-            second = dot(tile.to(DTYPE), rows, second)
+    if LEFT is None:
+        first = tl.zeros((ns.shape[0], ms.shape[0]), tl.float32)
+        second = tl.zeros((ns.shape[0], ms.shape[0]), tl.float32)
+        for start in tl.range(0, K, BK, num_stages=STAGES):
+            ks = start + tl.arange(0, BK)
+            inside = within(ks, K)[None, :]
+            rows = tl.trans(tl.load(x + (ms[:, None] * K + ks[None, :]), mask=inside, other=0.0))
+            places, mask = ns[:, None] * K + ks[None, :], exists[:, None] & inside
+            tile = tl.load(left + places, mask=mask, other=0.0, eviction_policy="evict_first")
+            first = dot(tile.to(DTYPE), rows, first)
+            if right is not None:
+                tile = tl.load(right + places, mask=mask, other=0.0, eviction_policy="evict_first")
+                second = dot(tile.to(DTYPE), rows, second)
+    else:
+        first, second = packed_gemm(x, left, right, ms, LEFT, RIGHT, ns.shape[0], BK, STAGES)
     if left_lora is not None:
         first = dot(left_up, tl.trans(left_low.to(DTYPE)), first)
     if right_lora is not None:

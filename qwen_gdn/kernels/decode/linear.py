@@ -2,8 +2,12 @@
 
 The epilogue applies what follows the GEMM: the convolution with its SiLU, SwiGLU, or the residual add. Each channel of
 the convolution has one owner, so its state shifts in place.
+
+Unquantized matrices share one body of code, in which a program picks its pointer. Quantized ones may differ in format,
+so a launch that has any compiles that body once for each matrix.
 """
 
+import dataclasses
 from collections.abc import Sequence
 from typing import Literal, NamedTuple
 
@@ -15,9 +19,10 @@ from qwen_gdn.kernels.decode.gemm import lora_tiles, times_row, times_rows
 from qwen_gdn.kernels.decode.lora import adapter_arguments, lora_down, rank_constants, rank_tile
 from qwen_gdn.kernels.decode.norm import Norm, normalize
 from qwen_gdn.kernels.decode.pdl import Release, enter, pdl_options
-from qwen_gdn.kernels.decode.tiles import large_tiles_for, tiles_for
+from qwen_gdn.kernels.decode.tiles import large_tiles_for, quantized_tiles_for, tiles_for
 from qwen_gdn.kernels.descriptors import Weight
 from qwen_gdn.kernels.triton.maths import sigmoid
+from qwen_gdn.kernels.triton.packing import Packing, gemv_outputs, packing_of, tensors_of
 from qwen_gdn.kernels.triton.runtime import cdiv, launch, padded
 
 Epilogue = Literal["convolve", "store", "gate", "add"]
@@ -36,26 +41,40 @@ def shift(window, newest):
     return tl.reshape(tl.join(odd, tl.join(third, newest)), window.shape)
 
 
-@triton.jit(do_not_specialize=["rows"])
-def _project(
-    x, norm_weight, eps, w0, w1, w2, w3, u0, u1, u2, u3, low, out, taps, history, slots, active, rows,
+@dataclasses.dataclass(frozen=True)
+class _Branch:
+    """The code for one matrix of a launch with quantized weights: its blocks of outputs, and how it is read."""
+
+    first: int
+    end: int
+    outputs: int  # in a block
+    left: Packing | None
+    right: Packing | None
+
+
+@triton.jit
+def _project_block(
+    x, norm_weight, eps, matrices, ups, low, out, taps, history, slots, active, rows, block, ms,
     K: tl.constexpr, N0: tl.constexpr, N1: tl.constexpr, N2: tl.constexpr, N3: tl.constexpr,
     R0: tl.constexpr, R1: tl.constexpr, R2: tl.constexpr, R3: tl.constexpr, PARTS: tl.constexpr, EPILOGUE: tl.constexpr,
-    BM: tl.constexpr, BN: tl.constexpr, BK: tl.constexpr, BR: tl.constexpr, STAGES: tl.constexpr, RELEASE: tl.constexpr,
+    INDEX: tl.constexpr, LEFT: tl.constexpr, RIGHT: tl.constexpr,
+    BN: tl.constexpr, BK: tl.constexpr, BR: tl.constexpr, STAGES: tl.constexpr, RELEASE: tl.constexpr,
 ):  # fmt: skip
-    enter(RELEASE)
+    """One block of the matrix INDEX. If that is None, the blocks run through all the matrices, which have one type."""
     END0: tl.constexpr = (N0 + BN - 1) // BN
     END1: tl.constexpr = END0 + (N1 + BN - 1) // BN
     END2: tl.constexpr = END1 + (N2 + BN - 1) // BN
-    row_tiles = 1 if BM == 1 else tl.cdiv(rows, BM)
-    block, ms = tl.program_id(0) // row_tiles, tl.program_id(0) % row_tiles * BM + tl.arange(0, BM)
-    weight, start, size, column = w0, block * BN, N0, 0
-    if N1 > 0 and block >= END0:
-        weight, start, size, column = w1, (block - END0) * BN, N1, N0
-    if N2 > 0 and block >= END1:
-        weight, start, size, column = w2, (block - END1) * BN, N2, N0 + N1
-    if N3 > 0 and block >= END2:
-        weight, start, size, column = w3, (block - END2) * BN, N3, N0 + N1 + N2
+    if INDEX is None:
+        weight, start, size, column = matrices[0][0], block * BN, N0, 0
+        if N1 > 0 and block >= END0:
+            weight, start, size, column = matrices[1][0], (block - END0) * BN, N1, N0
+        if N2 > 0 and block >= END1:
+            weight, start, size, column = matrices[2][0], (block - END1) * BN, N2, N0 + N1
+        if N3 > 0 and block >= END2:
+            weight, start, size, column = matrices[3][0], (block - END2) * BN, N3, N0 + N1 + N2
+    else:
+        weight, start = matrices[INDEX][0], block * BN
+        size, column = (N0, N1, N2, N3)[INDEX], (0, N0, N0 + N1, N0 + N1 + N2)[INDEX]
     ns, safe_ms = tl.arange(0, BN), tl.minimum(ms, rows - 1)
     exists = ns < size - start
     channels, mask = (start + ns)[None, :], (ms < rows)[:, None] & exists[None, :]
@@ -68,25 +87,36 @@ def _project(
         window = tl.load(history, mask=shifts, other=0.0)
         weights = tl.load(taps + (channels * 4)[:, :, None] + tl.arange(0, 4), mask=convolved[:, :, None], other=0.0)
 
-    left = weight + start.to(tl.int64) * K
-    right = w1 + start.to(tl.int64) * K if EPILOGUE == "gate" else None
+    if LEFT is None:
+        left = weight + start.to(tl.int64) * K
+        right = matrices[1][0] + start.to(tl.int64) * K if EPILOGUE == "gate" else None
+    else:
+        left = matrices[INDEX], 0, start
+        right = (matrices[1], 0, start) if EPILOGUE == "gate" else None
     if low is not None:
-        up, rank, offset = u0, R0, 0
-        if N1 > 0 and block >= END0:
-            up, rank, offset = u1, R1, R0
-        if N2 > 0 and block >= END1:
-            up, rank, offset = u2, R2, R0 + R1
-        if N3 > 0 and block >= END2:
-            up, rank, offset = u3, R3, R0 + R1 + R2
+        if INDEX is None:
+            up, rank, offset = ups[0], R0, 0
+            if N1 > 0 and block >= END0:
+                up, rank, offset = ups[1], R1, R0
+            if N2 > 0 and block >= END1:
+                up, rank, offset = ups[2], R2, R0 + R1
+            if N3 > 0 and block >= END2:
+                up, rank, offset = ups[3], R3, R0 + R1 + R2
+        else:
+            up, rank, offset = ups[INDEX], (R0, R1, R2, R3)[INDEX], (0, R0, R0 + R1, R0 + R1 + R2)[INDEX]
         lows = low + safe_ms * (R0 + R1 + R2 + R3)
         left_lora = lora_tiles(up, (start + ns) * rank, 1, exists, lows + offset, rank, BR, PARTS)
-        right_lora = lora_tiles(u1, (start + ns) * R1, 1, exists, lows + R0, R1, BR) if EPILOGUE == "gate" else None
+        right_lora = lora_tiles(ups[1], (start + ns) * R1, 1, exists, lows + R0, R1, BR) if EPILOGUE == "gate" else None
     else:
         left_lora, right_lora = None, None
-    if BM == 1:
-        result, other = times_row(x, norm_weight, eps, left, right, left_lora, right_lora, ns, exists, K, BK, RELEASE)
+    if ms.shape[0] == 1:
+        result, other = times_row(
+            x, norm_weight, eps, left, right, left_lora, right_lora, ns, exists, K, LEFT, RIGHT, BK, RELEASE
+        )
     else:
-        result, other = times_rows(x, left, right, left_lora, right_lora, ns, exists, safe_ms, K, BK, STAGES, RELEASE)
+        result, other = times_rows(
+            x, left, right, left_lora, right_lora, ns, exists, safe_ms, K, LEFT, RIGHT, BK, STAGES, RELEASE
+        )
 
     result, other = tl.trans(result), tl.trans(other)
     out += ms[:, None] * (N0 + N1 + N2 + N3) + (column + channels)
@@ -103,6 +133,34 @@ def _project(
     tl.store(out, result.to(out.dtype.element_ty), mask=mask)
 
 
+@triton.jit(do_not_specialize=["rows"])
+def _project(
+    x, norm_weight, eps, w0, s0, z0, g0, w1, s1, z1, g1, w2, s2, z2, g2, w3, s3, z3, g3, u0, u1, u2, u3, low, out,
+    taps, history, slots, active, rows,
+    K: tl.constexpr, N0: tl.constexpr, N1: tl.constexpr, N2: tl.constexpr, N3: tl.constexpr,
+    R0: tl.constexpr, R1: tl.constexpr, R2: tl.constexpr, R3: tl.constexpr, PARTS: tl.constexpr, EPILOGUE: tl.constexpr,
+    BRANCHES: tl.constexpr, BM: tl.constexpr, BN: tl.constexpr, BK: tl.constexpr, BR: tl.constexpr,
+    STAGES: tl.constexpr, RELEASE: tl.constexpr,
+):  # fmt: skip
+    enter(RELEASE)
+    row_tiles = 1 if BM == 1 else tl.cdiv(rows, BM)
+    block, ms = tl.program_id(0) // row_tiles, tl.program_id(0) % row_tiles * BM + tl.arange(0, BM)
+    matrices, ups = ((w0, s0, z0, g0), (w1, s1, z1, g1), (w2, s2, z2, g2), (w3, s3, z3, g3)), (u0, u1, u2, u3)
+    if BRANCHES is None:
+        _project_block(
+            x, norm_weight, eps, matrices, ups, low, out, taps, history, slots, active, rows, block, ms,
+            K, N0, N1, N2, N3, R0, R1, R2, R3, PARTS, EPILOGUE, None, None, None, BN, BK, BR, STAGES, RELEASE,
+        )  # fmt: skip
+    else:
+        for index in tl.static_range(len(BRANCHES)):
+            if block >= BRANCHES[index].first and block < BRANCHES[index].end:
+                _project_block(
+                    x, norm_weight, eps, matrices, ups, low, out, taps, history, slots, active, rows,
+                    block - BRANCHES[index].first, ms, K, N0, N1, N2, N3, R0, R1, R2, R3, PARTS, EPILOGUE, index,
+                    BRANCHES[index].left, BRANCHES[index].right, BRANCHES[index].outputs, BK, BR, STAGES, RELEASE,
+                )  # fmt: skip
+
+
 class Convolution(NamedTuple):
     """The taps [channels, 4], the states [slots, channels, 4], and each row's slot and whether it is active."""
 
@@ -110,6 +168,21 @@ class Convolution(NamedTuple):
     history: Tensor
     slots: Tensor
     active: Tensor
+
+
+def _branches(weights: Sequence[Weight], gated: bool, tiles: dict[str, int]) -> tuple[_Branch, ...]:
+    """For one row, a matrix of wider weights has smaller blocks, so that all branches need as many registers."""
+    branches, first = [], 0
+    for group in [weights] if gated else [[weight] for weight in weights]:
+        packings = [packing_of(weight) for weight in group]
+        outputs = gemv_outputs(tiles["BK"], *packings) if tiles["BM"] == 1 else tiles["BN"]
+        is_packed = tiles["BM"] == 1 or any(weight.quantization for weight in group)
+        end = first + cdiv(group[0].outputs, outputs)
+        branches.append(
+            _Branch(first, end, outputs, packings[0] if is_packed else None, packings[1] if gated else None)
+        )
+        first = end
+    return tuple(branches)
 
 
 def _launch(
@@ -133,21 +206,29 @@ def _launch(
             normalize(x, norm, first)
         x, norm, first = norm.output, None, False
     sizes = [weight.outputs for weight in weights[: 1 if gated else None]]
-    problem = x.device, weights[0].data.dtype, rows, sum(sizes), width, gated
+    is_quantized = any(weight.quantization for weight in weights)
+    problem = x.device, x.dtype if is_quantized else weights[0].data.dtype, rows, sum(sizes), width, gated
     is_light = rank_tile(*weights) <= 32 and not convolution  # these take registers that a large tile needs
-    tiles = (large_tiles_for(*problem, adapted) if is_light else None) or tiles_for(*problem)
-    if parts:  # the up matrix, repeated for each part, takes registers too
-        tiles["BN"] = max(tiles["BN"] // 2, 1)
-    if convolution and rows == 1 and tiles["num_warps"] == 2:
-        tiles.setdefault("maxnreg", 168)  # left alone, ptxas takes 210, and fewer programs fit on an SM
+    if is_quantized:
+        tiles = quantized_tiles_for(*problem, is_light and not adapted)
+        branches = _branches(weights, gated, tiles)
+        blocks = branches[-1].end
+    else:
+        tiles = (large_tiles_for(*problem, adapted) if is_light else None) or tiles_for(*problem)
+        if parts:  # the up matrix, repeated for each part, takes registers too
+            tiles["BN"] = max(tiles["BN"] // 2, 1)
+        if convolution and rows == 1 and tiles["num_warps"] == 2:
+            tiles.setdefault("maxnreg", 168)  # left alone, ptxas takes 210, and fewer programs fit on an SM
+        branches, blocks = None, sum(cdiv(size, tiles["BN"]) for size in sizes)
     releases = _RELEASE_OF_ONE_ROW if rows == 1 else _RELEASE_OF_ADAPTED_ROWS if adapted else _RELEASE_OF_ROWS
-    matrices = [weight.data for weight in weights]
+    matrices = [tensor for weight in [*weights, *weights[:1] * (4 - len(weights))] for tensor in tensors_of(weight)]
     launch(
-        _project, cdiv(rows, tiles["BM"]) * sum(cdiv(size, tiles["BN"]) for size in sizes),
-        x, *((norm.weight, norm.eps) if norm else (None, 0.0)), *matrices, *matrices[:1] * (4 - len(matrices)),
+        _project, cdiv(rows, tiles["BM"]) * blocks,
+        x, *((norm.weight, norm.eps) if norm else (None, 0.0)), *matrices,
         *adapter_arguments(weights, "up"), low if adapted else None, out, *(convolution or [None] * 4), rows,
         K=width, **dict(zip(("N0", "N1", "N2", "N3"), [*sizes, 0, 0, 0], strict=False)), **rank_constants(weights),
-        PARTS=max(parts, 1), EPILOGUE=epilogue, BR=max(rank_tile(*weights), padded(parts * weights[0].rank)),
+        PARTS=max(parts, 1), EPILOGUE=epilogue, BRANCHES=branches,
+        BR=max(rank_tile(*weights), padded(parts * weights[0].rank)),
         **tiles, **pdl_options(x, releases[epilogue], first),
     )  # fmt: skip
 

@@ -15,9 +15,12 @@ from qwen_gdn.kernels.decode.gemm import lora_row, lora_tiles, times_row
 from qwen_gdn.kernels.decode.lora import expert_lora_down, expert_up_arguments, lora_down, rank_tile
 from qwen_gdn.kernels.decode.norm import Norm
 from qwen_gdn.kernels.decode.pdl import await_inputs, enter, pdl_options
-from qwen_gdn.kernels.decode.tiles import tiles_for
+from qwen_gdn.kernels.decode.tiles import quantized_contract_tiles, tiles_for
 from qwen_gdn.kernels.descriptors import Weight
+from qwen_gdn.kernels.triton.codes import VECTOR, load_global_scales, load_inputs
 from qwen_gdn.kernels.triton.maths import sigmoid, within
+from qwen_gdn.kernels.triton.packed_gemm import fetch, finish, packed_gemv, products
+from qwen_gdn.kernels.triton.packing import gemv_outputs, gemv_tiles, quantized_packing, tensors_of
 from qwen_gdn.kernels.triton.runtime import cdiv, launch, padded
 
 _CONTRACTED_BYTES = 4096  # of each expert's weights, for one program
@@ -51,8 +54,9 @@ def _route(
 
 @triton.jit
 def _expand(
-    residual, norm_weight, eps, weights, up, expert_stride, output_stride, rank_stride, low, chosen, active, out,
-    K: tl.constexpr, N: tl.constexpr, R: tl.constexpr, TOP: tl.constexpr,
+    residual, norm_weight, eps, weights, scales, zero_points, global_scales,
+    up, expert_stride, output_stride, rank_stride, low, chosen, active, out,
+    K: tl.constexpr, N: tl.constexpr, R: tl.constexpr, TOP: tl.constexpr, P: tl.constexpr,
     BN: tl.constexpr, BK: tl.constexpr, BR: tl.constexpr, RELEASE: tl.constexpr,
 ):  # fmt: skip
     enter(RELEASE)
@@ -62,7 +66,12 @@ def _expand(
     await_inputs(RELEASE)
     if tl.load(active + row) != 0:
         expert = tl.load(chosen + pair)
-        left = weights + (expert.to(tl.int64) * (2 * N) + start) * K
+        if P is None:
+            left = weights + (expert.to(tl.int64) * (2 * N) + start) * K
+            right = left + N * K
+        else:
+            tensors = weights, scales, zero_points, global_scales
+            left, right = (tensors, expert, start), (tensors, expert, N + start)
         if up is not None:
             ups, lows = expert * expert_stride + (start + ns) * output_stride, low + pair * R + tl.arange(0, 1)
             left_lora = lora_tiles(up, ups, rank_stride, exists, lows, R, BR)
@@ -70,7 +79,7 @@ def _expand(
         else:
             left_lora, right_lora = None, None
         x = residual + row * K
-        gate, other = times_row(x, norm_weight, eps, left, left + N * K, left_lora, right_lora, ns, exists, K, BK, "")
+        gate, other = times_row(x, norm_weight, eps, left, right, left_lora, right_lora, ns, exists, K, P, P, BK, "")
         result = (gate * sigmoid(gate) * other).to(out.dtype.element_ty)
         tl.store(out + pair * N + (start + ns)[:, None], result, mask=exists[:, None])
 
@@ -87,26 +96,56 @@ def _terms(weight, x, ns, exists, K: tl.constexpr, BK: tl.constexpr):
 
 
 @triton.jit
+def _packed_sums(
+    tensors, chosen, routing_weights, x, start, TOP: tl.constexpr, P: tl.constexpr, BN: tl.constexpr, BK: tl.constexpr
+):
+    """The weighted sum of TOP experts' outputs [BN]. All their loads start before the first product."""
+    tiles, factors = (), ()
+    for place in tl.static_range(TOP):
+        matrix = tensors, tl.load(chosen + place), start
+        tiles += (fetch(matrix, 0, P, BN, BK),)
+        factors += (tl.load(routing_weights + place) * load_global_scales(matrix, P, BN),)
+    terms = tl.zeros((BN, BK // VECTOR), tl.float32)
+    for place in tl.static_range(TOP):
+        terms += factors[place] * products(tiles[place], load_inputs(x + place * P.inputs, 0, P.inputs, BK), P, BN)
+    return tl.reshape(finish(terms, 1.0, P), (BN,))
+
+
+@triton.jit
 def _contract(
-    routed, weights, up, expert_stride, output_stride, rank_stride, low, shared, shared_weight, shared_up, shared_low,
+    routed, weights, scales, zero_points, global_scales, up, expert_stride, output_stride, rank_stride, low,
+    shared, shared_weight, shared_scales, shared_zero_points, shared_global_scales, shared_up, shared_low,
     chosen, routing_weights, active, residual,
     N: tl.constexpr, K: tl.constexpr, S: tl.constexpr, R: tl.constexpr, SHARED_R: tl.constexpr, TOP: tl.constexpr,
+    P: tl.constexpr, SHARED_P: tl.constexpr,
     BN: tl.constexpr, BK: tl.constexpr, BS: tl.constexpr, BR: tl.constexpr, RELEASE: tl.constexpr,
 ):  # fmt: skip
     enter(RELEASE)
     BLOCKS: tl.constexpr = (N + BN - 1) // BN
-    row, ns = tl.program_id(0) // BLOCKS, tl.program_id(0) % BLOCKS * BN + tl.arange(0, BN)
+    row, start = tl.program_id(0) // BLOCKS, tl.program_id(0) % BLOCKS * BN
+    ns = start + tl.arange(0, BN)
     exists = ns < N
     await_inputs(RELEASE)
     if tl.load(active + row) != 0:
         routing_weights += row * (TOP + 1)
-        terms = tl.zeros((BN, BK), tl.float32)
-        for place in tl.static_range(TOP):
-            pair = row * TOP + place
-            weight = weights + tl.load(chosen + pair).to(tl.int64) * (N * K)
-            terms += tl.load(routing_weights + place) * _terms(weight, routed + pair * K, ns, exists, K, BK)
-        update = tl.sum(terms, 1)
-        shared_output = tl.sum(_terms(shared_weight, shared + row * S, ns, exists, S, BS), 1)
+        if SHARED_P is not None:
+            matrix = (shared_weight, shared_scales, shared_zero_points, shared_global_scales), 0, start
+            shared_tile = fetch(matrix, 0, SHARED_P, BN, BS)
+        if P is None:
+            terms = tl.zeros((BN, BK), tl.float32)
+            for place in tl.static_range(TOP):
+                pair = row * TOP + place
+                weight = weights + tl.load(chosen + pair).to(tl.int64) * (N * K)
+                terms += tl.load(routing_weights + place) * _terms(weight, routed + pair * K, ns, exists, K, BK)
+            update = tl.sum(terms, 1)
+        else:
+            tensors, x = (weights, scales, zero_points, global_scales), routed + row * (TOP * K)
+            update = _packed_sums(tensors, chosen + row * TOP, routing_weights, x, start, TOP, P, BN, BK)
+        if SHARED_P is None:
+            shared_output = tl.sum(_terms(shared_weight, shared + row * S, ns, exists, S, BS), 1)
+        else:
+            sums = packed_gemv(shared + row * S, None, matrix, None, shared_tile, (), SHARED_P, None, BN, BS)[0]
+            shared_output = tl.reshape(sums, (BN,))
         if up is not None:
             for place in tl.static_range(TOP):
                 pair = row * TOP + place
@@ -145,11 +184,16 @@ def expand(
     """Fills `out` [rows, top, N]. `gate_up` [experts, 2 N, K] holds each expert's gate, then its up projection."""
     (rows, top, size), width = out.shape, residual.shape[1]
     expert_lora_down(residual, norm, gate_up, routing.chosen, low)
-    tiles = tiles_for(residual.device, gate_up.data.dtype, 1, size, width, True)
+    if packing := quantized_packing(gate_up):
+        tiles = gemv_tiles(width, widens=False)
+        tiles["BN"] = min(gemv_outputs(tiles["BK"], packing, packing), padded(size))
+    else:
+        tiles = tiles_for(residual.device, gate_up.data.dtype, 1, size, width, True)
     launch(
         _expand, rows * top * cdiv(size, tiles["BN"]),
-        residual, norm.weight, norm.eps, gate_up.data, *expert_up_arguments(gate_up), low, routing.chosen, active, out,
-        K=width, N=size, R=gate_up.rank, TOP=top, BN=tiles["BN"], BK=tiles["BK"], BR=rank_tile(gate_up),
+        residual, norm.weight, norm.eps, *tensors_of(gate_up), *expert_up_arguments(gate_up), low,
+        routing.chosen, active, out,
+        K=width, N=size, R=gate_up.rank, TOP=top, P=packing, BN=tiles["BN"], BK=tiles["BK"], BR=rank_tile(gate_up),
         num_warps=tiles["num_warps"], **pdl_options(out, "end"),
     )  # fmt: skip
 
@@ -163,14 +207,18 @@ def contract(
     expert_lora_down(routed, None, down, routing.chosen, low)
     if shared_down.adapter:
         lora_down(shared, None, [shared_down], shared_low)
-    row_bytes = padded(max(width, shared_width)) * down.data.itemsize
-    block = min(max(_CONTRACTED_BYTES // row_bytes, 1), padded(size))
+    depth = padded(max(width, shared_width))
+    if down.quantization or shared_down.quantization:
+        tiles = quantized_contract_tiles(depth, size)
+    else:
+        tiles = {"BN": min(max(_CONTRACTED_BYTES // (depth * down.data.itemsize), 1), padded(size)), "num_warps": 4}
     launch(
-        _contract, rows * cdiv(size, block),
-        routed, down.data, *expert_up_arguments(down), low,
-        shared, shared_down.data, shared_down.adapter and shared_down.adapter.up, shared_low,
+        _contract, rows * cdiv(size, tiles["BN"]),
+        routed, *tensors_of(down), *expert_up_arguments(down), low,
+        shared, *tensors_of(shared_down), shared_down.adapter and shared_down.adapter.up, shared_low,
         *routing, active, residual,
         N=size, K=width, S=shared_width, R=down.rank, SHARED_R=shared_down.rank, TOP=top,
-        BN=block, BK=padded(width), BS=padded(shared_width), BR=rank_tile(down, shared_down), num_warps=4,
+        P=quantized_packing(down), SHARED_P=quantized_packing(shared_down),
+        BK=padded(width), BS=padded(shared_width), BR=rank_tile(down, shared_down), **tiles,
         **pdl_options(residual, "end"),
     )  # fmt: skip

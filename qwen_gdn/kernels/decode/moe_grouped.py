@@ -17,6 +17,7 @@ from qwen_gdn.kernels.decode.pdl import await_inputs, enter, pdl_options
 from qwen_gdn.kernels.decode.tiles import grouped_tiles_for
 from qwen_gdn.kernels.descriptors import Weight
 from qwen_gdn.kernels.triton.maths import sigmoid
+from qwen_gdn.kernels.triton.packing import quantized_packing, tensors_of
 from qwen_gdn.kernels.triton.runtime import cdiv, launch
 
 _BLOCK = 512  # the pairs that `group` scans at a time, and the columns that one program of `combine` sums
@@ -40,16 +41,22 @@ def _group(chosen, active, members, counts, rows, TOP: tl.constexpr, BP: tl.cons
 
 @triton.jit(do_not_specialize=["rows"])
 def _grouped_gemm(
-    x, weights, up, expert_stride, output_stride, rank_stride, low, members, counts, out, rows,
-    K: tl.constexpr, N: tl.constexpr, R: tl.constexpr, PAIRS_A_ROW: tl.constexpr, GATED: tl.constexpr,
+    x, weights, scales, zero_points, global_scales, up, expert_stride, output_stride, rank_stride, low,
+    members, counts, out, rows,
+    K: tl.constexpr, N: tl.constexpr, R: tl.constexpr, PAIRS_A_ROW: tl.constexpr, GATED: tl.constexpr, P: tl.constexpr,
     BM: tl.constexpr, BN: tl.constexpr, BK: tl.constexpr, BR: tl.constexpr, STAGES: tl.constexpr, RELEASE: tl.constexpr,
 ):  # fmt: skip
     enter(RELEASE)
     BLOCKS: tl.constexpr = (N + BN - 1) // BN
     expert, start, ns = tl.program_id(0) // BLOCKS, tl.program_id(0) % BLOCKS * BN, tl.arange(0, BN)
     exists = start + ns < N
-    left = weights + (expert.to(tl.int64) * (2 * N if GATED else N) + start) * K
-    right = left + N * K if GATED else None
+    if P is None:
+        left = weights + (expert.to(tl.int64) * (2 * N if GATED else N) + start) * K
+        right = left + N * K if GATED else None
+    else:
+        tensors = weights, scales, zero_points, global_scales
+        left = tensors, expert, start
+        right = (tensors, expert, N + start) if GATED else None
     await_inputs(RELEASE)
     count = tl.load(counts + expert)
     for first in range(0, count, BM):
@@ -62,7 +69,9 @@ def _grouped_gemm(
         else:
             left_lora, right_lora = None, None
         lines = pairs // PAIRS_A_ROW
-        result, other = times_rows(x, left, right, left_lora, right_lora, ns, exists, lines, K, BK, STAGES, "")
+        result, other = times_rows(
+            x, left, right, left_lora, right_lora, ns, exists, lines, K, P, P if GATED else None, BK, STAGES, ""
+        )
         if GATED:
             result *= sigmoid(result) * other
         places, mask = pairs[:, None] * N + (start + ns)[None, :], (ms < count)[:, None] & exists[None, :]
@@ -108,12 +117,12 @@ def group(routing: Routing, active: Tensor, groups: Groups) -> None:
 def _launch(x: Tensor, weight: Weight, routing: Routing, groups: Groups, low: Tensor, out: Tensor, gated: bool) -> None:
     (rows, top, size), experts, width = out.shape, len(groups.counts), x.shape[-1]
     expert_lora_down(x, None, weight, routing.chosen, low)
-    tiles = grouped_tiles_for(x.device, weight.data.dtype, rows * top / experts, width, gated)
+    tiles = grouped_tiles_for(x.device, x.dtype, rows * top / experts, width, gated)
     launch(
         _grouped_gemm, experts * cdiv(size, tiles["BN"]),
-        x, weight.data, *expert_up_arguments(weight), low, *groups, out, rows,
-        K=width, N=size, R=weight.rank, PAIRS_A_ROW=top if gated else 1, GATED=gated, BR=rank_tile(weight), **tiles,
-        **pdl_options(out, "end"),
+        x, *tensors_of(weight), *expert_up_arguments(weight), low, *groups, out, rows,
+        K=width, N=size, R=weight.rank, PAIRS_A_ROW=top if gated else 1, GATED=gated, P=quantized_packing(weight),
+        BR=rank_tile(weight), **tiles, **pdl_options(out, "end"),
     )  # fmt: skip
 
 

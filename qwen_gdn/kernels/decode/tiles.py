@@ -1,9 +1,14 @@
-"""Tile sizes of the decode GEMMs. They were tuned on an H100, for the 0.8B, 9B and 35B-A3B shapes."""
+"""Tile sizes of the decode GEMMs. They were tuned on an H100, for the 0.8B, 9B and 35B-A3B shapes.
+
+Those of quantized weights follow from register counts, and have not been tuned on a GPU.
+"""
 
 import torch
 
 from qwen_gdn.kernels.decode.pdl import Release
+from qwen_gdn.kernels.descriptors import VECTOR
 from qwen_gdn.kernels.launch import gpu_info
+from qwen_gdn.kernels.triton.packing import gemv_tiles
 from qwen_gdn.kernels.triton.runtime import cdiv, padded
 from qwen_gdn.kernels.triton.settings import has_dot_race
 
@@ -63,6 +68,30 @@ def large_tiles_for(
 
     _, block_rows, block, depth, stages, warps = next(tile for tile in _LARGE_TILES[adapted:] if fills(*tile[:3]))
     return {"BM": block_rows, "BN": block >> gated, "BK": depth, "STAGES": stages, "num_warps": warps}
+
+
+def quantized_tiles_for(
+    device: torch.device, dtype: torch.dtype, rows: int, outputs: int, width: int, gated: bool, is_light: bool
+) -> dict[str, int]:
+    """As `tiles_for`, for a launch with quantized weights. For one row, each matrix has a BN of its own.
+
+    Each tile of rows decodes the weights again, so a kernel that `is_light` on registers takes up to 64 rows at once.
+    """
+    roomy = gpu_info(device).shared_bytes >= 227 * 1024
+    if rows == 1:
+        tiles = gemv_tiles(width, outputs > width)
+        return {"BM": 1, "BN": 0, "STAGES": 1, **tiles, **_registers(roomy, tiles["num_warps"])}
+    tiles = tiles_for(device, dtype, rows, outputs, width, gated) | _registers(False, 4)
+    if is_light and rows > 32 and dtype.itemsize == 2 and outputs > 2048:
+        tiles |= {"BM": 64, "BK": min(tiles["BK"], 128)}
+    return tiles
+
+
+def quantized_contract_tiles(depth: int, outputs: int) -> dict[str, int]:
+    """For the experts' down projections of one row. A thread holds a vector of two rows of every chosen expert."""
+    warps = min(max(depth // (32 * VECTOR), 1), 8)
+    block = min(2 * max(32 * VECTOR // depth, 1), padded(outputs))
+    return {"BN": block, "num_warps": warps, **_registers(False, warps)}
 
 
 def lora_tiles_for(rows: int, width: int) -> tuple[dict[str, int], Release]:

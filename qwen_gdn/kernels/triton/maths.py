@@ -41,7 +41,7 @@ def gates(a, b, A_log, dt_bias, beta_scale):
 
 
 @triton.constexpr_function
-def _divides(tile: int, size: int) -> bool:
+def divides(tile: int, size: int) -> bool:
     return size % tile == 0
 
 
@@ -49,7 +49,7 @@ def _divides(tile: int, size: int) -> bool:
 def within(index, SIZE: tl.constexpr):
     """index < SIZE for a tile of an axis; a constant when such tiles cover the axis evenly."""
     mask = tl.full(index.shape, True, tl.int1)
-    if not _divides(index.shape[0], SIZE):
+    if not divides(index.shape[0], SIZE):
         mask &= index < SIZE
     return mask
 

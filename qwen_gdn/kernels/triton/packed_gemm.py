@@ -1,0 +1,152 @@
+"""The device functions that multiply BN rows of a quantized matrix, or of a gate and an up matrix, by a few rows.
+
+One row is a GEMV in fp32 that never forms the weights. It multiplies the raw codes by inputs that are scaled up to
+match, and applies the scale and the zero point to each vector's sum:
+
+    sum((code - zero point) scale x) = scale (sum(code x) - zero point sum(x))
+
+More rows decode the weights, round them to the inputs' dtype and take the tensor cores. `codes.py` describes the
+arguments. `right` and RIGHT may be None.
+"""
+
+import triton
+import triton.language as tl
+
+from qwen_gdn.kernels.triton.codes import (
+    E2M1_DEFICIT,
+    E4M3_DEFICIT,
+    INT4_DEFICIT,
+    VECTOR,
+    decode,
+    int4_place,
+    load_codes,
+    load_global_scales,
+    load_inputs,
+    load_scales,
+    power_of_two,
+    raw_weights,
+    vector_scales,
+    zero_points,
+)
+from qwen_gdn.kernels.triton.maths import dot, within
+
+_LIFT = tl.constexpr(96)  # a GEMV's inputs are scaled by 2^96, so they must be below 2^32
+
+
+@triton.jit
+def fetch(matrix, start, P: tl.constexpr, BN: tl.constexpr, BK: tl.constexpr):
+    """Starts the loads of a tile."""
+    tile = ()
+    if P is not None:
+        tile = (load_codes(matrix, start, P, BN, BK), load_scales(matrix, start, P, BN, BK))
+    return tile
+
+
+@triton.jit
+def products(tile, xs, P: tl.constexpr, BN: tl.constexpr):
+    """Each vector's product with the inputs `xs`, as a tile [BN, BK / 16] in the units that `finish` takes."""
+    weights = raw_weights(tile[0], P, BN)
+    if P.format == "int4":
+        total = xs[0]
+        for index in tl.static_range(1, VECTOR):
+            total += xs[index]
+        sums = zero_points(tile[1], P, BN) * (total * -power_of_two(_LIFT - INT4_DEFICIT))
+        for index in tl.static_range(VECTOR):
+            sums += weights[index] * (xs[index] * power_of_two(_LIFT - int4_place(index)))
+    else:
+        LIFT: tl.constexpr = power_of_two(0 if P.format == "dense" else _LIFT)
+        sums = weights[0] * (xs[0] * LIFT)
+        for index in tl.static_range(1, VECTOR):
+            sums += weights[index] * (xs[index] * LIFT)
+    if P.format != "dense":
+        sums *= vector_scales(tile[1], P, BN, False)
+    return sums
+
+
+@triton.jit
+def finish(terms, global_scales, P: tl.constexpr):
+    """The sums of `terms`, as a [BN, 1] tile."""
+    sums = tl.sum(terms, 1, keep_dims=True)
+    if P.format != "dense":
+        DEFICIT: tl.constexpr = (
+            E4M3_DEFICIT if P.format == "fp8" else INT4_DEFICIT if P.format == "int4" else E2M1_DEFICIT
+        )
+        sums = sums * power_of_two(DEFICIT - _LIFT) * global_scales
+    return sums
+
+
+@triton.jit
+def _gemv_step(
+    x, norm_weight, start, left_tile, right_tile, first, second, squares, LEFT: tl.constexpr, RIGHT: tl.constexpr,
+    BK: tl.constexpr,
+):  # fmt: skip
+    xs = load_inputs(x, start, LEFT.inputs, BK)
+    if norm_weight is not None:
+        gains, scaled = load_inputs(norm_weight, start, LEFT.inputs, BK), ()
+        for index in tl.static_range(VECTOR):
+            squares += xs[index] * xs[index]
+            scaled += (xs[index] + xs[index] * gains[index],)
+        xs = scaled
+    first += products(left_tile, xs, LEFT, first.shape[0])
+    if RIGHT is not None:
+        second += products(right_tile, xs, RIGHT, first.shape[0])
+    return first, second, squares
+
+
+@triton.jit
+def packed_gemv(
+    x, norm_weight, left, right, left_tile, right_tile, LEFT: tl.constexpr, RIGHT: tl.constexpr, BN: tl.constexpr,
+    BK: tl.constexpr,
+):  # fmt: skip
+    """(left y, right y) as [BN, 1] tiles, where y = x (1 + norm_weight), and then the sum of x^2 if there is a norm.
+
+    The caller has fetched the first tiles. Each later one is on its way while the one before it is multiplied.
+    """
+    LAST: tl.constexpr = (LEFT.inputs - 1) // BK * BK
+    left_factors = load_global_scales(left, LEFT, BN)
+    if RIGHT is not None:
+        right_factors = load_global_scales(right, RIGHT, BN)
+    first, second = tl.zeros((BN, BK // VECTOR), tl.float32), tl.zeros((BN, BK // VECTOR), tl.float32)
+    squares = tl.zeros((1, BK // VECTOR), tl.float32)
+    for start in tl.range(0, LAST, BK, num_stages=1):
+        next_left, next_right = fetch(left, start + BK, LEFT, BN, BK), fetch(right, start + BK, RIGHT, BN, BK)
+        first, second, squares = _gemv_step(
+            x, norm_weight, start, left_tile, right_tile, first, second, squares, LEFT, RIGHT, BK
+        )
+        left_tile, right_tile = next_left, next_right
+    first, second, squares = _gemv_step(
+        x, norm_weight, LAST, left_tile, right_tile, first, second, squares, LEFT, RIGHT, BK
+    )
+    left_sums = finish(first, left_factors, LEFT)
+    right_sums = left_sums if RIGHT is None else finish(second, right_factors, RIGHT)
+    return left_sums, right_sums, tl.sum(squares, 1, keep_dims=True)
+
+
+@triton.jit
+def _gemm_step(total, rows, matrix, start, scales, factors, P: tl.constexpr):
+    """Triton pipelines the loads of the codes. A scale is too small for that, so each step loads the next one's."""
+    BN: tl.constexpr = total.shape[0]
+    BK: tl.constexpr = rows.shape[0]
+    next_scales = load_scales(matrix, tl.minimum(start + BK, (P.inputs - 1) // BK * BK), P, BN, BK)
+    tile = decode(load_codes(matrix, start, P, BN, BK), scales, factors, P, BN, False)
+    return dot(tile.to(rows.dtype), rows, total), next_scales
+
+
+@triton.jit
+def packed_gemm(
+    x, left, right, ms, LEFT: tl.constexpr, RIGHT: tl.constexpr, BN: tl.constexpr, BK: tl.constexpr,
+    STAGES: tl.constexpr,
+):  # fmt: skip
+    """(left x[ms]^T, right x[ms]^T) as [BN, BM] tiles."""
+    K: tl.constexpr = LEFT.inputs
+    left_scales, left_factors = load_scales(left, 0, LEFT, BN, BK), load_global_scales(left, LEFT, BN)
+    if RIGHT is not None:
+        right_scales, right_factors = load_scales(right, 0, RIGHT, BN, BK), load_global_scales(right, RIGHT, BN)
+    first, second = tl.zeros((BN, ms.shape[0]), tl.float32), tl.zeros((BN, ms.shape[0]), tl.float32)
+    for start in tl.range(0, K, BK, num_stages=STAGES):
+        ks = start + tl.arange(0, BK)
+        rows = tl.trans(tl.load(x + (ms[:, None] * K + ks[None, :]), mask=within(ks, K)[None, :], other=0.0))
+        first, left_scales = _gemm_step(first, rows, left, start, left_scales, left_factors, LEFT)
+        if RIGHT is not None:
+            second, right_scales = _gemm_step(second, rows, right, start, right_scales, right_factors, RIGHT)
+    return first, second

@@ -1,0 +1,72 @@
+"""What a kernel is told about a quantized matrix, and the tiles in which it reads one.
+
+The tile sizes follow from register and instruction counts. They have not been tuned on a GPU.
+"""
+
+import dataclasses
+from typing import Literal
+
+from torch import Tensor
+
+from qwen_gdn.kernels.descriptors import VECTOR, Format, Weight
+from qwen_gdn.kernels.triton.runtime import cdiv, padded
+
+_ROWS_OF_BITS = 32  # a thread of a GEMV holds a vector of 8 rows in 4 bits, or of 4 rows in 8 bits
+_MOST_PADDING = 1 / 8  # of a GEMV's columns, before it takes fewer warps and so narrower tiles
+
+
+@dataclasses.dataclass(frozen=True)
+class Packing:
+    """The constants of a matrix or of a stack of experts. A "dense" one is an unquantized matrix in the same launch."""
+
+    format: Format | Literal["dense"]
+    bits: int
+    outputs: int
+    inputs: int
+    height: int = 1
+    width: int = 1
+    has_zero_points: bool = False
+    global_scales: int = 0  # for each expert
+
+    @property
+    def row_blocks(self) -> int:
+        return cdiv(self.outputs, self.height)
+
+    @property
+    def column_blocks(self) -> int:
+        return cdiv(self.inputs, self.width)
+
+
+def packing_of(weight: Weight) -> Packing:
+    outputs, inputs = int(weight.outputs), int(weight.inputs)
+    if weight.quantization is None:
+        return Packing("dense", 8 * weight.data.itemsize, outputs, inputs)
+    format, (height, width), _, zero_points, global_scales = weight.quantization
+    return Packing(
+        format, 8 if format == "fp8" else 4, outputs, inputs, int(height), int(width), zero_points is not None,
+        0 if global_scales is None else int(global_scales.shape[-1]),
+    )  # fmt: skip
+
+
+def quantized_packing(weight: Weight) -> Packing | None:
+    """None for an unquantized weight, which a kernel then reads through a plain pointer."""
+    return None if weight.quantization is None else packing_of(weight)
+
+
+def tensors_of(weight: Weight) -> tuple[Tensor, Tensor | None, Tensor | None, Tensor | None]:
+    """The data, the scales, the zero points and the global scales. A kernel has no parameter for one that is None."""
+    return (weight.data, None, None, None) if weight.quantization is None else (weight.data, *weight.quantization[2:])
+
+
+def gemv_tiles(width: int, widens: bool) -> dict[str, int]:
+    """BK and the warps for one row. Each thread owns one vector of a tile's BK columns."""
+    warps = 2 if widens else 4
+    while warps > 1 and -width % (32 * warps * VECTOR) > _MOST_PADDING * width:
+        warps //= 2
+    return {"BK": min(32 * warps * VECTOR, padded(width)), "num_warps": warps}
+
+
+def gemv_outputs(depth: int, *packings: Packing) -> int:
+    """BN for one row, in a program that multiplies by each of `packings`. The lanes of a narrow tile take more rows."""
+    rows = max(_ROWS_OF_BITS // (len(packings) * max(packing.bits for packing in packings)), 1)
+    return min(rows * max(32 * VECTOR // depth, 1), padded(packings[0].outputs))

@@ -1,0 +1,170 @@
+"""The GEMMs of the decode step on quantized weights, against the dequantized matrices in fp64."""
+
+import pytest
+import torch
+import torch.nn.functional as F
+
+pytest.importorskip("triton")
+from qwen_gdn.kernels import decode
+from tests.kernels.cases import DEVICE
+from tests.kernels.quantized_cases import matrix_of, random_weight
+from tests.kernels.test_bounds import guarded  # noqa: F401
+
+pytestmark = pytest.mark.usefixtures("guarded")
+
+BF16, FP16, FP32 = torch.bfloat16, torch.float16, torch.float32
+# Between the input and the result lie up to three roundings: of the input, of the weights and of the output.
+TOLERANCE = {BF16: 6e-3, FP16: 1e-3, FP32: 1e-5}
+NAMES = ["fp8", "fp8-small-blocks", "fp8-row", "fp8-tensor", "int4", "int4-128", "int4-zeros", "int4-zeros-48", "nvfp4"]
+
+
+def full(*values):
+    return pytest.param(*values, marks=pytest.mark.full)
+
+
+def label(value):
+    return "+".join(value) if isinstance(value, tuple) else str(value).removeprefix("torch.")
+
+
+def assert_close(got, want, dtype):
+    assert (got.double() - want).norm() < TOLERANCE[dtype] * want.norm()
+
+
+def inputs(rows, width, dtype):
+    """A residual stream, its norm, the normalized rows in fp64, and scratch memory for adapters."""
+    torch.manual_seed(0)
+    residual = torch.randn(rows, width, device=DEVICE)
+    norm = decode.Norm((torch.randn(width, device=DEVICE) / 4).to(dtype), 1e-6, torch.empty_like(residual, dtype=dtype))
+    normed = F.rms_norm(residual.double(), (width,), 1 + norm.weight.double(), norm.eps)
+    return residual, norm, normed, residual.new_zeros(rows, 1024)
+
+
+@pytest.mark.parametrize(
+    ("names", "rows", "width", "dtype", "rank"),
+    [
+        (("fp8", "fp8-tensor", "dense", "dense"), 1, 384, FP32, 0),
+        (("int4-zeros", "dense", "nvfp4", "int4"), 1, 96, BF16, 4),
+        (("int4", "fp8-small-blocks", "dense", "nvfp4"), 3, 160, BF16, 4),
+        *(
+            full((name, name, "dense", "dense"), rows, 1152, dtype, rank)
+            for name in NAMES
+            for rows, dtype, rank in [(1, FP32, 0), (1, FP16, 4), (35, FP16, 0)]
+        ),
+    ],
+    ids=label,
+)
+def test_mixed_formats_with_the_convolution(names, rows, width, dtype, rank):
+    residual, norm, normed, low = inputs(rows, width, dtype)
+    sizes, ranks = (21, 16, 3, 2), (rank, 0, 2 * rank, rank)
+    weights = [random_weight(*x, width, dtype=dtype, rank=r) for *x, r in zip(names, sizes, ranks, strict=True)]
+    taps, history = torch.randn(21, 4, device=DEVICE).to(dtype), torch.randn(rows, 21, 4, device=DEVICE).to(dtype)
+    slots, out = torch.arange(rows, dtype=torch.int32, device=DEVICE), residual.new_zeros(rows, sum(sizes))
+    want = normed @ torch.cat([matrix_of(weight) for weight in weights]).T
+    window = torch.cat([history[..., 1:], want[:, :21, None]], 2)
+    want[:, :21] = F.silu((window * taps).sum(2))
+    decode.project(residual, norm, weights, low, out, decode.Convolution(taps, history, slots, slots >= 0), first=True)
+    assert_close(out, want, dtype)
+    assert_close(history, window, dtype)
+
+
+@pytest.mark.parametrize(
+    ("names", "rows", "width", "dtype", "rank"),
+    [
+        (("int4", "int4", "int4-zeros-48"), 1, 1056, FP32, 0),
+        (("nvfp4", "dense", "fp8-row"), 1, 64, FP16, 4),
+        (("dense", "fp8", "nvfp4"), 2, 80, FP32, 4),
+        *(
+            full((name,) * 3, rows, width, dtype, rank)
+            for name in NAMES
+            for rows, width, dtype, rank in [(1, 2304, BF16, 4), (2, 384, BF16, 0), (70, 384, FP32, 4)]
+        ),
+    ],
+    ids=label,
+)
+def test_an_mlp(names, rows, width, dtype, rank):
+    residual, norm, normed, low = inputs(rows, width, dtype)
+    gate, up = (random_weight(name, 19, width, dtype=dtype, rank=rank) for name in names[:2])
+    gated = norm.output.new_zeros(rows, 19)
+    decode.project_gated(residual, norm, gate, up, low, gated)
+    assert_close(gated, F.silu(normed @ matrix_of(gate).T) * (normed @ matrix_of(up).T), dtype)
+
+    down, x, total = random_weight(names[2], 19, width, rank=rank), normed.to(dtype), residual.new_ones(rows, 19)
+    decode.project_onto(x, down, low, total)
+    assert_close(total - 1, x.double() @ matrix_of(down).T, dtype)
+
+
+def test_an_adapter_whose_down_projection_comes_in_parts():
+    _, _, normed, low = inputs(1, 64, FP32)
+    weight, x, total = random_weight("int4", 19, 64, rank=4), normed.float(), low.new_zeros(1, 19)
+    low[0, :8] = weight.adapter.scale * (weight.adapter.down * x).view(4, 2, 32).sum(2).T.flatten()
+    decode.project_onto(x, weight, low, total, parts=2)
+    assert_close(total, normed @ matrix_of(weight).T, FP32)
+
+
+def run_experts(names, experts, hidden, width, dtype, rank, grouped):
+    residual, norm, normed, low = inputs(2, hidden, dtype)
+    chosen, active = [experts - 1, 1], torch.tensor([False, True], device=DEVICE)
+    gate_up = random_weight(names[0], experts, 2 * width, hidden, dtype=dtype, rank=rank)
+    down = random_weight(names[1], experts, hidden, width, dtype=dtype, rank=rank)
+    shared_down = random_weight(names[2], hidden, 2 * width, dtype=dtype, rank=rank)
+    shared, routed = torch.randn(2, 2 * width, device=DEVICE).to(dtype), norm.output.new_zeros(2, 2, width)
+    routing = decode.Routing(torch.tensor([[0, 0], chosen], device=DEVICE).int(), torch.rand(2, 3, device=DEVICE))
+
+    weights = routing.weights[1].double()
+    gate, up = (matrix_of(gate_up, chosen) @ normed[1]).chunk(2, 1)
+    want = weights[:2] @ (matrix_of(down, chosen) @ (F.silu(gate) * up)[..., None])[..., 0]
+    want += weights[2] * matrix_of(shared_down) @ shared[1].double()
+
+    got, shared_low = residual.clone(), low.clone()
+    if grouped:
+        groups = decode.Groups(routing.chosen.new_zeros(experts, 2), routing.chosen.new_zeros(experts))
+        outputs, shared_output = got.new_zeros(2, 2, hidden), got.new_zeros(2, hidden)
+        decode.normalize(got, norm)
+        decode.group(routing, active, groups)
+        decode.project(shared, None, [shared_down], shared_low, shared_output)
+        decode.expand_grouped(norm.output, gate_up, routing, groups, low, routed)
+        decode.contract_grouped(routed, down, routing, groups, low, outputs)
+        decode.combine(outputs, shared_output, routing, active, got)
+    else:
+        decode.expand(got, norm, gate_up, routing, active, low, routed)
+        decode.contract(routed, down, shared, shared_down, routing, active, low, shared_low, got)
+    assert torch.equal(got[0], residual[0])
+    assert_close(got[1].double() - residual[1], want, dtype)
+
+
+@pytest.mark.parametrize(
+    ("names", "hidden", "width", "dtype", "rank"),
+    [
+        (("nvfp4-halves", "int4-zeros", "fp8-small-blocks"), 48, 16, FP32, 2),
+        full(("int4", "int4", "dense"), 96, 32, BF16, 0),
+        full(("dense", "dense", "int4-zeros"), 40, 24, BF16, 2),
+        full(("fp8-small-blocks", "dense", "dense"), 48, 21, FP32, 0),
+        full(("dense", "nvfp4-halves", "nvfp4-halves"), 42, 48, FP32, 0),
+        *(full((name,) * 3, 96, 96, FP16, 0) for name in NAMES if name != "int4-128"),
+        *(pytest.param((name,) * 3, 2048, 512, BF16, 0, marks=pytest.mark.gpu) for name in ("fp8", "int4", "nvfp4")),
+    ],
+    ids=label,
+)
+@pytest.mark.parametrize("grouped", [False, True])
+def test_the_chosen_experts_reach_the_active_rows(names, hidden, width, dtype, rank, grouped):
+    run_experts(names, 3, hidden, width, dtype, rank, grouped)
+
+
+@pytest.mark.large
+@pytest.mark.parametrize("name", ["fp8", "int4"])
+@pytest.mark.parametrize("grouped", [False, True])
+def test_experts_of_more_than_2_to_the_31_weights(name, grouped):
+    run_experts((name,) * 3, 513, 4096, 1024, BF16, 0, grouped)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("name", ["fp8", "int4", "int4-zeros", "nvfp4"])
+@pytest.mark.parametrize("rows", [1, 2, 32, 200])
+def test_the_widths_of_the_27b(name, rows):
+    residual, norm, normed, low = inputs(rows, 5120, BF16)
+    (gate, up), down = (random_weight(name, 17408, 5120) for _ in range(2)), random_weight(name, 5120, 17408)
+    gated, before = norm.output.new_zeros(rows, 17408), residual.double()
+    decode.project_gated(residual, norm, gate, up, low, gated)
+    decode.project_onto(gated, down, low, residual)
+    assert_close(gated, F.silu(normed @ matrix_of(gate).T) * (normed @ matrix_of(up).T), BF16)
+    assert_close(residual - before, gated.double() @ matrix_of(down).T, BF16)
