@@ -50,12 +50,13 @@ def times_row(
 ):  # fmt: skip
     """(left x, right x) as [BN, 1] tiles. `norm_weight`, `right` and the results of `lora_tiles` may be None."""
     BN: tl.constexpr = ns.shape[0]
+    GATED: tl.constexpr = (right if LEFT is None else RIGHT) is not None  # Triton 3.6 cannot compare those tuples
     if LEFT is None:
         ks = tl.arange(0, BK)
         inside = within(ks, K)
         places, mask = ns[:, None] * K + ks[None, :], exists[:, None] & inside[None, :]
         left_tile = tl.load(left + places, mask=mask, other=0.0, eviction_policy="evict_first")
-        if right is not None:
+        if GATED:
             right_tile = tl.load(right + places, mask=mask, other=0.0, eviction_policy="evict_first")
         if norm_weight is not None:
             scale = tl.load(norm_weight + ks[None, :], mask=inside[None, :], other=0.0)
@@ -87,7 +88,7 @@ def times_row(
     if left_lora is not None:
         first += tl.sum(left_up.to(tl.float32) * left_low, 1, keep_dims=True)
     second = first
-    if right is not None:
+    if GATED:
         second = tl.sum(right_tile.to(tl.float32) * row, 1, keep_dims=True) if LEFT is None else right_sums
         if right_lora is not None:
             second += tl.sum(right_up.to(tl.float32) * right_low, 1, keep_dims=True)

@@ -57,10 +57,12 @@ def _project_block(
     x, norm_weight, eps, matrices, ups, low, out, taps, history, slots, active, rows, block, ms,
     K: tl.constexpr, N0: tl.constexpr, N1: tl.constexpr, N2: tl.constexpr, N3: tl.constexpr,
     R0: tl.constexpr, R1: tl.constexpr, R2: tl.constexpr, R3: tl.constexpr, PARTS: tl.constexpr, EPILOGUE: tl.constexpr,
-    INDEX: tl.constexpr, LEFT: tl.constexpr, RIGHT: tl.constexpr,
+    BRANCHES: tl.constexpr, INDEX: tl.constexpr,
     BN: tl.constexpr, BK: tl.constexpr, BR: tl.constexpr, STAGES: tl.constexpr, RELEASE: tl.constexpr,
 ):  # fmt: skip
     """One block of the matrix INDEX. If that is None, the blocks run through all the matrices, which have one type."""
+    LEFT: tl.constexpr = None if INDEX is None else BRANCHES[INDEX].left
+    RIGHT: tl.constexpr = None if INDEX is None else BRANCHES[INDEX].right
     END0: tl.constexpr = (N0 + BN - 1) // BN
     END1: tl.constexpr = END0 + (N1 + BN - 1) // BN
     END2: tl.constexpr = END1 + (N2 + BN - 1) // BN
@@ -149,15 +151,15 @@ def _project(
     if BRANCHES is None:
         _project_block(
             x, norm_weight, eps, matrices, ups, low, out, taps, history, slots, active, rows, block, ms,
-            K, N0, N1, N2, N3, R0, R1, R2, R3, PARTS, EPILOGUE, None, None, None, BN, BK, BR, STAGES, RELEASE,
+            K, N0, N1, N2, N3, R0, R1, R2, R3, PARTS, EPILOGUE, None, None, BN, BK, BR, STAGES, RELEASE,
         )  # fmt: skip
     else:
         for index in tl.static_range(len(BRANCHES)):
             if block >= BRANCHES[index].first and block < BRANCHES[index].end:
                 _project_block(
                     x, norm_weight, eps, matrices, ups, low, out, taps, history, slots, active, rows,
-                    block - BRANCHES[index].first, ms, K, N0, N1, N2, N3, R0, R1, R2, R3, PARTS, EPILOGUE, index,
-                    BRANCHES[index].left, BRANCHES[index].right, BRANCHES[index].outputs, BK, BR, STAGES, RELEASE,
+                    block - BRANCHES[index].first, ms, K, N0, N1, N2, N3, R0, R1, R2, R3, PARTS, EPILOGUE,
+                    BRANCHES, index, BRANCHES[index].outputs, BK, BR, STAGES, RELEASE,
                 )  # fmt: skip
 
 
@@ -210,7 +212,7 @@ def _launch(
     problem = x.device, x.dtype if is_quantized else weights[0].data.dtype, rows, sum(sizes), width, gated
     is_light = rank_tile(*weights) <= 32 and not convolution  # these take registers that a large tile needs
     if is_quantized:
-        tiles = quantized_tiles_for(*problem, is_light and not adapted)
+        tiles = quantized_tiles_for(*problem, is_light)
         branches = _branches(weights, gated, tiles)
         blocks = branches[-1].end
     else:

@@ -75,16 +75,15 @@ def quantized_tiles_for(
 ) -> dict[str, int]:
     """As `tiles_for`, for a launch with quantized weights. For one row, each matrix has a BN of its own.
 
-    Each tile of rows decodes the weights again, so a kernel that `is_light` on registers takes up to 64 rows at once.
+    Each tile of rows decodes the weights again, so a kernel that `is_light` on registers takes the large tiles. As an
+    adapter does, the decoding leaves no room for two programs of the largest on an SM.
     """
-    roomy = gpu_info(device).shared_bytes >= 227 * 1024
     if rows == 1:
-        tiles = gemv_tiles(width, outputs > width)
-        return {"BM": 1, "BN": 0, "STAGES": 1, **tiles, **_registers(roomy, tiles["num_warps"])}
-    tiles = tiles_for(device, dtype, rows, outputs, width, gated) | _registers(False, 4)
-    if is_light and rows > 32 and dtype.itemsize == 2 and outputs > 2048:
-        tiles |= {"BM": 64, "BK": min(tiles["BK"], 128)}
-    return tiles
+        gemv, roomy = gemv_tiles(width, outputs > width), gpu_info(device).shared_bytes >= 227 * 1024
+        return {"BM": 1, "BN": 0, "STAGES": 1, **gemv, **_registers(roomy, gemv["num_warps"])}
+    problem = device, dtype, rows, outputs, width, gated
+    tiles = (large_tiles_for(*problem, adapted=True) if is_light else None) or tiles_for(*problem)
+    return tiles | _registers(False, tiles["num_warps"])
 
 
 def quantized_contract_tiles(depth: int, outputs: int) -> dict[str, int]:

@@ -129,6 +129,9 @@ def _gemm_step(total, rows, matrix, start, scales, factors, P: tl.constexpr):
     BK: tl.constexpr = rows.shape[0]
     next_scales = load_scales(matrix, tl.minimum(start + BK, (P.inputs - 1) // BK * BK), P, BN, BK)
     tile = decode(load_codes(matrix, start, P, BN, BK), scales, factors, P, BN, False)
+    # A sum of one term costs nothing, and hides the joins from Triton. Behind a join it lays out the operands of mma so
+    # that ldmatrix cannot load them, which takes up to four more instructions for each weight.
+    tile = tl.sum(tl.reshape(tile, (BN, BK, 1)), 2)
     return dot(tile.to(rows.dtype), rows, total), next_scales
 
 
