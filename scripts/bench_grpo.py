@@ -46,6 +46,7 @@ if TYPE_CHECKING:  # the choice of baseline must be made before Transformers is 
     from transformers import PreTrainedModel
 
 BASELINES = ("peers", "stock")
+LABELS = {OURS: "Ours", "peers": "Stock with FLA and FlashQLA", "stock": "Stock"}
 PHASES = ("rollouts", "gradients", "optimizer")
 GROUP = 8  # the samples from one prompt, and the rows of a micro-batch
 PAD = 0
@@ -167,7 +168,8 @@ def answer(stack: str, args: argparse.Namespace) -> Answers:
 
 def judge(answers: dict[str, Answers], args: argparse.Namespace) -> dict[str, dict[str, float]]:
     """Each stack's errors over what is allowed. It needs a process in which stock has no kernel package."""
-    own, want = (training_values(build("stock", args, False).to(x), args) for x in (torch.bfloat16, torch.float32))
+    own = training_values(build("stock", args, whole=False), args)
+    want = training_values(build("stock", args, whole=False).float(), args)
     sequences = {(stack, row): x.to(DEVICE) for stack in answers for row, x in enumerate(answers[stack].sequences)}
     gaps, errors = shortfalls(build("stock", args, whole=False).eval(), sequences), {}
     for stack, (_, values) in answers.items():
@@ -208,7 +210,7 @@ def step_table(report: Report, args: argparse.Namespace) -> str:
     for stack in (OURS, *args.peers):
         figures = [cell([report.get(key, stack=stack)], "{:.2f}") for key in (*PHASES, "step", "peak_gib")]
         gain = ratio(report.get("step", stack=stack), report.get("step", stack=OURS))
-        lines.append([stack, *figures, "" if stack == OURS else cell([gain], "{:.1f}x")])
+        lines.append([LABELS[stack], *figures, "" if stack == OURS else cell([gain], "{:.1f}x")])
     title = (
         f"A GRPO step in a loop of our own, without TRL, on the shape of {args.config.stem}: "
         f"{GROUP * args.prompts} rollouts of {args.tokens} tokens. Times are in seconds."
