@@ -75,9 +75,9 @@ def first_token_ms(model: Any, length: int) -> float:
 
 
 @torch.no_grad()
-def stepped_logits(model: Any, rows: int, length: int) -> Tensor:
-    """The logits of the last tokens, fed one at a time."""
-    tokens = models.random_tokens(model, rows, length + CHECKED_STEPS)
+def stepped_logits(model: Any, rows: int, length: int, steps: int = CHECKED_STEPS) -> Tensor:
+    """The logits of the tokens after `length`, fed one at a time."""
+    tokens = models.random_tokens(model, rows, length + steps)
     keyword = models.cache_keyword()
     cache = {keyword: model.eval()(tokens[:, :length], use_cache=True, logits_to_keep=1)[keyword]}
     return torch.cat([model(token, **cache).logits for token in tokens[:, length:].split(1, 1)], 1)

@@ -15,10 +15,11 @@ import torch
 from safetensors.torch import load_file, save_file
 
 import bench_grpo
+import bench_quantization
 import bench_rule
 import check_training
 import run_tests
-from harness import checkpoints, environment, models, small
+from harness import checkpoints, environment, models, quantized, quantized_peers, small
 from harness.cases import Shape, rule_case
 from harness.contest import run_contest, time_table
 from harness.measure import saved_bytes
@@ -213,6 +214,48 @@ def test_the_grpo_benchmark_notices_wrong_answers(untied_config):
     wrong = bench_grpo.Answers([sequences[0], sequences[1].flip(1)], values | {"head": 1.1 * values["head"]})
     errors = bench_grpo.judge({"ours": wrong}, args)["ours"]
     assert [name for name, error in errors.items() if error > 1] == ["rollout 1", "head"]
+
+
+@pytest.fixture
+def quantizable_configs(tmp_path, tiny_config):
+    """A folder with a tiny dense model as the 9B, and a tiny MoE model as the 35B-A3B. FP8 blocks are 128 wide."""
+    dense = models.read_config(tiny_config)["text_config"] | {"hidden_size": 128, "intermediate_size": 128}
+    # Every token takes every expert. Among so few tokens, one flipped route would outweigh all rounding errors.
+    experts = {"num_experts": 3, "num_experts_per_tok": 3, "moe_intermediate_size": 64}
+    moe = dense | experts | {"model_type": "qwen3_5_moe_text", "shared_expert_intermediate_size": 64}
+    for shape, config in (("9B", dense), ("35B-A3B", moe)):
+        (tmp_path / f"Qwen3.5-{shape}.json").write_text(json.dumps({"text_config": config}))
+    return tmp_path
+
+
+@pytest.mark.full
+@pytest.mark.parametrize("shape", ["9B", "35B-A3B"])
+def test_quantization_benchmark(tmp_path, quantizable_configs, shape):
+    options = ["--configs", quantizable_configs, "--shapes", shape, "--shrink", 64, "--peers", "--out", tmp_path]
+    run("bench_quantization.py", *options)
+    *speeds, memory = rows_of(tmp_path / "quantized_models.json")
+    assert [row["stack"] for row in speeds if row["batch"] > 0] == ["bf16", "fp8", "int4", "nvfp4"]
+    assert memory["qlora_seconds"] > 0 and memory["errors"]["gradients"] > 0
+
+
+@pytest.mark.full
+def test_the_quantization_benchmark_notices_wrong_answers(quantizable_configs):
+    config = models.read_config(quantizable_configs / "Qwen3.5-9B.json")["text_config"]
+    model = quantized.random_quantized_model(config, "int4", torch.bfloat16)
+    model.model.layers[0].mlp.down_proj.register_forward_hook(lambda module, inputs, output: 1.5 * output)
+    errors = bench_quantization.errors_of(model, config, bench_quantization.Sizes(2, 4, 4, 16), trains=True)
+    assert [name for name, error in errors.items() if error > 1] == ["decode, batch 1", "prefill", "gradients"]
+    assert "failure" in bench_quantization.verdict(errors)
+
+
+@pytest.mark.full
+def test_a_quantized_baseline_is_checked(quantizable_configs, monkeypatch):
+    pytest.importorskip("bitsandbytes")
+    config = models.read_config(quantizable_configs / "Qwen3.5-9B.json")["text_config"]
+    model, error = quantized_peers.random_peer_model(config, "bitsandbytes", [1, 2])
+    assert 0.3 < error <= 1 and models.generate(model, models.random_tokens(model, 1, 4), 2).shape == (1, 6)
+    monkeypatch.setitem(quantized_peers.LAYERS, "wrong", lambda x: quantized_peers.LAYERS["bitsandbytes"](x.flip(1)))
+    assert quantized_peers.random_peer_model(config, "wrong", [1])[1] > 1
 
 
 @pytest.mark.full

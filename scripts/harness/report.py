@@ -14,7 +14,10 @@ import torch
 
 from harness.measure import ON_GPU
 
-PACKAGES = ("torch", "triton", "tilelang", "transformers", "flash-linear-attention", "flash-qla", "liger-kernel")
+PACKAGES = (
+    "torch", "triton", "tilelang", "transformers", "flash-linear-attention", "flash-qla", "liger-kernel",
+    "bitsandbytes", "torchao", "gemlite",
+)  # fmt: skip
 MISSING = "-"
 
 
