@@ -3,8 +3,8 @@
     python scripts/check_sm70.py
     python scripts/check_sm70.py --tokens 1x2048   # less memory
 
-Answers are compared with the reference in fp64. The times are for fp16, beside the PyTorch code of stock Transformers.
-A wrong answer ends the run. Writes sm70.json and sm70.md.
+Answers are compared with the reference in fp64. The times are for fp16, beside the PyTorch code of stock Transformers,
+and for quantized weights beside cuBLAS. A wrong answer ends the run. Writes sm70.json and sm70.md.
 """
 
 import functools
@@ -19,14 +19,17 @@ from harness import models
 from harness.cases import HEAD_SIZE, Case, Shape, add_shape_options, grid, mixer_case, rule_case
 from harness.contest import WAYS
 from harness.measure import DEVICE, copy_bandwidth, eager_ms, kernel_times, relative_error
+from harness.quantized import FORMATS, random_matrix, random_weight
 from harness.report import MISSING, Report, cell, make_parser, ratio, summarize, table
 from harness.turns import take_turn
 from qwen_gdn import kernels
+from qwen_gdn.kernels import reference, sm70
 from qwen_gdn.kernels.sm70 import support
 
 LIMITS = {torch.float16: 2e-3, torch.bfloat16: 6e-3, torch.float32: 1e-4}  # the mixer gets twice as much
 CHECKED = Shape("16/32", "3x150")
 POOL_ROWS = 64
+GEMV_SHAPE, GEMV_ROWS = (12288, 4096), (1, 4, 32)  # the gate projection of the 9B
 
 
 def mixer(backend: str, **inputs: Any) -> tuple[Tensor, ...]:
@@ -84,6 +87,19 @@ def decode(op: Callable[..., Tensor], inputs: dict[str, Tensor], backend: str) -
     return {"output": op(**copies, backend=backend), "pool": copies["state"]}
 
 
+def quantized_answers(dtype: torch.dtype) -> tuple[dict[str, Tensor], dict[str, Tensor]]:
+    generator, got, want = torch.Generator(DEVICE).manual_seed(0), dict[str, Tensor](), dict[str, Tensor]()
+    for format in FORMATS:
+        codes, _, quantization = random_weight((130, 1152), format, dtype, generator)
+        assert quantization is not None
+        got[format] = sm70.dequantize(codes, quantization, dtype)
+        want[format] = reference.dequantize(codes, quantization, torch.float32).double()
+        for rows in (1, 5):
+            x, name = torch.randn(rows, 1152, generator=generator, device=DEVICE).to(dtype), f"{format}, {rows} rows"
+            got[name], want[name] = sm70.quantized_linear(x, codes, quantization), x.double() @ want[format].T
+    return got, want
+
+
 def answers(shape: Shape, dtype: torch.dtype) -> Iterator[tuple[str, dict[str, Tensor], dict[str, Tensor]]]:
     """Each op's name, our results and the reference's."""
     for op, maker, way in (
@@ -100,6 +116,7 @@ def answers(shape: Shape, dtype: torch.dtype) -> Iterator[tuple[str, dict[str, T
     tree |= {name: torch.tensor(values, device=DEVICE) for name, values in columns.items()}
     yield "pool", decode(kernels.gdn_decode_pool, pool, "sm70"), decode(kernels.gdn_decode_pool, pool, "reference")
     yield "tree", decode(kernels.gdn_decode_tree, tree, "sm70"), decode(kernels.gdn_decode_tree, tree, "reference")
+    yield "quantized", *quantized_answers(dtype)
 
 
 def check(report: Report, shape: Shape) -> str:
@@ -155,6 +172,23 @@ def time_pool(report: Report, shape: Shape) -> str:
     return f"Pool decode of {POOL_ROWS} rows, heads {shape.heads}: {ms:.3f} ms, {fraction:.0%} of copy bandwidth."
 
 
+def time_gemv(report: Report, shape: tuple[int, int]) -> str:
+    generator = torch.Generator(DEVICE).manual_seed(0)
+    matrix, lines = random_matrix(shape, torch.float16, generator), []
+    calls: dict[str, Callable[[Tensor], Tensor]] = {"fp16, cuBLAS": lambda x: functional.linear(x, matrix)}
+    for format in FORMATS:
+        codes, _, quantization = random_weight(shape, format, torch.float16, generator)
+        assert quantization is not None
+        calls[format] = functools.partial(sm70.quantized_linear, codes=codes, quantization=quantization)
+    for name, call in calls.items():
+        inputs = [random_matrix((rows, shape[1]), torch.float16, generator) for rows in GEMV_ROWS]
+        times = [sum(kernel["ms"] for kernel in kernel_times(functools.partial(call, x)).values()) for x in inputs]
+        report.add(weights=name, rows=GEMV_ROWS, gemv_ms=times)
+        lines.append([name, *(cell([time]) for time in times)])
+    title = f"Device time in ms of a product with a {shape[0]:,} x {shape[1]:,} matrix, by the number of rows:"
+    return table(title, ["Weights", *map(str, GEMV_ROWS)], lines)
+
+
 def main() -> None:
     parser = make_parser(__doc__)
     add_shape_options(parser, ["1x8192", "8x4096"])
@@ -173,6 +207,7 @@ def main() -> None:
         title = "Wall time in ms in fp16. The mixer's are forward / forward + backward; the delta rule's are forward:"
         sections.append(table(title, header, [time_if_it_fits(report, shape) for shape in shapes]))
         sections += [time_pool(report, shape) for shape in grid(args.heads, args.tokens[:1])]
+        sections.append(time_gemv(report, GEMV_SHAPE))
     finally:
         report.finish(*sections)
 

@@ -42,6 +42,13 @@ def test_right_answers_pass_and_a_wrong_one_ends_the_run(sm70_backend, monkeypat
 
 
 @pytest.mark.full
+def test_the_gemv_is_timed_beside_the_unquantized_product(sm70_backend, tmp_path):
+    report = Report("sm70", tmp_path)
+    check_sm70.time_gemv(report, (8, 64))
+    assert [row["weights"] for row in report.rows if min(row["gemv_ms"]) > 0][1:] == ["fp8", "int4", "nvfp4"]
+
+
+@pytest.mark.full
 def test_the_stock_side_computes_the_mixer():
     case = mixer_case(Shape("1/2", "2x35")).in_fp32()
     want = case.forward(lambda **inputs: check_sm70.mixer("reference", **inputs))
