@@ -1,5 +1,6 @@
 """`describe`: what will run on this machine, and whether a model really uses it."""
 
+import collections
 import contextlib
 import importlib.metadata
 import itertools
@@ -23,6 +24,7 @@ from qwen_gdn.layers.gdn import GatedDeltaNet
 from qwen_gdn.layers.linear import fusable_weight
 from qwen_gdn.layers.moe import experts_fallback
 from qwen_gdn.layers.norm import gated_norm_interception
+from qwen_gdn.layers.quantized import Quantized
 from qwen_gdn.modeling.backbone import Backbone
 from qwen_gdn.modeling.batching import batching_refusal
 from qwen_gdn.modeling.foreign import foreign_modules
@@ -90,7 +92,14 @@ def _model(model: nn.Module) -> list[str]:
                 lines.append(f"With the model's generation_config, generate() takes no CUDA graph: {fallback}")
         if isinstance(module, FusedLoss):
             lines.append(_loss(module))
-    return lines + foreign_modules(model)
+    return lines + _quantized(model) + foreign_modules(model)
+
+
+def _quantized(model: nn.Module) -> list[str]:
+    modules = [module for module in model.modules() if isinstance(module, Quantized)]
+    formats = collections.Counter(encoding.format for module in modules for encoding in module.encodings.values())
+    counts = ", ".join(f"{count} in {format}" for format, count in formats.items())
+    return [f"Quantized weights: {counts}."] if formats else []
 
 
 def _ops(layer: nn.Module) -> tuple[Op, ...]:

@@ -21,6 +21,6 @@ def test_it_passes_the_kernels_and_fails_a_broken_one(monkeypatch, broken):
     if broken:
         monkeypatch.setattr(decode, broken, lambda *args: 0)
     checks = [check for check in selfcheck.checks_for(torch.device(DEVICE), torch.bfloat16) if "decode" in check[1]]
-    assert len(checks) == 4
+    assert len(checks) == 8
     passed = [measure() < limit for _, _, limit, measure in checks[: 1 if DEVICE == "cpu" else None]]
     assert all(passed) == (broken is None)

@@ -76,6 +76,7 @@ def test_only_some_modules_may_be_quantized(tmp_path):
     only = r"0\.mlp\.experts.*down_proj|in_proj_z|k_proj"
     model, stock = load_pair(*write_quantized(tmp_path, "gptq", "moe_text", only=only))
     assert sum(isinstance(module, Quantized) for module in model.modules()) == 4
+    assert "Quantized weights: 4 in int4." in qwen_gdn.describe(model)
     ids = tokens(2, 5)
     assert_close(model(ids).logits, stock(ids).logits)
 
