@@ -52,11 +52,11 @@ def random_weight(name, *shape, dtype=torch.bfloat16, rank=0, device=DEVICE):
     return Weight(codes, adapter, Quantization(format, block, integers(0, 127, *blocks), None, global_scales))
 
 
-def matrix_of(weight, experts=slice(None)):
-    """The weights with their adapter, in fp64. Of a stack, only those of `experts`."""
+def matrix_of(weight, dtype=torch.float32, experts=slice(None)):
+    """The weights, dequantized to `dtype`, with their adapter, in fp64. Of a stack, only those of `experts`."""
     data, adapter, quantization = weight.data[experts], weight.adapter, weight.quantization
     if quantization is not None:
         tensors = [None if tensor is None else tensor[experts] for tensor in quantization[2:]]
-        data = reference.dequantize(data, Quantization(*quantization[:2], *tensors), torch.float32)
+        data = reference.dequantize(data, Quantization(*quantization[:2], *tensors), dtype)
     update = 0 if adapter is None else adapter.scale * adapter.up[experts].double() @ adapter.down[experts].double()
     return data.double() + update

@@ -13,7 +13,6 @@ from tests.kernels.test_bounds import guarded  # noqa: F401
 pytestmark = pytest.mark.usefixtures("guarded")
 
 BF16, FP16, FP32 = torch.bfloat16, torch.float16, torch.float32
-# Between the input and the result lie up to three roundings: of the input, of the weights and of the output.
 TOLERANCE = {BF16: 6e-3, FP16: 1e-3, FP32: 1e-5}
 NAMES = ["fp8", "fp8-small-blocks", "fp8-row", "fp8-tensor", "int4", "int4-128", "int4-zeros", "int4-zeros-48", "nvfp4"]
 
@@ -28,6 +27,12 @@ def label(value):
 
 def assert_close(got, want, dtype):
     assert (got.double() - want).norm() < TOLERANCE[dtype] * want.norm()
+
+
+def product(x, weight, dtype):
+    """x weight^T in fp64. Several rows take the tensor cores, so both operands are first rounded to `dtype`."""
+    dtype = dtype if len(x) > 1 else FP32
+    return x.to(dtype).double() @ matrix_of(weight, dtype).T
 
 
 def inputs(rows, width, dtype):
@@ -59,7 +64,7 @@ def test_mixed_formats_with_the_convolution(names, rows, width, dtype, rank):
     weights = [random_weight(*x, width, dtype=dtype, rank=r) for *x, r in zip(names, sizes, ranks, strict=True)]
     taps, history = torch.randn(21, 4, device=DEVICE).to(dtype), torch.randn(rows, 21, 4, device=DEVICE).to(dtype)
     slots, out = torch.arange(rows, dtype=torch.int32, device=DEVICE), residual.new_zeros(rows, sum(sizes))
-    want = normed @ torch.cat([matrix_of(weight) for weight in weights]).T
+    want = torch.cat([product(normed, weight, dtype) for weight in weights], 1)
     window = torch.cat([history[..., 1:], want[:, :21, None]], 2)
     want[:, :21] = F.silu((window * taps).sum(2))
     decode.project(residual, norm, weights, low, out, decode.Convolution(taps, history, slots, slots >= 0), first=True)
@@ -86,11 +91,11 @@ def test_an_mlp(names, rows, width, dtype, rank):
     gate, up = (random_weight(name, 19, width, dtype=dtype, rank=rank) for name in names[:2])
     gated = norm.output.new_zeros(rows, 19)
     decode.project_gated(residual, norm, gate, up, low, gated)
-    assert_close(gated, F.silu(normed @ matrix_of(gate).T) * (normed @ matrix_of(up).T), dtype)
+    assert_close(gated, F.silu(product(normed, gate, dtype)) * product(normed, up, dtype), dtype)
 
     down, x, total = random_weight(names[2], 19, width, rank=rank), normed.to(dtype), residual.new_ones(rows, 19)
     decode.project_onto(x, down, low, total)
-    assert_close(total - 1, x.double() @ matrix_of(down).T, dtype)
+    assert_close(total - 1, product(x, down, dtype), dtype)
 
 
 def test_an_adapter_whose_down_projection_comes_in_parts():
@@ -98,7 +103,7 @@ def test_an_adapter_whose_down_projection_comes_in_parts():
     weight, x, total = random_weight("int4", 19, 64, rank=4), normed.float(), low.new_zeros(1, 19)
     low[0, :8] = weight.adapter.scale * (weight.adapter.down * x).view(4, 2, 32).sum(2).T.flatten()
     decode.project_onto(x, weight, low, total, parts=2)
-    assert_close(total, normed @ matrix_of(weight).T, FP32)
+    assert_close(total, product(x, weight, FP32), FP32)
 
 
 def run_experts(names, experts, hidden, width, dtype, rank, grouped):
@@ -110,10 +115,10 @@ def run_experts(names, experts, hidden, width, dtype, rank, grouped):
     shared, routed = torch.randn(2, 2 * width, device=DEVICE).to(dtype), norm.output.new_zeros(2, 2, width)
     routing = decode.Routing(torch.tensor([[0, 0], chosen], device=DEVICE).int(), torch.rand(2, 3, device=DEVICE))
 
-    weights = routing.weights[1].double()
-    gate, up = (matrix_of(gate_up, chosen) @ normed[1]).chunk(2, 1)
-    want = weights[:2] @ (matrix_of(down, chosen) @ (F.silu(gate) * up)[..., None])[..., 0]
-    want += weights[2] * matrix_of(shared_down) @ shared[1].double()
+    weights, operands = routing.weights[1].double(), dtype if grouped else FP32
+    gate, up = (matrix_of(gate_up, operands, chosen) @ normed[1].to(operands).double()).chunk(2, 1)
+    want = weights[:2] @ (matrix_of(down, operands, chosen) @ (F.silu(gate) * up)[..., None])[..., 0]
+    want += weights[2] * matrix_of(shared_down, operands) @ shared[1].double()
 
     got, shared_low = residual.clone(), low.clone()
     if grouped:
@@ -166,5 +171,5 @@ def test_the_widths_of_the_27b(name, rows):
     gated, before = norm.output.new_zeros(rows, 17408), residual.double()
     decode.project_gated(residual, norm, gate, up, low, gated)
     decode.project_onto(gated, down, low, residual)
-    assert_close(gated, F.silu(normed @ matrix_of(gate).T) * (normed @ matrix_of(up).T), BF16)
-    assert_close(residual - before, gated.double() @ matrix_of(down).T, BF16)
+    assert_close(gated, F.silu(product(normed, gate, BF16)) * product(normed, up, BF16), BF16)
+    assert_close(residual - before, product(gated, down, BF16), BF16)

@@ -21,10 +21,13 @@ from tests.kernels.quantized_cases import random_weight
 
 PARTS = ("ops", "dense", "moe")
 VARIANTS = [
-    ("bfloat16", "fp8", 1, 0), ("float16", "int4-zeros", 1, 16), ("bfloat16", "nvfp4-halves", 1, 0),
-    ("float16", "fp8", 32, 16), ("bfloat16", "int4", 64, 0), ("bfloat16", "nvfp4-halves", 16, 0),
-    ("float32", "int4-128", 1, 0), ("float32", "int4-zeros", 32, 0),
-]  # fmt: skip
+    (capability, *variant)
+    for capability in SHARED_BYTES
+    for variant in [
+        ("bfloat16", "fp8", 1, 0), ("float16", "int4-zeros", 1, 16), ("float32", "nvfp4-halves", 1, 0),
+        ("float16", "fp8", 32, 16), ("bfloat16", "nvfp4-halves", 64, 0), ("float32", "int4-zeros", 32, 0),
+    ]
+] + [(90, "bfloat16", "int4", 256, 16), (90, "bfloat16", "fp8", 512, 0)]  # fmt: skip
 
 
 def compile_and_check(capability, *arguments):
@@ -40,14 +43,13 @@ def compile_and_check(capability, *arguments):
 
 
 def test_fp8_compiles_for_a_gpu_without_that_type():
-    assert compile_and_check(86, "bfloat16", "fp8", 1, 0, "ops", "moe") >= {"_dequantize", "_expand", "_contract"}
+    assert compile_and_check(86, "bfloat16", "fp8", 1, 0, "ops") == {"_dequantize", "_quantized_linear"}
 
 
 @pytest.mark.full
-@pytest.mark.parametrize("capability", SHARED_BYTES)
 @pytest.mark.parametrize("variant", VARIANTS, ids=lambda variant: "-".join(map(str, variant)))
-def test_the_kernels_fit_their_gpu(capability, variant):
-    assert compile_and_check(capability, *variant) >= {"_dequantize", "_quantized_linear", "_project"}
+def test_the_kernels_fit_their_gpu(variant):
+    assert compile_and_check(*variant) >= {"_dequantize", "_quantized_linear", "_project"}
 
 
 def main(capability, dtype, name, rows, rank, *parts):

@@ -117,7 +117,7 @@ def group(routing: Routing, active: Tensor, groups: Groups) -> None:
 def _launch(x: Tensor, weight: Weight, routing: Routing, groups: Groups, low: Tensor, out: Tensor, gated: bool) -> None:
     (rows, top, size), experts, width = out.shape, len(groups.counts), x.shape[-1]
     expert_lora_down(x, None, weight, routing.chosen, low)
-    tiles = grouped_tiles_for(x.device, x.dtype, rows * top / experts, width, gated)
+    tiles = grouped_tiles_for(x.device, x.dtype, rows * top / experts, width, gated, weight.quantization is not None)
     launch(
         _grouped_gemm, experts * cdiv(size, tiles["BN"]),
         x, *tensors_of(weight), *expert_up_arguments(weight), low, *groups, out, rows,

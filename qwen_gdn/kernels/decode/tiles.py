@@ -83,6 +83,8 @@ def quantized_tiles_for(
         return {"BM": 1, "BN": 0, "STAGES": 1, **gemv, **_registers(roomy, gemv["num_warps"])}
     problem = device, dtype, rows, outputs, width, gated
     tiles = (large_tiles_for(*problem, adapted=True) if is_light else None) or tiles_for(*problem)
+    if dtype.itemsize == 4:  # the split operands of tf32x3 would spill beside the decoded weights
+        tiles["BK"] = max(tiles["BK"] // 2, 16)
     return tiles | _registers(False, tiles["num_warps"])
 
 
@@ -103,7 +105,7 @@ def lora_tiles_for(rows: int, width: int) -> tuple[dict[str, int], Release]:
 
 
 def grouped_tiles_for(
-    device: torch.device, dtype: torch.dtype, pairs_an_expert: float, width: int, gated: bool
+    device: torch.device, dtype: torch.dtype, pairs_an_expert: float, width: int, gated: bool, is_quantized: bool
 ) -> dict[str, int]:
     """The constants of the routed experts' grouped GEMMs. One tile of rows should hold most experts' pairs."""
     roomy = gpu_info(device).shared_bytes >= 227 * 1024
@@ -113,6 +115,7 @@ def grouped_tiles_for(
         "BK": max(min((256 if roomy else 128) // dtype.itemsize, padded(width)), 16),
         "STAGES": 3,
         "num_warps": 4,
+        **_registers(not is_quantized, 4),
     }
 
 

@@ -1,0 +1,113 @@
+"""Quantized models on the fused step, against stock Transformers with the dequantized weights."""
+
+from unittest import mock
+
+import peft
+import pytest
+import torch
+
+import qwen_gdn
+from qwen_gdn.generation import decode
+from qwen_gdn.generation.decode import FusedStep
+from tests.engine.helpers import alone, answers, prompts, small
+from tests.generation.test_graphs import left_padded, steps, stock_rows  # noqa: F401
+from tests.generation.test_moe_decode import check_a_step
+from tests.modeling.tiny import DEVICE, auto_class, greedy, our_class, tokens, write_checkpoint
+from tests.quantization import checkpoints
+
+pytest.importorskip("triton")
+
+
+def full(*values):
+    return pytest.param(*values, marks=pytest.mark.full)
+
+
+@pytest.fixture
+def fused():
+    """Counts the runs of the fused step."""
+    with mock.patch.object(FusedStep, "run", autospec=True, side_effect=FusedStep.run) as run:
+        yield run
+
+
+def load_pair(folder, format, kind, **options):
+    quantized, plain = checkpoints.write_quantized(folder, format, kind, **options)
+    ours, stock = our_class(kind).from_pretrained(quantized), auto_class(kind).from_pretrained(plain)
+    return ours.to(DEVICE).eval(), stock.to(DEVICE).eval()
+
+
+@pytest.mark.parametrize(
+    ("format", "kind", "only"),
+    [
+        ("modelopt", "moe_text", ""),
+        full("gptq", "moe_text", r"\.experts\."),
+        full("fp8", "next", ""),
+        full("awq", "text", "gate_proj|k_proj|in_proj_z"),
+        *(full(format, "moe_text", "") for format in checkpoints.FORMATS if format != "modelopt"),
+    ],
+)
+def test_the_logits_of_a_step(tmp_path, monkeypatch, fused, format, kind, only):
+    check_a_step(*load_pair(tmp_path, format, kind, only=only), monkeypatch)
+    assert fused.called
+
+
+@pytest.mark.full
+@pytest.mark.parametrize(
+    ("format", "kind", "rows"), [("gptq", "text", 1), ("fp8-128", "text", 2), ("modelopt", "moe_text", 2)]
+)
+def test_generate_gives_the_dequantized_models_tokens(tmp_path, monkeypatch, fused, format, kind, rows):
+    (ours, stock), batch = load_pair(tmp_path, format, kind), left_padded(rows, 4)
+    monkeypatch.setenv("QWEN_GDN_BACKEND", "triton")
+    got = greedy(ours, batch["input_ids"], 2, attention_mask=batch["attention_mask"])
+    assert torch.equal(got[:, 4:], stock_rows(stock, batch, 2))
+    assert fused.called
+
+
+@pytest.mark.full
+@pytest.mark.parametrize(
+    ("format", "kind"), [("fp8", "text"), ("int4-asymmetric", "moe_text"), ("modelopt", "moe_text")]
+)
+def test_generate_batch_gives_the_dequantized_models_tokens(tmp_path, monkeypatch, fused, format, kind):
+    (ours, stock), inputs = load_pair(tmp_path, format, kind), prompts(3, 2)
+    monkeypatch.setattr(decode, "GROUPED_ROWS", 2)
+    monkeypatch.setenv("QWEN_GDN_BACKEND", "triton")
+    config = small(max_requests_per_batch=2)
+    results = ours.generate_batch(inputs, continuous_batching_config=config, max_new_tokens=2)
+    assert answers(results) == [alone(stock, prompt, 2) for prompt in inputs]
+    assert fused.called
+
+
+@pytest.mark.full
+@pytest.mark.parametrize("format", ["fp8", "int4"])
+def test_a_model_that_is_quantized_on_load(tmp_path, monkeypatch, fused, format):
+    folder, config = write_checkpoint(tmp_path, "moe_text", False), qwen_gdn.QuantizationConfig(format)
+    ours = our_class("moe_text").from_pretrained(folder, quantization_config=config).to(DEVICE)
+    ids = tokens(1, 4)
+    want = ids
+    for _ in range(3):
+        want = torch.cat([want, ours(want, use_cache=False).logits[:, -1:].argmax(2)], 1)
+    monkeypatch.setenv("QWEN_GDN_BACKEND", "triton")
+    assert torch.equal(greedy(ours, ids, 3), want)
+    assert fused.called
+
+
+@pytest.mark.full
+@pytest.mark.parametrize(("format", "kind"), [("int4", "text"), ("modelopt", "moe_text")])
+def test_adapters_on_quantized_layers(tmp_path, monkeypatch, fused, format, kind):
+    ours, stock = load_pair(tmp_path, format, kind)
+    targets = qwen_gdn.lora_targets(ours)
+    for model in (ours, stock):
+        torch.manual_seed(0)
+        peft.get_peft_model(model, peft.LoraConfig(r=4, target_modules=targets, init_lora_weights=False)).eval()
+    check_a_step(ours, stock, monkeypatch)
+    assert fused.called
+
+
+def test_blocks_that_the_kernels_cannot_take_give_the_reason(tmp_path, monkeypatch, fused):
+    settings = {"quant_method": "fp8", "weight_block_size": [32, 24]}
+    monkeypatch.setitem(checkpoints.FORMATS, "odd", (settings, checkpoints.P(checkpoints.fp8, block=(32, 24))))
+    ours, stock = load_pair(tmp_path, "odd", "text", only=r"layers\.0\.mlp\.down_proj")
+    monkeypatch.setenv("QWEN_GDN_BACKEND", "triton")
+    with pytest.warns(UserWarning, match="blocks of 24 columns"):
+        check_a_step(ours, stock, monkeypatch)
+    assert "blocks of 24 columns, which is not a multiple of 16" in qwen_gdn.describe(ours)
+    assert not fused.called
