@@ -29,9 +29,6 @@ class ExtraTensors:
     def __deepcopy__(self, memo: dict) -> "ExtraTensors":
         return self
 
-    def without(self, names: set[str]) -> "ExtraTensors":
-        return dataclasses.replace(self, tensors={name: x for name, x in self.tensors.items() if name not in names})
-
     def unrounded(self, name: str, tensor: Tensor) -> Tensor:
         """A 16-bit gate that was stored in fp32, in fp32 again, with each stored value that rounds to its own."""
         stored = self.gates.get(_within_body(name)) if name.endswith(GATES) else None

@@ -160,7 +160,7 @@ def _place_expert(
     """Copy one expert's matrix into the stack of all. The other experts may come later, with another shard."""
     stack_name = "down_proj" if part == "down" else "gate_up_proj"
     stack = getattr(model.get_submodule(owner), stack_name, None)
-    if not isinstance(stack, Tensor):  # a quantizer may keep the experts apart
+    if not isinstance(stack, Tensor) or not stack.is_floating_point():  # a quantizer has other names for them
         return name, tensor
     matrix = stack.detach()[int(number)]
     (matrix if part == "down" else matrix.chunk(2)[part == "up"]).copy_(tensor)

@@ -1,6 +1,7 @@
 """Loads and saves the quantized weights of a model. Transformers does the rest of the checkpoint, as usual."""
 
 import contextlib
+import dataclasses
 import re
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
@@ -25,6 +26,7 @@ from qwen_gdn.quantization.config import METHOD, QuantizationConfig, StoredQuant
 from qwen_gdn.quantization.formats import REMEDY, Settings, check_settings, is_ours
 from qwen_gdn.quantization.layouts import Header
 from qwen_gdn.quantization.plan import Plan, Planned, plan_quantized, plan_rounded
+from qwen_gdn.quantization.spare import expand_spare
 from qwen_gdn.quantization.stacks import LazyTensor
 
 
@@ -45,11 +47,14 @@ def choose_quantizer(config: PreTrainedConfig, options: dict[str, object], sourc
     A caller who passes another library's `quantization_config` gets that library.
     """
     settings, asked = stored_settings(config), options.get("quantization_config")
+    if isinstance(asked, str):
+        raise TypeError(f"quantization_config is the string {asked!r}. Pass qwen_gdn.QuantizationConfig({asked!r}).")
     if settings and isinstance(asked, QuantizationConfig):
         raise already_quantized(source)
     if asked is None and is_ours(settings):
         check_settings(settings, source)
         options["quantization_config"] = StoredQuantization(settings)
+        config.dtype = config.dtype or config.get_text_config().dtype  # or Transformers would take that of a scale
         for part in (config, config.get_text_config()):
             vars(part).pop("quantization_config", None)
 
@@ -105,8 +110,8 @@ class Quantizer(HfQuantizer):
         source, asked = model.name_or_path, self.quantization_config
         if not hasattr(model, "_carried"):
             raise ValueError(
-                "QuantizationConfig needs qwen_gdn's own classes. Load with qwen_gdn.QwenGDNForCausalLM, or pass "
-                "trust_remote_code=True for a converted checkpoint."
+                "QuantizationConfig needs qwen_gdn's own classes. Load with qwen_gdn.QwenGDNForCausalLM. Give TRL "
+                "that model, since from a name it loads the stock class."
             )
         if not checkpoint_files or not all(str(file).endswith(".safetensors") for file in checkpoint_files):
             raise ValueError(f"Weights are quantized only from safetensors files. Save {source} in that format first.")
@@ -122,6 +127,9 @@ class Quantizer(HfQuantizer):
 
     def _process_model_after_weight_loading(self, model: PreTrainedModel, **kwargs: object) -> PreTrainedModel:
         model.config.quantization_config = dict(self.settings)
+        for module in model.modules():
+            if isinstance(module, PreTrainedModel):  # the language model's forward looks for this
+                vars(module)["was_quantized"] = True
         return model
 
     def sort_tensors(self, model: PreTrainedModel) -> tuple[set[str], set[str]]:
@@ -151,7 +159,7 @@ class Quantizer(HfQuantizer):
             device = torch.device("cpu" if place == "disk" else place)
             matrices = stacks.read_matrices(planned, source, rounds, tensors.__getitem__, device)
             module = _adopt(model, planned, stacks.join(planned, matrices, device))
-            names.update(f"{planned.module}.{planned.name}_{part}" for part in PARTS)
+            names.update(f"{planned.module}.{name}" for name in _parameter_names(planned))
             if place == "disk":
                 _offload(module, planned, config.disk_offload_folder, offloaded)
         return names
@@ -164,7 +172,7 @@ class Quantizer(HfQuantizer):
             if f"{prefix}codes" not in state:  # the module was replaced, or this is an adapter's state
                 continue
             module = cast(Quantized, model.get_submodule(planned.module))
-            parts = [state.pop(prefix + part, None) for part in PARTS]
+            parts = [state.pop(f"{planned.module}.{name}", None) for name in _parameter_names(planned)][: len(PARTS)]
             with _onloaded(module):
                 is_offloaded = cast(Tensor, parts[0]).is_meta
                 encoding = module.encodings[planned.name]
@@ -174,17 +182,19 @@ class Quantizer(HfQuantizer):
                     state |= {planned.tensor_name(name, part): tensor for part, tensor in written.items()}
         return state
 
-    def remove_quantization_config(self, model: PreTrainedModel) -> None:
-        """Upstream also forgets how it renamed the tensors, and a save would then give them the wrong names."""
-        renamings = model._weight_conversions
-        super().remove_quantization_config(model)
-        model._weight_conversions = renamings
-
-    def _dequantize(self, model: PreTrainedModel, dtype: torch.dtype | None = None) -> PreTrainedModel:
-        for module in model.modules():
-            if isinstance(module, Quantized):
-                module.dequantize(dtype or module.weight_dtype)
-        vars(model)["_carried"] = cast(ExtraTensors, model._carried).without(self.kept)
+    def dequantize(self, model: PreTrainedModel, dtype: torch.dtype | None = None) -> PreTrainedModel:
+        """Each weight takes its module's dtype by default. So do the quantized tensors that only a save would write."""
+        modules = [module for module in model.modules() if isinstance(module, Quantized)]
+        if any(part.is_meta for module in modules for part in module.parameters()):
+            raise ValueError("Offloaded weights cannot be dequantized. Load the model with device_map='cpu'.")
+        carried = cast(ExtraTensors, model._carried)
+        spare = {name: tensor for name, tensor in carried.tensors.items() if name not in self.kept}
+        spare = expand_spare(spare, self.settings, dtype or model.dtype)
+        for module in modules:
+            module.dequantize(dtype or module.weight_dtype)
+        renamings = model._weight_conversions  # upstream forgets them, and a save would have the wrong names
+        self.remove_quantization_config(model)
+        vars(model).update(_weight_conversions=renamings, _carried=dataclasses.replace(carried, tensors=spare))
         return model
 
 
@@ -197,6 +207,12 @@ def _adopt(model: nn.Module, planned: Planned, weight: Weight) -> nn.Module:
     return module
 
 
+def _parameter_names(planned: Planned) -> list[str]:
+    """Routed experts also keep a placeholder under the weight's own name."""
+    parts = [f"{planned.name}_{part}" for part in PARTS]
+    return parts if planned.name == "weight" else [*parts, planned.name]
+
+
 def _place_of(planned: Planned, device_map: Mapping[str, int | str | torch.device]) -> int | str | torch.device:
     name = f"{planned.module}.{planned.name}"
     return device_map[max((key for key in device_map if not key or f"{name}.".startswith(f"{key}.")), key=len)]
@@ -207,7 +223,7 @@ def _offload(module: nn.Module, planned: Planned, folder: str | None, index: dic
 
     if folder is None:
         raise ValueError("The device_map puts quantized weights on disk. Pass offload_folder= to say where.")
-    for name in (f"{planned.name}_{part}" for part in PARTS):
+    for name in _parameter_names(planned):
         if (parameter := getattr(module, name)) is not None:
             offload_weight(parameter.data, f"{planned.module}.{name}", folder, index)
             module.register_parameter(name, nn.Parameter(parameter.to("meta"), False))

@@ -12,7 +12,7 @@ from transformers import PreTrainedModel
 from qwen_gdn.checkpoint.companions import copy_companions
 from qwen_gdn.checkpoint.config import load_config
 from qwen_gdn.checkpoint.end_of_turn import stop_at_end_of_turn
-from qwen_gdn.checkpoint.files import ADAPTER_CONFIG
+from qwen_gdn.checkpoint.files import ADAPTER_CONFIG, read_json, write_json
 from qwen_gdn.checkpoint.quantizer import stored_settings
 from qwen_gdn.finetuning import output
 from qwen_gdn.finetuning.config import FinetuneConfig
@@ -70,9 +70,10 @@ def export(source: Path, config: FinetuneConfig, prepared: Prepared, log: Log, d
             base = str(source.resolve()) if Path(config.model).is_dir() else config.model
             adapted.peft_config["default"].base_model_name_or_path = base
             adapted.save_pretrained(scratch / ADAPTER, save_embedding_layers=False)
-            if not merges:
-                for name in (ADAPTER_CONFIG, _ADAPTER_WEIGHTS):
-                    shutil.copyfile(scratch / ADAPTER / name, scratch / name)
+            if not merges:  # this copy's base is the quantized model beside it
+                shutil.copyfile(scratch / ADAPTER / _ADAPTER_WEIGHTS, scratch / _ADAPTER_WEIGHTS)
+                settings = read_json(scratch / ADAPTER / ADAPTER_CONFIG)
+                write_json(scratch / ADAPTER_CONFIG, settings | {"base_model_name_or_path": str(config.out.resolve())})
             model = adapted.merge_and_unload() if merges else adapted.unload()
         model.save_pretrained(scratch)
 

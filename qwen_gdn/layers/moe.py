@@ -1,5 +1,7 @@
 """The forward of an MoE block's routed experts: Transformers' grouped GEMMs, with the steps around them fused."""
 
+from typing import NoReturn
+
 import torch
 from torch import Tensor, nn
 from transformers.integrations import moe
@@ -63,6 +65,18 @@ class QuantizedExperts(Experts, Quantized):
     """They always run on grouped GEMMs, as Transformers' other implementations cannot read the codes."""
 
     act_fn: nn.Module
+
+    def _vacate(self, name: str, device: torch.device) -> None:
+        """Leaves one byte under the weight's name. PEFT would pass over a missing target, and drop its adapter."""
+        self.register_parameter(name, nn.Parameter(torch.zeros((1, 1, 1), dtype=torch.uint8, device=device), False))
+
+    @property
+    def is_transposed(self) -> NoReturn:
+        """PEFT asks this of the experts that it is about to adapt. Nothing else does."""
+        raise ValueError(
+            "Quantized routed experts cannot take an adapter. Use target_modules=qwen_gdn.lora_targets(model) and no "
+            "target_parameters. An adapter that was trained on the routed experts needs the 16-bit checkpoint."
+        )
 
     def customization(self) -> str | None:
         return None if is_fusable_silu(self.act_fn) else "the activation of the routed experts is hooked or replaced"

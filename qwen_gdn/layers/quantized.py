@@ -12,7 +12,7 @@ from qwen_gdn.kernels.autograd.context import Context
 from qwen_gdn.kernels.descriptors import Format, Quantization, Weight
 
 PARTS = ("codes", "scales", "zero_points", "global_scales")  # a weight `w` has the parameters `w_codes` and so on
-_INTEGERS = {1: torch.uint8, 2: torch.int16, 4: torch.int32}
+_INTEGERS = {1: torch.uint8, 2: torch.uint8, 4: torch.int32}  # by size in bytes; DDP cannot broadcast int16
 
 
 class Encoding(NamedTuple):
@@ -46,12 +46,14 @@ class Quantized(nn.Module):
         adopted = cast(Quantized, module)
         assert weight.quantization is not None
         format, block, *tensors = weight.quantization
-        if name not in adopted.encodings:
-            del module._parameters[name]
+        adopted._vacate(name, weight.data.device)
         adopted.encodings[name] = Encoding(format, block, weight.quantization.scales.dtype)
         for part, tensor in zip(PARTS, cast(list[Tensor | None], [weight.data, *tensors]), strict=True):
             bits = None if tensor is None else nn.Parameter(tensor.view(_INTEGERS[tensor.itemsize]), False)
             module.register_parameter(f"{name}_{part}", bits)
+
+    def _vacate(self, name: str, device: torch.device) -> None:
+        self._parameters.pop(name, None)
 
     def descriptor(self, name: str) -> Weight:
         if name not in self.encodings:
@@ -141,6 +143,9 @@ class _ReadOnlyWeight(Tensor):
         args, kwargs = tree_map_only(cls, lambda weight: expand(weight.source, weight.dtype), (args, kwargs))
         return func(*args, **(kwargs or {}))
 
+    def __setitem__(self, index: object, value: object) -> None:
+        _refuse_write()
+
     @property
     def data(self) -> Tensor:
         return self
@@ -152,6 +157,16 @@ class _ReadOnlyWeight(Tensor):
 
 def _refuse_write() -> NoReturn:
     raise ValueError(
-        "A quantized weight cannot be changed, so no adapter can be merged into it. Keep the adapter unmerged, load it "
-        "on the 16-bit checkpoint, or call model.dequantize() first."
+        "A quantized weight cannot be changed, so no adapter can be merged into it or initialized out of it. Keep a "
+        "plain adapter unmerged, use the 16-bit checkpoint, or call model.dequantize() first."
     )
+
+
+def refuse_full_finetuning(model: nn.Module) -> None:
+    """With nothing frozen, only the norms and the embedding would learn, and nothing would say so."""
+    trains_all = all(weight.requires_grad for weight in model.parameters() if weight.is_floating_point())
+    if trains_all and any(isinstance(module, Quantized) for module in model.modules()):
+        raise ValueError(
+            "Quantized weights cannot be trained. Add a LoRA adapter with peft.get_peft_model, freeze all but the "
+            "parameters that you mean to train, or call model.dequantize() first."
+        )

@@ -6,6 +6,7 @@ from collections.abc import Callable
 from contextvars import ContextVar
 from typing import Any, ClassVar, SupportsIndex, cast
 
+import torch
 from torch import Tensor, nn
 from transformers import Cache, PreTrainedConfig, PreTrainedModel
 from transformers.generation.utils import GenerateOutput
@@ -264,6 +265,13 @@ class QwenGDNModel(AutoClass, AdapterNames):
     def generate_batch(self, *args: object, **kwargs: object) -> dict[str, RequestOutput]:
         """Takes the arguments of `QwenGDNForCausalLM.generate_batch`."""
         return self._generator().generate_batch(*args, **kwargs)  # type: ignore[arg-type]
+
+    def dequantize(self, dtype: torch.dtype | None = None) -> "QwenGDNModel":
+        """Dequantize the head that is kept aside as well."""
+        super().dequantize(dtype)
+        if self._shell is not None:
+            self._shell.dequantize(dtype or self.dtype)
+        return self
 
     def _generator(self) -> WithHead:
         if self._shell is None or HEAD in self._shell._missing:

@@ -42,6 +42,7 @@ from qwen_gdn.generation.runner import release_memory
 from qwen_gdn.kernels.dispatch import check_torch
 from qwen_gdn.layers.attention import has_flash, rotation
 from qwen_gdn.layers.decoder import layer_call
+from qwen_gdn.layers.quantized import refuse_full_finetuning
 from qwen_gdn.modeling.registry import Upstream
 
 _prompt_cache: ContextVar[Cache | None] = ContextVar("prompt_cache", default=None)
@@ -70,6 +71,7 @@ class Backbone(TextModel):
 
     output_class: type[BaseModelOutputWithPast] = BaseModelOutputWithPast
     rotary_axes = 3  # time, height and width; 0 for plain [B, T] positions
+    was_quantized = False  # whether our quantizer loaded it
 
     @capture_outputs
     def forward(
@@ -86,6 +88,8 @@ class Backbone(TextModel):
         **kwargs: Any,
     ) -> BaseModelOutputWithPast:
         check_call(self.config, input_ids, inputs_embeds, kwargs)
+        if self.training and self.was_quantized and torch.is_grad_enabled():
+            refuse_full_finetuning(self)
         # They follow from cu_seq_lens_q.
         longest, *_ = [kwargs.pop(name, None) for name in ("max_length_q", "max_length_k", "cu_seq_lens_k")]
         if input_ids is not None:

@@ -18,7 +18,6 @@ from qwen_gdn.compat.modes import is_eager
 from qwen_gdn.layers.quantized import Quantized, expand
 from qwen_gdn.layers.weights import linear_weight
 from qwen_gdn.modeling.lazy_logits import lazy_logits
-from qwen_gdn.quantization.config import METHOD
 
 
 class FusedLoss(Mixin):
@@ -61,8 +60,6 @@ def _forward_of(cls: Any, upstream: Callable) -> Callable:
     def forward(self: Any, *args: Any, return_logits: bool | None = None, **kwargs: Any) -> Any:
         labels = args[place] if len(args) > place else kwargs.get("labels")
         if labels is not None:
-            if self.training and torch.is_grad_enabled():
-                _refuse_full_finetuning(self)
             if _checked(return_logits) is None:
                 return_logits = self._return_logits if self.training else True
             fuses = is_eager() if return_logits is None else not return_logits
@@ -71,16 +68,6 @@ def _forward_of(cls: Any, upstream: Callable) -> Callable:
         return super(cls, self).forward(*args, **kwargs)
 
     return functools.update_wrapper(forward, signed, updated=())
-
-
-def _refuse_full_finetuning(model: nn.Module) -> None:
-    """With nothing frozen, only the norms and the embedding would learn, and nothing would say so."""
-    is_ours = getattr(model, "quantization_method", None) == METHOD
-    if is_ours and all(weight.requires_grad for weight in model.parameters() if weight.is_floating_point()):
-        raise ValueError(
-            "Quantized weights cannot be trained. Add a LoRA adapter with peft.get_peft_model, freeze all but the "
-            "parameters that you mean to train, or call model.dequantize() first."
-        )
 
 
 def loss_fallback(model: FusedLoss) -> str | None:
@@ -132,9 +119,10 @@ class _Fusing:
                 f"The labels have shape {tuple(self.targets.shape)}, but there are logits for "
                 f"{tuple(hidden.shape[:2])} tokens. Pass one label for each."
             )
+        dtype = kernels.decoder.matmul_dtype(hidden)
         loss = kernels.fused_linear_cross_entropy(
             hidden,
-            expand(head.descriptor("weight"), head.weight_dtype) if isinstance(head, Quantized) else head.weight,
+            expand(head.descriptor("weight"), dtype) if isinstance(head, Quantized) else head.weight,
             self.targets.reshape(hidden.shape[:2]).to(hidden.device),
             ignore_index=self.ignore_index,
             reduction="mean" if count is None else "sum",
@@ -145,7 +133,7 @@ class _Fusing:
         if not self.lazy:
             return loss, None
         changes = head.weight.requires_grad or getattr(head, "_is_fsdp_managed_module", False)  # FSDP frees it
-        return loss, lazy_logits(hidden, head.weight, kernels.decoder.matmul_dtype(hidden), changes)
+        return loss, lazy_logits(hidden, head.weight, dtype, changes)
 
     def loss_function(self, *args: Any, **kwargs: Any) -> Tensor:
         return self.loss

@@ -24,6 +24,10 @@ class QuantizationConfig(QuantizationConfigMixin):
             raise ValueError(f"format is {format!r}, but must be 'fp8' or 'int4'.")
         self.quant_method, self.format = METHOD, format  # type: ignore[assignment]
 
+    def to_dict(self) -> dict[str, str]:
+        """The arguments from which `from_dict` makes it again."""
+        return {"format": self.format}
+
 
 class StoredQuantization(QuantizationConfigMixin):
     """Takes the place of a checkpoint's `quantization_config` while it loads, so that our quantizer is chosen."""
@@ -43,12 +47,13 @@ def saved_settings(format: str, unquantized: Iterable[str]) -> Settings:
             "modules_to_not_convert": names,
         }
     weights = {"num_bits": 4, "type": "int", "symmetric": True, "strategy": "group", "group_size": INT4_GROUP}
-    # The text class has no `language_model` in its names, so patterns are needed to match in both classes.
+    # The text class has no `language_model` in its names, so patterns are needed to match in both classes. Their
+    # endings match each matrix of routed experts that are stored as one stack.
     patterns = [re.sub(r"^model\\\.(language_model\\\.)?", ".*", re.escape(name)) for name in names]
     return {
         "quant_method": "compressed-tensors",
         "format": "pack-quantized",
         "quantization_status": "compressed",
         "config_groups": {"group_0": {"targets": ["Linear"], "weights": weights, "format": "pack-quantized"}},
-        "ignore": [name if name == "lm_head" else f"re:{x}$" for name, x in zip(names, patterns, strict=True)],
+        "ignore": [name if name == "lm_head" else rf"re:{x}(\..*)?$" for name, x in zip(names, patterns, strict=True)],
     }

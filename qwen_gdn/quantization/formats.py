@@ -33,14 +33,18 @@ def weight_schemes(settings: Settings) -> list[Settings]:
     return [group["weights"] for group in members if isinstance(group, dict) and isinstance(group.get("weights"), dict)]
 
 
+def stored_layout(settings: Settings) -> str:
+    """The layout that the settings of GPTQ or AWQ name, in lower case, or an empty string."""
+    version = settings.get("version") if settings.get("quant_method") == "awq" else None
+    return str(settings.get("checkpoint_format") or settings.get("format") or version or "").lower()
+
+
 def check_settings(settings: Settings, source: object) -> None:
     """Refuse those variants of our formats whose tensors could pass for a variant that we run."""
     method, kind = str(settings["quant_method"]), None
-    stored_as = str(
-        settings.get("checkpoint_format") or settings.get("format") or settings.get("version") or ""
-    ).lower()
-    widths = {x.get("num_bits", 4) for x in weight_schemes(settings) if x.get("type") == "int"} - {4}
-    if method in _LAYOUTS and settings.get("bits", 4) != 4:
+    stored_as = stored_layout(settings)
+    widths = {str(x.get("num_bits", 4)) for x in weight_schemes(settings) if x.get("type") == "int"} - {"4"}
+    if method in _LAYOUTS and str(settings.get("bits", 4)) != "4":
         kind = f"with {settings['bits']} bits for each weight"
     elif method in _LAYOUTS and stored_as not in ("", *_LAYOUTS[method]):
         kind = f"in the layout {stored_as!r}"
@@ -78,7 +82,8 @@ def check_unused_scales(unexpected: Iterable[str], source: object) -> None:
     if scales := sorted(name for name in unexpected if re.search(r"\.weight_scale(_inv)?$", name)):
         raise ValueError(
             f"{source} has {scales[0]}, which Transformers {transformers.__version__} did not apply, so that layer's "
-            f"weights would be wrong. Upgrade Transformers, and check the quantization_config in config.json. {REMEDY}"
+            f"weights would be wrong. Check that config.json has a quantization_config with the right quant_method. "
+            f"{REMEDY}"
         )
 
 

@@ -10,7 +10,7 @@ from typing import Literal, NamedTuple
 import torch
 
 from qwen_gdn.kernels.descriptors import Format
-from qwen_gdn.quantization.formats import OTHER_LIBRARY, Settings, weight_schemes
+from qwen_gdn.quantization.formats import OTHER_LIBRARY, Settings, stored_layout, weight_schemes
 from qwen_gdn.quantization.rounding import FP8_BLOCK, INT4_GROUP
 
 Packing = Literal["fp8", "gptq", "gptq_v2", "awq", "compressed-tensors", "nvfp4"]
@@ -168,8 +168,7 @@ def _gptq_or_awq(parts: Mapping[str, Header], shape: tuple[int, ...], settings: 
         taken |= _take(parts, g_idx=(("I32", "I64"), (columns,)))
     elif settings.get("desc_act") and not settings.get("static_groups"):
         raise activation_order()
-    is_v2 = (settings.get("checkpoint_format") or settings.get("format")) == "gptq_v2"
-    return Layout("gptq_v2" if is_v2 else "gptq", shape, (1, group), taken)
+    return Layout("gptq_v2" if stored_layout(settings) == "gptq_v2" else "gptq", shape, (1, group), taken)
 
 
 def _compressed_tensors(parts: Mapping[str, Header], shape: tuple[int, ...], settings: Settings) -> Layout:
@@ -181,7 +180,9 @@ def _compressed_tensors(parts: Mapping[str, Header], shape: tuple[int, ...], set
     )
     if "weight_shape" in parts:
         taken |= _take(parts, weight_shape=(("I32", "I64"), (2,)))
-    symmetric = {scheme.get("symmetric", True) for scheme in weight_schemes(settings) if scheme.get("type") == "int"}
+    symmetric = {
+        bool(scheme.get("symmetric", True)) for scheme in weight_schemes(settings) if scheme.get("type") == "int"
+    }
     if "weight_zero_point" in parts or symmetric == {False}:
         taken |= _take(parts, weight_zero_point=(("I32",), (-(-rows // 8), columns // group)))
     return Layout("compressed-tensors", shape, (1, group), taken)

@@ -2,7 +2,7 @@
 
 import collections
 import re
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import NamedTuple
 
 from torch import nn
@@ -66,7 +66,7 @@ def plan_quantized(
     model: nn.Module, headers: Mapping[str, Header], settings: Settings, is_spare: Callable[[str], bool], source: object
 ) -> Plan:
     """For a quantized checkpoint. `is_spare` says whether a tensor is one that the model is right not to take."""
-    stored, plan = _by_matrix(headers), Plan([], [], None)
+    stored, plan = by_matrix(headers), Plan([], [], None)
     coded = {matrix for matrix, parts in stored.items() if is_quantized(_headers(parts, headers))}
     for path, name, shape, module in _weights(model, stored):
         matrices, each = _matrices(module, name, shape, stored)
@@ -101,7 +101,7 @@ _UNEQUAL = f"is not quantized like the other experts of its layer, and qwen_gdn 
 
 def plan_rounded(model: nn.Module, headers: Mapping[str, Header], format: Format, source: object) -> Plan:
     """For a 16-bit checkpoint: the large projections of the language model, and the routed experts."""
-    stored, plan = _by_matrix(headers), Plan([], [], format)
+    stored, plan = by_matrix(headers), Plan([], [], format)
     for path, name, shape, module in _weights(model, stored):
         if not _ROUNDED.search(path):
             continue
@@ -123,9 +123,10 @@ def plan_rounded(model: nn.Module, headers: Mapping[str, Header], format: Format
     return plan
 
 
-def _by_matrix(headers: Mapping[str, Header]) -> dict[str, Parts]:
+def by_matrix(names: Iterable[str]) -> dict[str, Parts]:
+    """Groups a checkpoint's tensors by their module, or by their stack of experts."""
     matrices = collections.defaultdict[str, Parts](dict)
-    for name in headers:
+    for name in names:
         if stacked := _STACKED_PART.fullmatch(name):
             matrices[stacked[1]][f"weight{stacked[2] or ''}"] = name
         else:

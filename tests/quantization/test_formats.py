@@ -164,6 +164,34 @@ def test_dequantize_gives_a_model_that_stock_loads(tmp_path):
     assert_same_bytes(got, wanted)
 
 
+@pytest.mark.parametrize("format", ["fp8", "gptq", "awq", "int4", "modelopt"])
+@pytest.mark.parametrize("front", [QwenGDNForCausalLM, qwen_gdn.QwenGDNModel])
+def test_dequantize_reaches_what_is_only_kept_for_a_save(format, front, tmp_path):
+    quantized, plain = write_quantized(tmp_path, format)
+    coded, name = stored_tensors(quantized), "model.layers.0.mlp.up_proj."
+    coded |= {key.replace("model.", "mtp."): x.clone() for key, x in coded.items() if key.startswith(name)}
+    write_tensors(quantized, coded)
+    model = front.from_pretrained(quantized)
+    model.save_pretrained(tmp_path / "before")
+    model.dequantize().save_pretrained(tmp_path / "saved")
+    wanted = stored_tensors(plain)
+    wanted["mtp.layers.0.mlp.up_proj.weight"] = wanted[f"{name}weight"]
+    assert_same_bytes(stored_tensors(tmp_path / "saved"), wanted)
+    assert {x.dtype for x in front.from_pretrained(quantized).to(torch.bfloat16).dequantize().parameters()} == {
+        torch.bfloat16
+    }
+
+
+def test_settings_may_be_spelt_otherwise_and_the_dtype_may_be_only_in_the_text_config(tmp_path):
+    quantized, plain = write_quantized(tmp_path / "a", "gptq-v2")
+    edit_config(quantized, quantization_config={"quant_method": "gptq", "bits": "4", "format": "GPTQ_V2"})
+    (model, stock), ids = load_pair(quantized, plain), tokens(1, 5)
+    assert_close(model(ids).logits, stock(ids).logits)
+    quantized, _ = write_quantized(tmp_path / "b", "modelopt", "multimodal", torch.bfloat16)
+    edit_config(quantized, dtype=None)
+    assert our_class("multimodal").from_pretrained(quantized).dtype == torch.bfloat16
+
+
 Q, EXPERT = "model.layers.1.self_attn.q_proj.", "model.layers.0.mlp.experts.2.up_proj."
 
 

@@ -1,13 +1,16 @@
 """Adapters on quantized weights, held to PEFT on the stock model with the dequantized ones."""
 
+import subprocess
+import sys
+
 import pytest
 import torch
-from peft import LoraConfig, get_peft_model
+from peft import LoraConfig, PeftModel, get_peft_model, prepare_model_for_kbit_training
 from transformers import AutoModelForCausalLM, Trainer, TrainingArguments
 
 import qwen_gdn
 from qwen_gdn import QuantizationConfig, QwenGDNForCausalLM
-from tests.finetuning.helpers import pairs, read_log, write_jsonl
+from tests.finetuning.helpers import pairs, read_log, user_environment, write_jsonl
 from tests.modeling.tiny import (
     DEVICE,
     assert_close,
@@ -90,6 +93,54 @@ def test_under_autocast_it_is_as_close_as_stock(tmp_path):
     assert all(grad.isfinite().all() and grad.any() for grad in gradients(model, output.loss).values())
 
 
+@pytest.mark.parametrize("kind", ["moe_text", "next"])
+def test_an_adapter_on_quantized_routed_experts_is_refused(kind, tmp_path):
+    quantized, plain = write_quantized(tmp_path, "fp8", kind)
+    config = LoraConfig(r=2, target_modules=["q_proj"], target_parameters=["mlp.experts.down_proj"])
+    get_peft_model(QwenGDNForCausalLM.from_pretrained(plain), config).save_pretrained(tmp_path / "adapter")
+    for adapt in (
+        lambda model: get_peft_model(model, config),
+        lambda model: PeftModel.from_pretrained(model, tmp_path / "adapter"),
+        lambda model: model.load_adapter(str(tmp_path / "adapter")),
+    ):
+        with pytest.raises(ValueError, match="Quantized routed experts cannot take an adapter"):
+            adapt(QwenGDNForCausalLM.from_pretrained(quantized))
+
+
+def test_a_quantized_head_follows_pefts_widening_and_refuses_a_write(tmp_path):
+    quantized, _ = write_quantized(tmp_path, "modelopt", dtype=torch.bfloat16)
+    model, ids = adapted(prepare_model_for_kbit_training(QwenGDNForCausalLM.from_pretrained(quantized))), tokens(1, 8)
+    assert_close(model(ids, labels=ids).loss, model(ids, labels=ids, return_logits=True).loss)
+    with pytest.raises(ValueError, match="cannot be changed"):
+        model.lm_head.weight[:8] = 0
+
+
+@pytest.mark.full
+@pytest.mark.skipif(sys.platform != "linux", reason="needs torchrun and gloo")
+def test_two_processes_train_as_one_does(cli, models, tmp_path, in_fp32):
+    data = write_jsonl(tmp_path / "data.jsonl", pairs(12))
+    source = qwen_gdn.convert(models("moe_text", dtype=torch.bfloat16), tmp_path / "int4", quantize="int4")
+    cli("finetune", source, data, tmp_path / "one", "--lora", 4, *SMALL)
+    command = [sys.executable, "-m", "torch.distributed.run", "--standalone", "--local-addr", "127.0.0.1"]
+    command += [
+        "--nproc-per-node",
+        2,
+        "-m",
+        "qwen_gdn",
+        "finetune",
+        source,
+        data,
+        tmp_path / "two",
+        "--lora",
+        4,
+        *SMALL,
+    ]
+    environment = user_environment() | {"CUDA_VISIBLE_DEVICES": ""}
+    result = subprocess.run(list(map(str, command)), env=environment, capture_output=True, text=True, timeout=900)
+    assert result.returncode == 0, result.stderr
+    assert read_log(tmp_path / "two")["loss"] == pytest.approx(read_log(tmp_path / "one")["loss"], rel=1e-4)
+
+
 @pytest.mark.parametrize("safe", [False, True])
 def test_merging_is_refused_until_the_model_is_dequantized(safe, tmp_path):
     (model, stock), ids = adapted_pair(tmp_path, "int4", "moe_text"), tokens(1, 6)
@@ -119,7 +170,12 @@ def test_a_trainer_trains_and_resumes_an_adapter_and_refuses_the_whole_model(tmp
     with pytest.raises(ValueError, match="attach trainable adapters"):
         trained(model, "whole")
     with pytest.raises(ValueError, match="Quantized weights cannot be trained"):
-        model.train()(ids, labels=ids)
+        model.train()(ids)
+    classifier = qwen_gdn.QwenGDNForSequenceClassification.from_pretrained(quantized).to(DEVICE).train()
+    with pytest.raises(ValueError, match="Quantized weights cannot be trained"):
+        classifier(ids)
+    classifier.model.requires_grad_(False)
+    assert gradients(classifier, classifier(ids).logits.sum()).keys() == {"score.weight"}
 
 
 @pytest.mark.parametrize(("kind", "format"), [("moe_multimodal", "int4"), ("text", "fp8")])
@@ -137,6 +193,8 @@ def test_finetune_writes_the_quantized_model_with_its_adapter(kind, format, cli,
     tuned = AutoModelForCausalLM.from_pretrained(out, trust_remote_code=True)(ids).logits
     assert_close(QwenGDNForCausalLM.from_pretrained(out / "adapter", quantization_config=settings)(ids).logits, tuned)
     assert error(QwenGDNForCausalLM.from_pretrained(tmp_path / "converted")(ids).logits, tuned) > 1e-2
+    QwenGDNForCausalLM.from_pretrained(out).save_pretrained(tmp_path / "resaved")
+    assert_close(QwenGDNForCausalLM.from_pretrained(tmp_path / "resaved")(ids).logits, tuned)
     flags = ["hello", "--max-new-tokens", 6, "--temperature", 0]
     assert cli("generate", out, *flags).out == cli("generate", out / "adapter", *flags, "--quantize", format).out
     assert "unmerged adapter" in cli("finetune", out, data, tmp_path / "no", "--lora", 4, status=1).err
