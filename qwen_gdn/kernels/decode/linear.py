@@ -223,7 +223,7 @@ def _launch(
             tiles.setdefault("maxnreg", 168)  # left alone, ptxas takes 210, and fewer programs fit on an SM
         branches, blocks = None, sum(cdiv(size, tiles["BN"]) for size in sizes)
     releases = _RELEASE_OF_ONE_ROW if rows == 1 else _RELEASE_OF_ADAPTED_ROWS if adapted else _RELEASE_OF_ROWS
-    matrices = [tensor for weight in [*weights, *weights[:1] * (4 - len(weights))] for tensor in tensors_of(weight)]
+    matrices = [tensor for weight in [*weights, *[weights[0]] * (4 - len(weights))] for tensor in tensors_of(weight)]
     launch(
         _project, cdiv(rows, tiles["BM"]) * blocks,
         x, *((norm.weight, norm.eps) if norm else (None, 0.0)), *matrices,

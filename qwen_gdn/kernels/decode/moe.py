@@ -15,12 +15,12 @@ from qwen_gdn.kernels.decode.gemm import lora_row, lora_tiles, times_row
 from qwen_gdn.kernels.decode.lora import expert_lora_down, expert_up_arguments, lora_down, rank_tile
 from qwen_gdn.kernels.decode.norm import Norm
 from qwen_gdn.kernels.decode.pdl import await_inputs, enter, pdl_options
-from qwen_gdn.kernels.decode.tiles import quantized_contract_tiles, tiles_for
+from qwen_gdn.kernels.decode.tiles import quantized_contract_tiles, quantized_expand_tiles, tiles_for
 from qwen_gdn.kernels.descriptors import Weight
 from qwen_gdn.kernels.triton.codes import VECTOR, load_global_scales, load_inputs
 from qwen_gdn.kernels.triton.maths import sigmoid, within
 from qwen_gdn.kernels.triton.packed_gemm import fetch, finish, packed_gemv, products
-from qwen_gdn.kernels.triton.packing import gemv_outputs, gemv_tiles, quantized_packing, tensors_of
+from qwen_gdn.kernels.triton.packing import quantized_packing, tensors_of
 from qwen_gdn.kernels.triton.runtime import cdiv, launch, padded
 
 _CONTRACTED_BYTES = 4096  # of each expert's weights, for one program
@@ -103,8 +103,8 @@ def _packed_sums(
     tiles, factors = (), ()
     for place in tl.static_range(TOP):
         matrix = tensors, tl.load(chosen + place), start
-        tiles += (fetch(matrix, 0, P, BN, BK),)
-        factors += (tl.load(routing_weights + place) * load_global_scales(matrix, P, BN),)
+        tiles += (fetch(matrix, 0, P, BN, BK),)  # type: ignore[assignment]  # Triton takes no annotation here
+        factors += (tl.load(routing_weights + place) * load_global_scales(matrix, P, BN),)  # type: ignore[assignment]
     terms = tl.zeros((BN, BK // VECTOR), tl.float32)
     for place in tl.static_range(TOP):
         terms += factors[place] * products(tiles[place], load_inputs(x + place * P.inputs, 0, P.inputs, BK), P, BN)
@@ -185,16 +185,15 @@ def expand(
     (rows, top, size), width = out.shape, residual.shape[1]
     expert_lora_down(residual, norm, gate_up, routing.chosen, low)
     if packing := quantized_packing(gate_up):
-        tiles = gemv_tiles(width, widens=False)
-        tiles["BN"] = min(gemv_outputs(tiles["BK"], packing, packing), padded(size))
+        tiles = quantized_expand_tiles(residual.device, packing)
     else:
         tiles = tiles_for(residual.device, gate_up.data.dtype, 1, size, width, True)
+        tiles = {name: tiles[name] for name in ("BN", "BK", "num_warps")}
     launch(
         _expand, rows * top * cdiv(size, tiles["BN"]),
         residual, norm.weight, norm.eps, *tensors_of(gate_up), *expert_up_arguments(gate_up), low,
         routing.chosen, active, out,
-        K=width, N=size, R=gate_up.rank, TOP=top, P=packing, BN=tiles["BN"], BK=tiles["BK"], BR=rank_tile(gate_up),
-        num_warps=tiles["num_warps"], **pdl_options(out, "end"),
+        K=width, N=size, R=gate_up.rank, TOP=top, P=packing, BR=rank_tile(gate_up), **tiles, **pdl_options(out, "end"),
     )  # fmt: skip
 
 

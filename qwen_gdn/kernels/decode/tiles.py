@@ -8,7 +8,7 @@ import torch
 from qwen_gdn.kernels.decode.pdl import Release
 from qwen_gdn.kernels.descriptors import VECTOR
 from qwen_gdn.kernels.launch import gpu_info
-from qwen_gdn.kernels.triton.packing import gemv_tiles
+from qwen_gdn.kernels.triton.packing import Packing, gemv_outputs, gemv_tiles
 from qwen_gdn.kernels.triton.runtime import cdiv, padded
 from qwen_gdn.kernels.triton.settings import has_dot_race
 
@@ -78,14 +78,21 @@ def quantized_tiles_for(
     Each tile of rows decodes the weights again, so a kernel that `is_light` on registers takes the large tiles. As an
     adapter does, the decoding leaves no room for two programs of the largest on an SM.
     """
+    info = gpu_info(device)
     if rows == 1:
-        gemv, roomy = gemv_tiles(width, outputs > width), gpu_info(device).shared_bytes >= 227 * 1024
-        return {"BM": 1, "BN": 0, "STAGES": 1, **gemv, **_registers(roomy, gemv["num_warps"])}
+        return {"BM": 1, "BN": 0, "STAGES": 1, **gemv_tiles(info, width, outputs > width)}
     problem = device, dtype, rows, outputs, width, gated
     tiles = (large_tiles_for(*problem, adapted=True) if is_light else None) or tiles_for(*problem)
-    if dtype.itemsize == 4:  # the split operands of tf32x3 would spill beside the decoded weights
+    # Beside the decoded weights, the split operands of tf32x3 would spill, and before Hopper so would a heavy epilogue.
+    if dtype.itemsize == 4 or (info.capability < 90 and not is_light):
         tiles["BK"] = max(tiles["BK"] // 2, 16)
     return tiles | _registers(False, tiles["num_warps"])
+
+
+def quantized_expand_tiles(device: torch.device, packing: Packing) -> dict[str, int]:
+    """For the experts' gate and up projections of one row."""
+    tiles = gemv_tiles(gpu_info(device), packing.inputs, widens=False)
+    return {"BN": min(gemv_outputs(tiles["BK"], packing, packing), padded(packing.outputs // 2)), **tiles}
 
 
 def quantized_contract_tiles(depth: int, outputs: int) -> dict[str, int]:

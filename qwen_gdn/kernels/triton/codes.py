@@ -12,6 +12,9 @@ The codes are decoded with integer instructions alone, as SM80 and SM86 cannot c
 their places in an fp32 number, a code is a power of two too small, and often subnormal, which costs a GPU nothing.
 """
 
+# Tuples grow in unrolled loops, and Triton takes no annotation for that.
+# mypy: disable-error-code="assignment"
+
 import triton
 import triton.language as tl
 

@@ -9,6 +9,9 @@ More rows decode the weights, round them to the inputs' dtype and take the tenso
 arguments. `right` and RIGHT may be None.
 """
 
+# Tuples grow in unrolled loops, and Triton takes no annotation for that.
+# mypy: disable-error-code="assignment"
+
 import triton
 import triton.language as tl
 

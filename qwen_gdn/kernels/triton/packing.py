@@ -9,6 +9,7 @@ from typing import Literal
 from torch import Tensor
 
 from qwen_gdn.kernels.descriptors import VECTOR, Format, Weight
+from qwen_gdn.kernels.launch import GpuInfo
 from qwen_gdn.kernels.triton.runtime import cdiv, padded
 
 _ROWS_OF_BITS = 32  # a thread of a GEMV holds a vector of 8 rows in 4 bits, or of 4 rows in 8 bits
@@ -58,12 +59,13 @@ def tensors_of(weight: Weight) -> tuple[Tensor, Tensor | None, Tensor | None, Te
     return (weight.data, None, None, None) if weight.quantization is None else (weight.data, *weight.quantization[2:])
 
 
-def gemv_tiles(width: int, widens: bool) -> dict[str, int]:
-    """BK and the warps for one row. Each thread owns one vector of a tile's BK columns."""
+def gemv_tiles(gpu: GpuInfo, width: int, widens: bool) -> dict[str, int]:
+    """BK and Triton's options for one row. Each thread owns one vector of a tile's BK columns."""
     warps = 2 if widens else 4
     while warps > 1 and -width % (32 * warps * VECTOR) > _MOST_PADDING * width:
         warps //= 2
-    return {"BK": min(32 * warps * VECTOR, padded(width)), "num_warps": warps}
+    registers = {} if gpu.capability == 90 else {"maxnreg": 255}  # elsewhere ptxas would stop at fewer, and spill
+    return {"BK": min(32 * warps * VECTOR, padded(width)), "num_warps": warps, **registers}
 
 
 def gemv_outputs(depth: int, *packings: Packing) -> int:

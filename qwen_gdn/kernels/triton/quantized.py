@@ -78,10 +78,10 @@ def dequantize(codes: Tensor, quantization: Quantization, dtype: torch.dtype) ->
 
 def _linear_tiles(x: Tensor, packing: Packing) -> dict[str, int]:
     """One tile holds all the rows, so each weight is decoded once."""
-    if len(x) == 1:
-        tiles = gemv_tiles(packing.inputs, packing.outputs > packing.inputs)
-        return {"BM": 1, "BN": gemv_outputs(tiles["BK"], packing), "STAGES": 1, **tiles}
     gpu = gpu_info(x.device)
+    if len(x) == 1:
+        tiles = gemv_tiles(gpu, packing.inputs, packing.outputs > packing.inputs)
+        return {"BM": 1, "BN": gemv_outputs(tiles["BK"], packing), "STAGES": 1, **tiles}
     fills_gpu = packing.outputs >= 64 * gpu.processors
     return {
         "BM": max(padded(len(x)), 16),
