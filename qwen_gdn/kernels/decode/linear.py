@@ -213,6 +213,8 @@ def _launch(
     is_light = rank_tile(*weights) <= 32 and not convolution  # these take registers that a large tile needs
     if is_quantized:
         tiles = quantized_tiles_for(*problem, is_light)
+        if convolution and rows == 1 and convolution.taps.itemsize == 2:
+            tiles.setdefault("maxnreg", 168)  # left alone, the ptxas of Triton 3.6 stops at 96 and spills
         branches = _branches(weights, gated, tiles)
         blocks = branches[-1].end
     else:
