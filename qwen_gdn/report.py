@@ -34,7 +34,7 @@ from qwen_gdn.modeling.hybrids.layers import HybridGatedDeltaNet, OlmoGatedDelta
 from qwen_gdn.modeling.loss import FusedLoss, loss_fallback
 
 _PACKAGES = ("qwen-gdn", "torch", "transformers", "triton", "tilelang")
-_MODEL_OPS: tuple[Op, ...] = ("gated_delta_mixer", "norm", "fused_linear_cross_entropy")
+_MODEL_OPS: tuple[Op, ...] = ("gated_delta_mixer", "norm", "fused_linear_cross_entropy", "dequantize")
 _FORWARDS = (GatedDeltaNet.forward, OlmoGatedDeltaNet.forward, QwenLikeGatedDeltaNet.forward)
 _NOT_COMPILED = (
     "  tilelang is not compiled yet: until a training step or `qwen-gdn doctor` does it, Triton serves inference."

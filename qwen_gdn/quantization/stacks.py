@@ -29,7 +29,7 @@ def read_matrices(
         parts = {part: values.to(device) for part, values in matrix.items()}
         try:
             weight = packing.read(planned.layout, parts) if rounds is None else quantize(parts["weight"], rounds)
-            _check_scales(weight)
+            _check_finite(weight)
         except LayoutError as error:
             raise ValueError(f"{name} of the checkpoint {error}") from None
         yield weight
@@ -45,11 +45,12 @@ def _stored(planned: Planned, source: Source, tensor: Callable[[str], LazyTensor
         yield {part: tensor(name)[...] for part, name in parts.items() if part in ("weight", *planned.layout.parts)}
 
 
-def _check_scales(weight: Weight) -> None:
+def _check_finite(weight: Weight) -> None:
     assert weight.quantization is not None
     format, _, scales, _, factor = weight.quantization
-    is_finite = (scales & 127 != 127) if format == "nvfp4" else scales.isfinite()
-    if not (is_finite.all() and (factor is None or factor.isfinite().all())):
+    e4m3 = {"fp8": weight.data, "nvfp4": scales}.get(format)  # the kernels would read its NaN as a number
+    floats = scales if factor is None else factor
+    if not floats.isfinite().all() or (e4m3 is not None and (e4m3 & 127).max() == 127):
         raise LayoutError("holds NaN or infinity. Copy or download the checkpoint again.")
 
 

@@ -211,6 +211,11 @@ def no_weight(tensors):
     return {name: tensor for name, tensor in tensors.items() if name != f"{Q}weight"}
 
 
+def with_nan(e4m3):
+    e4m3.view(torch.uint8)[3, 1] = 255
+    return e4m3
+
+
 def plain_expert(tensors):
     return without(EXPERT)(tensors) | {f"{EXPERT}weight": torch.randn(32, 64)}
 
@@ -224,6 +229,8 @@ FAULTS = [
     ("fp8", changed(f"{Q}weight", lambda x: x[1:]), r"q_proj of .* has weight of shape \(511, 64\)"),
     ("fp8", changed(f"{Q}weight_scale_inv", lambda x: x.T), r"q_proj of .* \(1, 11\), .* calls for \(11, 1\)"),
     ("fp8", changed(f"{Q}weight_scale_inv", lambda x: x / 0), "q_proj of .* holds NaN or infinity"),
+    ("fp8-128", changed(f"{Q}weight", with_nan), "q_proj of .* holds NaN"),
+    ("nvfp4", changed(f"{Q}weight_scale", with_nan), "q_proj of .* holds NaN or"),
     ("fp8", without(EXPERT), r"2\.up_proj of .* is missing"),
     ("fp8", plain_expert, r"2\.up_proj of .* is not quantized like the other experts"),
     ("fp8", quantized_too("model.embed_tokens"), "embed_tokens of .* is quantized, but is neither"),
