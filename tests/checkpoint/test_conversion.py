@@ -273,9 +273,10 @@ def test_quantized_tensors_may_have_other_names(source, tmp_path):
     name = "model.language_model.layers.0.mlp.up_proj"
     tensors[f"{name}.qweight"] = tensors.pop(f"{name}.weight")[:8].to(torch.int32)
     tiny.write_tensors(source, tensors)
-    (source / "config.json").write_text(
-        json.dumps(config | {"quantization_config": {"quant_method": "gptq", "bits": 4}})
-    )
+    (source / "config.json").write_text(json.dumps(config | {"quantization_config": {"quant_method": "gptq"}}))
+    assert_refused(source, ValueError, "up_proj of .* lacks its scales")
+    # The tensors of a format that another library loads are left for that library to check.
+    (source / "config.json").write_text(json.dumps(config | {"quantization_config": {"quant_method": "auto-round"}}))
     assert_same_tensors(stored_tensors(qwen_gdn.convert(source, tmp_path / "converted")), tensors)
 
 
