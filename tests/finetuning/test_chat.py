@@ -171,7 +171,10 @@ def test_mistakes_are_named(cli, models, pipe, tmp_path):
 def test_a_real_terminal(parrot):
     ours, theirs = pytest.importorskip("pty").openpty()
     command = [sys.executable, "-m", "qwen_gdn", "chat", with_context(parrot, 10**5), "--max-new-tokens", "50000"]
+    # A shell's background job ignores SIGINT, and its children would inherit that. They do not inherit a handler.
+    before = signal.signal(signal.SIGINT, signal.default_int_handler)
     process = subprocess.Popen(command, env=user_environment(), stdin=theirs, stdout=theirs, stderr=theirs)
+    signal.signal(signal.SIGINT, before)
 
     def wait_for(pattern):
         text = b""
