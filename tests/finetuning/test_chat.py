@@ -168,7 +168,9 @@ def test_mistakes_are_named(cli, models, pipe, tmp_path):
 
 
 @pytest.mark.full
-def test_a_real_terminal(parrot):
+def test_a_real_terminal(models, tmp_path):
+    # It writes spaces, since the streamer of Transformers 5.17 holds a word back until it has ended.
+    parrot = always_writing(make_tokenizer().encode(" ")[0], models("text", tied=False), tmp_path / "parrot")
     ours, theirs = pytest.importorskip("pty").openpty()
     command = [sys.executable, "-m", "qwen_gdn", "chat", with_context(parrot, 10**5), "--max-new-tokens", "50000"]
     # A shell's background job ignores SIGINT, and its children would inherit that. They do not inherit a handler.
@@ -186,7 +188,7 @@ def test_a_real_terminal(parrot):
         wait_for(b"ends the chat.*> ")
         for _ in range(2):
             os.write(ours, b"Hi\n")
-            wait_for(b"xxx")
+            wait_for(b" {3}")
             process.send_signal(signal.SIGINT)
             wait_for(b"Stopped.*> ")
         os.write(ours, b"\x04")
