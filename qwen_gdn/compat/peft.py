@@ -14,7 +14,7 @@ lora_state = operator.attrgetter("_active_adapter", "_disable_adapters", "merged
 
 
 class LoraLayer(Protocol):
-    """PEFT's `lora.Linear`, `lora.Embedding` and `lora.ParamWrapper`."""
+    """PEFT's `lora.Linear`, `lora.Linear4bit`, `lora.Embedding` and `lora.ParamWrapper`."""
 
     base_layer: nn.Module
     active_adapters: list[str]
@@ -33,13 +33,14 @@ class ParameterLoraLayer(LoraLayer, Protocol):
     parameter_name: str
 
 
-def _is_peft_class(module: object, names: tuple[str, ...]) -> bool:
+def _is_peft_class(module: object, names: tuple[str, ...], home: str = LORA_MODULE) -> bool:
     kind = type(module)
-    return kind.__name__ in names and defining_module(getattr(kind, "forward", None)) == LORA_MODULE
+    return kind.__name__ in names and defining_module(getattr(kind, "forward", None)) == home
 
 
 def is_lora_layer(module: object) -> TypeGuard[LoraLayer]:
-    return _is_peft_class(module, ("Linear", "Embedding", "ParamWrapper"))
+    is_4_bit = _is_peft_class(module, ("Linear4bit",), "peft.tuners.lora.bnb")
+    return is_4_bit or _is_peft_class(module, ("Linear", "Embedding", "ParamWrapper"))
 
 
 def is_lora_linear(module: object) -> TypeGuard[LoraLayer]:

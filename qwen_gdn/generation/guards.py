@@ -8,8 +8,10 @@ import itertools
 import operator
 from collections.abc import Iterable
 
+import torch
 from torch import Tensor, nn
 
+from qwen_gdn.compat.bitsandbytes import is_4_bit_linear
 from qwen_gdn.compat.hooks import Kind, forward_hook_tables, hook_kind, interception, is_library_code, member_tables
 from qwen_gdn.compat.peft import is_lora_layer, lora_state
 from qwen_gdn.generation.fallback import Fallback
@@ -35,7 +37,9 @@ class Snapshot:
             tensor for module in self.modules for tensor in (*module.parameters(False), *module.buffers(False))
         ]
         self._types = list(map(type, self.tensors))
-        self._plain = [tensor for tensor in self.tensors if type(tensor) in (Tensor, nn.Parameter)]
+        packed = [module for module in self.modules if isinstance(module, Quantized) or is_4_bit_linear(module)]
+        self._packed = {id(part) for module in packed for part in module.parameters(False)}
+        self._plain = [x for x in self.tensors if type(x) in (Tensor, nn.Parameter) or id(x) in self._packed]
         self._attributes = [vars(module) for module in self.modules]
         self._members, self._hooks = member_tables(self.modules), forward_hook_tables(self.modules)
         self._classes = list(dict.fromkeys(type(module) for module in self.modules))
@@ -66,12 +70,16 @@ class Snapshot:
         same_objects = list(roots) == self.roots and list(map(type, self.tensors)) == self._types
         return same_objects and self._read() == self.state
 
+    def is_graphable(self, device: torch.device) -> bool:
+        """Whether a graph on `device` may stand in for these modules."""
+        return self.fallback() is None and all(tensor.device == device for tensor in self.tensors)
+
     def fallback(self) -> Fallback | None:
         """Why no graph may stand in for these modules, or None."""
         if any(tensor.is_meta for tensor in self.tensors):
             return Fallback("some weights are offloaded", "Give the model enough GPU memory")
-        ours = {id(part) for module in self.modules if isinstance(module, Quantized) for part in module.parameters()}
-        if any(type(x) not in (Tensor, nn.Parameter) or (x.itemsize < 2 and id(x) not in ours) for x in self.tensors):
+        others = [tensor for tensor in self.tensors if id(tensor) not in self._packed]
+        if any(type(tensor) not in (Tensor, nn.Parameter) or tensor.itemsize < 2 for tensor in others):
             return Fallback(
                 "the weights are sharded, or quantized by another library",
                 "Load them whole, in 16 or 32 bits or with qwen_gdn.QuantizationConfig",
@@ -93,6 +101,8 @@ def _module_fallback(module: nn.Module) -> Fallback | None:
     kind = type(module)
     if reason := interception(module, INERT_HOOKS):
         return Fallback(reason, "Remove the hook or wrapper while generating")
+    if is_4_bit_linear(module):
+        return None
     if is_lora_layer(module):
         if getattr(module, "lora_variant", None):
             return Fallback("an adapter is a variant of LoRA, such as DoRA", "Call merge_and_unload()")

@@ -119,8 +119,8 @@ class Loop:
         plan, stages = self._plan, self._runner.support.stages
         head, embedding = Snapshot([self._head]), Snapshot([self._backbone.embed_tokens])
         wants_logits = bool(plan.host_processors or plan.keeps_scores or plan.keeps_logits)
-        self._graphs_head = not wants_logits and _is_graphable(head, self._device)
-        self._graphs_embedding = len(stages) == 1 and not plan.host_criteria and _is_graphable(embedding, self._device)
+        self._graphs_head = not wants_logits and head.is_graphable(self._device)
+        self._graphs_embedding = len(stages) == 1 and not plan.host_criteria and embedding.is_graphable(self._device)
         self._modules_key = repr(
             [head.state if self._graphs_head else 0, embedding.state if self._graphs_embedding else 0]
         )
@@ -210,10 +210,6 @@ class Loop:
     def _outside_graph(self, autocast: torch.dtype | None) -> contextlib.AbstractContextManager[object]:
         """The autocast of the model's forward, which Accelerate's wrapper would have entered."""
         return contextlib.nullcontext() if self._autocast is None else autocast_to(self._device, autocast)
-
-
-def _is_graphable(snapshot: Snapshot, device: torch.device) -> bool:
-    return snapshot.fallback() is None and all(tensor.device == device for tensor in snapshot.tensors)
 
 
 def _stopped(answer: Tensor | bool, like: Tensor) -> Tensor:

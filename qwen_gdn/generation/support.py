@@ -5,6 +5,7 @@ from typing import NamedTuple, cast
 import torch
 
 from qwen_gdn import env
+from qwen_gdn.compat.bitsandbytes import is_4_bit_linear
 from qwen_gdn.compat.peft import is_lora_layer, is_parameter_lora
 from qwen_gdn.compat.transformers import attention_implementation
 from qwen_gdn.generation.fallback import Fallback
@@ -111,6 +112,8 @@ def _read_weights(backbone: TextBackbone, snapshot: Snapshot) -> ModelWeights | 
         return Fallback("the head sizes are beyond those of the fused kernels")
     if not all(tensor.is_contiguous() for tensor in snapshot.tensors):
         return Fallback("a weight is not contiguous", "Replace it with its .contiguous() copy")
+    if any(map(is_4_bit_linear, snapshot.modules)):
+        return Fallback("bitsandbytes holds the weights", "Quantize them with qwen_gdn.QuantizationConfig instead")
     try:
         layers = [cast(DecoderLayerModule, layer) for layer in backbone.layers[: config.num_hidden_layers]]
         return ModelWeights([read_layer(layer, dtype) for layer in layers], read_norm(backbone.norm))
