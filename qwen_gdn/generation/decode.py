@@ -16,11 +16,11 @@ from qwen_gdn.generation.step_weights import (
     MLPWeights,
     NormWeights,
 )
-from qwen_gdn.kernels.descriptors import FEW_ROWS, MAX_LORA_RANK, RowMetadata
+from qwen_gdn.kernels.descriptors import FEW_ROWS, MAX_LORA_RANK, RowMetadata, Weight
 from qwen_gdn.layers.types import TextBackbone
 
 if TYPE_CHECKING:
-    from qwen_gdn.kernels.decode import Norm
+    from qwen_gdn.kernels.decode import Norm, SplitScratch
 
 GROUPED_ROWS = 16  # from this batch size on, grouped GEMMs are faster for the routed experts (35B-A3B shape, H200)
 
@@ -78,6 +78,14 @@ class FusedStep:
     def _low(self) -> Tensor:
         return self._buffer("low", 4 * MAX_LORA_RANK)
 
+    @functools.cached_property
+    def _split_scratch(self) -> "SplitScratch | None":
+        return self._kernels.split_scratch(self._residual)
+
+    def _project_onto(self, x: Tensor, weight: Weight, parts: int = 0) -> None:
+        scratch = self._split_scratch if weight.quantization else None
+        self._kernels.project_onto(x, weight, self._low, self._residual, parts, scratch)
+
     def _norm(self, weights: NormWeights) -> "Norm":
         return self._kernels.Norm(*weights, self._buffer("normed", len(weights.weight), dtype=self._dtype))
 
@@ -96,7 +104,7 @@ class FusedStep:
             kernels.regroup(grouped, weights.sources, convolution, projected)
         gates, output = (weights.A_log, weights.dt_bias), weights.output
         parts = kernels.advance(projected, states, *gates, *weights.norm, metadata, output, self._low, mixed)
-        kernels.project_onto(mixed, output, self._low, self._residual, parts)
+        self._project_onto(mixed, output, parts)
 
     def _attention(self, weights: AttentionWeights, norm: "Norm", keys: Tensor, values: Tensor, first: bool) -> None:
         kernels = self._kernels
@@ -107,14 +115,14 @@ class FusedStep:
             projected, weights.q_norm.weight, weights.k_norm.weight, weights.q_norm.eps, weights.scale, self._rotary,
             keys, values, self._metadata, self._splits, weights.output, self._low, attended,
         )  # fmt: skip
-        kernels.project_onto(attended, weights.output, self._low, self._residual, parts)
+        self._project_onto(attended, weights.output, parts)
 
     def _mlp(self, dense: MLPWeights, experts: ExpertsWeights | None, norm: "Norm") -> None:
         kernels, residual, active = self._kernels, self._residual, self._metadata.active
         gated = self._buffer("gated", dense.up.outputs, dtype=self._dtype)
         kernels.project_gated(residual, norm, dense.gate, dense.up, self._low, gated)
         if experts is None:
-            kernels.project_onto(gated, dense.down, self._low, residual)
+            self._project_onto(gated, dense.down)
             return
         top, count, hidden, width = experts.top_k, len(experts.down.data), experts.down.outputs, experts.down.inputs
         logits, low = self._buffer("logits", count + 1), self._buffer("experts' low", top, MAX_LORA_RANK)

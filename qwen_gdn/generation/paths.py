@@ -87,7 +87,8 @@ def choose_prefill(backbone: TextBackbone) -> Choice:
     """The part of the choice that depends on the model."""
     runner = runner_of(backbone)
     fallback = runner.support.prefill
-    if reason := next(filter(None, map(host_wait, runner.support.moe_blocks)), None):
+    reasons = (host_wait(block, prefill.MAX_TOKENS) for block in runner.support.moe_blocks)
+    if reason := next(filter(None, reasons), None):
         fallback = fallback or Fallback(reason)
     return Choice(Path.LAYERS, fallback) if fallback else Choice(Path.PREFILL_GRAPH, None, runner)
 

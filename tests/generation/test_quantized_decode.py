@@ -5,14 +5,16 @@ from unittest import mock
 import peft
 import pytest
 import torch
+import transformers
 
 import qwen_gdn
 from qwen_gdn.generation import decode
 from qwen_gdn.generation.decode import FusedStep
+from qwen_gdn.generation.paths import Path, choose_prefill
 from tests.engine.helpers import alone, answers, prompts, small
-from tests.generation.test_graphs import left_padded, steps, stock_rows  # noqa: F401
+from tests.generation.test_graphs import left_padded, runner_of, steps, stock_rows  # noqa: F401
 from tests.generation.test_moe_decode import check_a_step
-from tests.modeling.tiny import DEVICE, auto_class, greedy, our_class, tokens, write_checkpoint
+from tests.modeling.tiny import DEVICE, assert_close, auto_class, greedy, our_class, tokens, write_checkpoint
 from tests.quantization import checkpoints
 
 pytest.importorskip("triton")
@@ -111,3 +113,37 @@ def test_blocks_that_the_kernels_cannot_take_give_the_reason(tmp_path, monkeypat
         check_a_step(ours, stock, monkeypatch)
     assert "blocks of 24 columns, which is not a multiple of 16" in qwen_gdn.describe(ours)
     assert not fused.called
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize(("nested", "adapted"), [(False, False), (True, True)])
+def test_an_nf4_model_decodes_on_the_graph_of_modules(tmp_path, steps, nested, adapted):  # noqa: F811
+    pytest.importorskip("bitsandbytes")
+    folder, ids, outputs = write_checkpoint(tmp_path, "text", False), tokens(1, 9), []
+    config = transformers.BitsAndBytesConfig(
+        load_in_4bit=True, bnb_4bit_quant_type="nf4", bnb_4bit_use_double_quant=nested
+    )
+    for loader in (auto_class("text"), our_class("text")):
+        model = loader.from_pretrained(folder, quantization_config=config, device_map=DEVICE)
+        if adapted:
+            torch.manual_seed(0)
+            lora = peft.LoraConfig(r=4, target_modules=["q_proj", "in_proj_z", "up_proj"], init_lora_weights=False)
+            peft.get_peft_model(model, lora).eval()
+        outputs.append(greedy(model, ids, 6, eos_token_id=None, output_logits=True, return_dict_in_generate=True))
+    want, got = (torch.stack(output.logits) for output in outputs)
+    assert_close(got, want)
+    assert steps.call_count == 5
+    assert runner_of(model).buckets[0].stages[0].graph.graph is not None
+    assert "bitsandbytes holds the weights" in qwen_gdn.describe(model)
+
+
+@pytest.mark.full
+def test_a_quantized_moe_prefills_on_a_graph_and_expands_no_expert(tmp_path, monkeypatch):
+    (ours, stock), ids = load_pair(tmp_path, "int4", "moe_text", only=r"\.experts\."), tokens(1, 5)
+    monkeypatch.setenv("QWEN_GDN_BACKEND", "triton")
+    assert "dequantized" in choose_prefill(ours.model).fallback.cause  # so few experts would each get too many rows
+    monkeypatch.setattr("qwen_gdn.generation.prefill.MAX_TOKENS", 128)
+    assert choose_prefill(ours.model).path is Path.PREFILL_GRAPH
+    with mock.patch("qwen_gdn.layers.moe.expand", side_effect=AssertionError):
+        for _ in range(3):  # a graph is captured for a length that comes again
+            assert_close(ours(ids, use_cache=True).logits, stock(ids).logits)

@@ -81,6 +81,8 @@ def quantized(kernels, new, key_dim, value_dim):
     x, (codes, _, quantization) = new(1, 1024).detach(), random_weight("int4", 64, 1024, device="cpu")
     quantized.dequantize(codes, quantization, x.dtype)
     quantized.linear(x, codes, quantization)
+    codes, _, quantization = random_weight("int4", 2, 128, 1024, device="cpu")
+    quantized.grouped_linear(new(128, 1024).detach(), torch.empty(2, dtype=torch.int32), codes, quantization)
 
 
 WORKLOADS = {"mixer": mixer, "rule": rule, "small": small, "decoder": decoder, "quantized": quantized}
@@ -100,6 +102,19 @@ def hopper(kernels, new, key_dim, value_dim):
         chain.chain(states, new(7, 16, 2, 128, 128), torch.empty(7, 16, dtype=torch.int32), 7, 16, reverse)
 
 
+def overwrites_wgmma_operands(ir):
+    """Whether a loop goes on while a wgmma may still read its left operand from registers. See `awaited_dot`."""
+    running = False
+    for line in ir.splitlines():
+        if "warp_group_dot " in line and "isAsync = true" in line and "#ttg.dot_op" in line:
+            running = True
+        elif "warp_group_dot_wait" in line and "pendings = 0" in line:
+            running = False
+        elif "scf.yield" in line and running:
+            return True
+    return False
+
+
 def resources(compiled):
     import triton
 
@@ -116,6 +131,7 @@ def resources(compiled):
         "stack": int(stack),
         "tcgen05": "tcgen05" in compiled.asm["ptx"],
         "tensor_cores": "mma" in compiled.asm["ptx"],
+        "races": overwrites_wgmma_operands(compiled.asm["ttgir"]),
     }
 
 

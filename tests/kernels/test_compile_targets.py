@@ -34,6 +34,7 @@ def compile_and_check(capability, *arguments):
     assert {kernel["kernel"] for kernel in kernels if kernel["tensor_cores"]} == WITH_MATMULS
     assert not [kernel for kernel in kernels if kernel["shared"] > SHARED_BYTES[capability]]
     assert not [kernel for kernel in kernels if kernel["tensor_memory"] > TENSOR_MEMORY_COLUMNS]
+    assert not [kernel for kernel in kernels if kernel["races"]]
     if TRITON_VERSION < (3, 8):
         assert not [kernel for kernel in kernels if kernel["tcgen05"]]
     return kernels

@@ -44,6 +44,7 @@ def test_the_step_fits_its_gpu(variant):
     assert {kernel["kernel"] for kernel in kernels} >= {"_project", "_regroup", "_route", "_score", "_draw", *MAY_SPILL}
     assert [kernel for kernel in kernels if kernel["shared"] > SHARED_BYTES[variant[0]]] == []
     assert [kernel for kernel in kernels if kernel["kernel"] not in MAY_SPILL and kernel["stack"]] == []
+    assert [kernel for kernel in kernels if kernel["races"]] == []
 
 
 def main(capability, dtype, rows, hidden, intermediate, rank):
@@ -79,6 +80,7 @@ def main(capability, dtype, rows, hidden, intermediate, rank):
         decode.attend(
             projected, new(256), new(256), 1e-6, 0.06, rotary, keys, keys, metadata, scratch, output, low, mixed
         )
+        decode.project(residual, norm, [Weight(new(2048, hidden, dtype=torch.float32))], low, projected)  # autocast
         decode.regroup(projected, None, convolution, projected)
         decode.project(residual, norm, [weight(n, hidden) for n in (6144, 2048, 16, 16)], low, projected)
         decode.regroup(projected, new(8224, dtype=torch.int32), convolution, projected)
@@ -92,6 +94,7 @@ def main(capability, dtype, rows, hidden, intermediate, rank):
         )
         tables = SamplingTables(low, counters, pages, counters)
         decode.sample(new(rows, 248_320), slots, counters[0], tables)
+        decode.checksums(counters)
 
     def moe(hidden, experts, top, width):
         residual, logits = new(rows, hidden, dtype=torch.float32), new(rows, experts + 1, dtype=torch.float32)

@@ -6,6 +6,8 @@ import torch.nn.functional as F
 
 pytest.importorskip("triton")
 from qwen_gdn.kernels import decode
+from qwen_gdn.kernels.launch import gpu_info
+from qwen_gdn.kernels.triton.runtime import logged
 from tests.kernels.cases import DEVICE
 from tests.kernels.quantized_cases import matrix_of, random_weight
 from tests.kernels.test_bounds import guarded  # noqa: F401
@@ -98,6 +100,28 @@ def test_an_mlp(names, rows, width, dtype, rank):
     assert_close(total - 1, product(x, down, dtype), dtype)
 
 
+@pytest.mark.parametrize(
+    ("name", "rows", "outputs", "width", "dtype", "rank", "splits"),
+    [
+        ("int4-zeros", 3, 70, 512, BF16, 4, 2),
+        full("fp8", 40, 70, 2048, FP16, 0, 8),
+        full("nvfp4", 2, 19, 1280, BF16, 0, 1),
+    ],
+    ids=label,
+)
+def test_split_k_sums_each_range_once_and_can_run_again(name, rows, outputs, width, dtype, rank, splits):
+    _, _, normed, low = inputs(rows, width, dtype)
+    weight, x, total = random_weight(name, outputs, width, rank=rank), normed.to(dtype), low.new_ones(rows, outputs)
+    scratch = decode.split_scratch(total)
+    scratch.partials.fill_(torch.nan)
+    for count in (1, 2):
+        with logged() as launches:
+            decode.project_onto(x, weight, low, total, scratch=scratch)
+        assert_close(total - 1, count * product(x, weight, dtype), dtype)
+    if gpu_info(DEVICE).capability == 90:
+        assert launches[-1].constants["SPLITS"] == splits
+
+
 def test_an_adapter_whose_down_projection_comes_in_parts():
     _, _, normed, low = inputs(1, 64, FP32)
     weight, x, total = random_weight("int4", 19, 64, rank=4), normed.float(), low.new_zeros(1, 19)
@@ -168,8 +192,12 @@ def test_experts_of_more_than_2_to_the_31_weights(name, grouped):
 def test_the_widths_of_the_27b(name, rows):
     residual, norm, normed, low = inputs(rows, 5120, BF16)
     (gate, up), down = (random_weight(name, 17408, 5120) for _ in range(2)), random_weight(name, 5120, 17408)
-    gated, before = norm.output.new_zeros(rows, 17408), residual.double()
-    decode.project_gated(residual, norm, gate, up, low, gated)
-    decode.project_onto(gated, down, low, residual)
+    scratch, results = decode.split_scratch(residual), []
+    for _ in range(20):  # a race would change the bits
+        gated, total = norm.output.new_zeros(rows, 17408), torch.zeros_like(residual)
+        decode.project_gated(residual, norm, gate, up, low, gated)
+        decode.project_onto(gated, down, low, total, scratch=scratch)
+        results.append(total)
+    assert all(torch.equal(result, total) for result in results)
     assert_close(gated, F.silu(product(normed, gate, BF16)) * product(normed, up, BF16), BF16)
-    assert_close(residual - before, product(gated, down, BF16), BF16)
+    assert_close(total, product(gated, down, BF16), BF16)

@@ -38,7 +38,7 @@ def compile_and_check(capability, *arguments):
     assert result.returncode == 0, result.stderr[-4000:]
     kernels = [json.loads(line) for line in result.stdout.splitlines()]
     assert [kernel for kernel in kernels if kernel["shared"] > SHARED_BYTES[capability]] == []
-    assert [kernel for kernel in kernels if kernel["stack"] or kernel["flushes"]] == []
+    assert [kernel for kernel in kernels if kernel["stack"] or kernel["flushes"] or kernel["races"]] == []
     return {kernel["kernel"] for kernel in kernels}
 
 
@@ -78,17 +78,19 @@ def main(capability, dtype, name, rows, rank, *parts):
         quantized.quantized_linear(new(min(rows, FEW_ROWS), 2048), codes, quantization)
         codes, _, quantization = weight(2, 1024, 2048)
         quantized.dequantize(codes, quantization, new().dtype)
+        if rows > 1:
+            quantized.quantized_grouped_linear(new(2 * rows, 2048), slots, codes, quantization)
 
     def dense(hidden=5120, intermediate=17408):
         """The 27B."""
         residual, projected = new(rows, hidden, dtype=torch.float32), new(rows, 16480, dtype=torch.float32)
-        norm = decode.Norm(new(hidden), 1e-6, new(rows, hidden))
+        norm, scratch = decode.Norm(new(hidden), 1e-6, new(rows, hidden)), decode.split_scratch(residual)
         convolution = decode.Convolution(new(10240, 4), new(rows, 10240, 4), slots, active)
         inputs = [weight(10240, hidden), weight(6144, hidden), *[weight(48, hidden, name="dense")] * 2]
         decode.project(residual, norm, inputs, low, projected, convolution if rows <= FEW_ROWS else None)
         decode.project_onto(new(rows, 6144), weight(hidden, 6144), low, residual, 48 if rank and rows == 1 else 0)
         decode.project_gated(residual, norm, *[weight(intermediate, hidden)] * 2, low, new(rows, intermediate))
-        decode.project_onto(new(rows, intermediate), weight(hidden, intermediate), low, residual)
+        decode.project_onto(new(rows, intermediate), weight(hidden, intermediate), low, residual, 0, scratch)
 
     def moe(hidden=2048, experts=256, top=8, width=512):
         """The 35B-A3B."""

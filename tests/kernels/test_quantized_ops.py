@@ -94,6 +94,30 @@ def test_a_few_rows_take_one_kernel(name, shape, dtype):
     assert linear(x, random_weight(name, 38, shape[-1])) == ["_quantized_linear"]
 
 
+@pytest.mark.parametrize(
+    ("name", "counts", "outputs", "inputs", "dtype"),
+    [
+        ("int4-zeros", [3, 0, 35, 1], 20, 80, BF16),
+        *(full(name, [0, 70, 2], 70, 384, dtype) for name, dtype in [("fp8", FP16), ("nvfp4-halves", FP32)]),
+        *(pytest.param(x, [300, 0, 64, 129] * 16, 1024, 2048, BF16, marks=pytest.mark.gpu) for x in ("fp8", "int4")),
+    ],
+    ids=str,
+)
+def test_a_grouped_gemm_gives_each_row_its_experts_product(name, counts, outputs, inputs, dtype):
+    weight, x = random_weight(name, len(counts), outputs, inputs), torch.randn(sum(counts), inputs).to(DEVICE, dtype)
+    assert quantized.decodes_experts(weight, len(x), dtype)
+    ends = torch.tensor(counts, device=DEVICE).cumsum(0).int()
+    got = quantized.grouped_linear(x, ends, weight.data, weight.quantization)
+    parts = zip(x.double().split(counts), matrix_of(weight, dtype), strict=True)
+    want = torch.cat([rows @ matrix.T for rows, matrix in parts])
+    assert (got - want).norm() <= TOLERANCE[dtype] * want.norm()
+
+
+def test_a_long_prefill_and_odd_blocks_dequantize_the_experts_first():
+    assert not quantized.decodes_experts(random_weight("int4-zeros", 2, 8, 48), 2048, BF16)
+    assert not quantized.decodes_experts(random_weight("fp8-odd-blocks", 2, 8, 48), 4, BF16)
+
+
 @pytest.mark.parametrize("rows", [0, FEW_ROWS + 1])
 def test_other_batches_dequantize_first(rows):
     assert linear(torch.randn(rows, 32, device=DEVICE), random_weight("int4", 5, 32)) == ["_dequantize"]

@@ -12,7 +12,7 @@ import triton
 import triton.language as tl
 
 from qwen_gdn.kernels.decode.pdl import await_inputs
-from qwen_gdn.kernels.triton.maths import dot, within
+from qwen_gdn.kernels.triton.maths import awaited_dot, dot, within
 from qwen_gdn.kernels.triton.packed_gemm import fetch, packed_gemm, packed_gemv
 
 
@@ -96,11 +96,19 @@ def times_row(
 
 
 @triton.jit
+def _add_product(total, tile, rows):
+    return dot(tile, rows, total) if tile.dtype == rows.dtype else awaited_dot(tile.to(rows.dtype), rows, total)
+
+
+@triton.jit
 def times_rows(
     x, left, right, left_lora, right_lora, ns, exists, ms, K: tl.constexpr, LEFT: tl.constexpr, RIGHT: tl.constexpr,
-    BK: tl.constexpr, STAGES: tl.constexpr, RELEASE: tl.constexpr,
+    BK: tl.constexpr, STAGES: tl.constexpr, RELEASE: tl.constexpr, split=0, SPLITS: tl.constexpr = 1,
 ):  # fmt: skip
-    """(left x[ms]^T, right x[ms]^T) as [BN, BM] tiles. Like autocast, it rounds the weights to the dtype of x."""
+    """(left x[ms]^T, right x[ms]^T) as [BN, BM] tiles. Like autocast, it rounds the weights to the dtype of x.
+
+    A quantized `left` may be summed over one of SPLITS ranges of K. The first of them has the adapter's update.
+    """
     DTYPE: tl.constexpr = x.dtype.element_ty
     if left_lora is not None:
         left_up = _load_up(left_lora).to(DTYPE)
@@ -109,6 +117,8 @@ def times_rows(
     await_inputs(RELEASE)
     if left_lora is not None:
         left_low = _load_low(left_lora)
+        if SPLITS > 1:
+            left_low *= (split == 0).to(tl.float32)
     if right_lora is not None:
         right_low = _load_low(right_lora)
     if LEFT is None:
@@ -120,12 +130,12 @@ def times_rows(
             rows = tl.trans(tl.load(x + (ms[:, None] * K + ks[None, :]), mask=inside, other=0.0))
             places, mask = ns[:, None] * K + ks[None, :], exists[:, None] & inside
             tile = tl.load(left + places, mask=mask, other=0.0, eviction_policy="evict_first")
-            first = dot(tile.to(DTYPE), rows, first)
+            first = _add_product(first, tile, rows)
             if right is not None:
                 tile = tl.load(right + places, mask=mask, other=0.0, eviction_policy="evict_first")
-                second = dot(tile.to(DTYPE), rows, second)
+                second = _add_product(second, tile, rows)
     else:
-        first, second = packed_gemm(x, left, right, ms, LEFT, RIGHT, ns.shape[0], BK, STAGES)
+        first, second = packed_gemm(x, left, right, ms, LEFT, RIGHT, ns.shape[0], BK, STAGES, split, SPLITS)
     if left_lora is not None:
         first = dot(left_up, tl.trans(left_low.to(DTYPE)), first)
     if right_lora is not None:

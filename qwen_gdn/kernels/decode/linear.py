@@ -19,6 +19,7 @@ from qwen_gdn.kernels.decode.gemm import lora_tiles, times_row, times_rows
 from qwen_gdn.kernels.decode.lora import adapter_arguments, lora_down, rank_constants, rank_tile
 from qwen_gdn.kernels.decode.norm import Norm, normalize
 from qwen_gdn.kernels.decode.pdl import Release, enter, pdl_options
+from qwen_gdn.kernels.decode.split_k import SplitScratch, sum_splits
 from qwen_gdn.kernels.decode.tiles import large_tiles_for, quantized_tiles_for, tiles_for
 from qwen_gdn.kernels.descriptors import Weight
 from qwen_gdn.kernels.triton.maths import sigmoid
@@ -54,10 +55,10 @@ class _Branch:
 
 @triton.jit
 def _project_block(
-    x, norm_weight, eps, matrices, ups, low, out, taps, history, slots, active, rows, block, ms,
+    x, norm_weight, eps, matrices, ups, low, out, taps, history, slots, active, partials, arrivals, rows, block, ms,
     K: tl.constexpr, N0: tl.constexpr, N1: tl.constexpr, N2: tl.constexpr, N3: tl.constexpr,
     R0: tl.constexpr, R1: tl.constexpr, R2: tl.constexpr, R3: tl.constexpr, PARTS: tl.constexpr, EPILOGUE: tl.constexpr,
-    BRANCHES: tl.constexpr, INDEX: tl.constexpr,
+    BRANCHES: tl.constexpr, INDEX: tl.constexpr, SPLITS: tl.constexpr,
     BN: tl.constexpr, BK: tl.constexpr, BR: tl.constexpr, STAGES: tl.constexpr, RELEASE: tl.constexpr,
 ):  # fmt: skip
     """One block of the matrix INDEX. If that is None, the blocks run through all the matrices, which have one type."""
@@ -117,8 +118,12 @@ def _project_block(
         )
     else:
         result, other = times_rows(
-            x, left, right, left_lora, right_lora, ns, exists, safe_ms, K, LEFT, RIGHT, BK, STAGES, RELEASE
-        )
+            x, left, right, left_lora, right_lora, ns, exists, safe_ms, K, LEFT, RIGHT, BK, STAGES, RELEASE,
+            tl.program_id(0) % SPLITS, SPLITS,
+        )  # fmt: skip
+    if SPLITS > 1:
+        result, is_last = sum_splits(result, partials, arrivals, SPLITS)
+        mask &= (ms < tl.where(is_last, rows, 0))[:, None]
 
     result, other = tl.trans(result), tl.trans(other)
     out += ms[:, None] * (N0 + N1 + N2 + N3) + (column + channels)
@@ -138,28 +143,30 @@ def _project_block(
 @triton.jit(do_not_specialize=["rows"])
 def _project(
     x, norm_weight, eps, w0, s0, z0, g0, w1, s1, z1, g1, w2, s2, z2, g2, w3, s3, z3, g3, u0, u1, u2, u3, low, out,
-    taps, history, slots, active, rows,
+    taps, history, slots, active, partials, arrivals, rows,
     K: tl.constexpr, N0: tl.constexpr, N1: tl.constexpr, N2: tl.constexpr, N3: tl.constexpr,
     R0: tl.constexpr, R1: tl.constexpr, R2: tl.constexpr, R3: tl.constexpr, PARTS: tl.constexpr, EPILOGUE: tl.constexpr,
     BRANCHES: tl.constexpr, BM: tl.constexpr, BN: tl.constexpr, BK: tl.constexpr, BR: tl.constexpr,
-    STAGES: tl.constexpr, RELEASE: tl.constexpr,
+    STAGES: tl.constexpr, SPLITS: tl.constexpr, RELEASE: tl.constexpr,
 ):  # fmt: skip
     enter(RELEASE)
     row_tiles = 1 if BM == 1 else tl.cdiv(rows, BM)
-    block, ms = tl.program_id(0) // row_tiles, tl.program_id(0) % row_tiles * BM + tl.arange(0, BM)
+    tile = tl.program_id(0) // SPLITS
+    block, ms = tile // row_tiles, tile % row_tiles * BM + tl.arange(0, BM)
     matrices, ups = ((w0, s0, z0, g0), (w1, s1, z1, g1), (w2, s2, z2, g2), (w3, s3, z3, g3)), (u0, u1, u2, u3)
     if BRANCHES is None:
         _project_block(
-            x, norm_weight, eps, matrices, ups, low, out, taps, history, slots, active, rows, block, ms,
-            K, N0, N1, N2, N3, R0, R1, R2, R3, PARTS, EPILOGUE, None, None, BN, BK, BR, STAGES, RELEASE,
+            x, norm_weight, eps, matrices, ups, low, out, taps, history, slots, active, partials, arrivals, rows,
+            block, ms, K, N0, N1, N2, N3, R0, R1, R2, R3, PARTS, EPILOGUE, None, None, SPLITS, BN, BK, BR, STAGES,
+            RELEASE,
         )  # fmt: skip
     else:
         for index in tl.static_range(len(BRANCHES)):
             if block >= BRANCHES[index].first and block < BRANCHES[index].end:
                 _project_block(
-                    x, norm_weight, eps, matrices, ups, low, out, taps, history, slots, active, rows,
-                    block - BRANCHES[index].first, ms, K, N0, N1, N2, N3, R0, R1, R2, R3, PARTS, EPILOGUE,
-                    BRANCHES, index, BRANCHES[index].outputs, BK, BR, STAGES, RELEASE,
+                    x, norm_weight, eps, matrices, ups, low, out, taps, history, slots, active, partials, arrivals,
+                    rows, block - BRANCHES[index].first, ms, K, N0, N1, N2, N3, R0, R1, R2, R3, PARTS, EPILOGUE,
+                    BRANCHES, index, SPLITS, BRANCHES[index].outputs, BK, BR, STAGES, RELEASE,
                 )  # fmt: skip
 
 
@@ -197,6 +204,7 @@ def _launch(
     convolution: Convolution | None = None,
     first: bool = False,
     parts: int = 0,
+    scratch: SplitScratch | None = None,
 ) -> None:
     (rows, width), gated = x.shape, epilogue == "gate"
     adapted = any(weight.adapter for weight in weights)
@@ -212,7 +220,7 @@ def _launch(
     problem = x.device, x.dtype if is_quantized else weights[0].data.dtype, rows, sum(sizes), width, gated
     is_light = rank_tile(*weights) <= 32 and not convolution  # these take registers that a large tile needs
     if is_quantized:
-        tiles = quantized_tiles_for(*problem, is_light)
+        tiles = quantized_tiles_for(*problem, is_light, may_split=scratch is not None)
         if convolution and rows == 1 and convolution.taps.itemsize == 2:
             tiles.setdefault("maxnreg", 168)  # left alone, the ptxas of Triton 3.6 stops at 96 and spills
         branches = _branches(weights, gated, tiles)
@@ -226,10 +234,12 @@ def _launch(
         branches, blocks = None, sum(cdiv(size, tiles["BN"]) for size in sizes)
     releases = _RELEASE_OF_ONE_ROW if rows == 1 else _RELEASE_OF_ADAPTED_ROWS if adapted else _RELEASE_OF_ROWS
     matrices = [tensor for weight in [*weights, *[weights[0]] * (4 - len(weights))] for tensor in tensors_of(weight)]
+    splits = tiles.setdefault("SPLITS", 1)
     launch(
-        _project, cdiv(rows, tiles["BM"]) * blocks,
+        _project, cdiv(rows, tiles["BM"]) * blocks * splits,
         x, *((norm.weight, norm.eps) if norm else (None, 0.0)), *matrices,
-        *adapter_arguments(weights, "up"), low if adapted else None, out, *(convolution or [None] * 4), rows,
+        *adapter_arguments(weights, "up"), low if adapted else None, out, *(convolution or [None] * 4),
+        *(scratch if scratch and splits > 1 else [None] * 2), rows,
         K=width, **dict(zip(("N0", "N1", "N2", "N3"), [*sizes, 0, 0, 0], strict=False)), **rank_constants(weights),
         PARTS=max(parts, 1), EPILOGUE=epilogue, BRANCHES=branches,
         BR=max(rank_tile(*weights), padded(parts * weights[0].rank)),
@@ -259,6 +269,11 @@ def project_gated(residual: Tensor, norm: Norm, gate: Weight, up: Weight, low: T
     _launch(residual, (gate, up), low, out, "gate", norm)
 
 
-def project_onto(x: Tensor, weight: Weight, low: Tensor, residual: Tensor, parts: int = 0) -> None:
-    """Adds x weight^T to the fp32 `residual`. With `parts`, the kernel before has already filled `low`."""
-    _launch(x, (weight,), low, residual, "add", parts=parts)
+def project_onto(
+    x: Tensor, weight: Weight, low: Tensor, residual: Tensor, parts: int = 0, scratch: SplitScratch | None = None
+) -> None:
+    """Adds x weight^T to the fp32 `residual`. With `parts`, the kernel before has already filled `low`.
+
+    With `scratch`, several programs may share the sum of each tile.
+    """
+    _launch(x, (weight,), low, residual, "add", parts=parts, scratch=scratch)

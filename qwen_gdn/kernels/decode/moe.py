@@ -37,13 +37,15 @@ def _route(
     logits += row * (E + 1)
     scores = tl.load(logits + es, mask=es < E, other=-float("inf"))
     odds = tl.exp(scores - tl.max(scores))
-    left = tl.where(es < E, odds, -1.0)
+    # The bits of such numbers sort as they do, and a warp finds the largest integer in one instruction.
+    left = tl.where(es < E, odds.to(tl.int32, bitcast=True) & 0x7FFFFFFF, -1)
     experts, taken = tl.zeros((BT,), tl.int32), tl.zeros((BT,), tl.float32)
     for place in tl.static_range(TOP):
-        expert = tl.min(tl.where(left == tl.max(left), es, E - 1))  # within the weights even if all are NaN
+        best = tl.max(left)
+        expert = tl.min(tl.where(left == best, es, E - 1))
         experts = tl.where(places == place, expert, experts)
-        taken = tl.where(places == place, tl.sum(tl.where(es == expert, odds, 0.0)), taken)
-        left = tl.where(es == expert, -1.0, left)
+        taken = tl.where(places == place, best.to(tl.float32, bitcast=True), taken)
+        left = tl.where(es == expert, -1, left)
     taken /= tl.sum(odds)
     if RENORMALIZE:
         taken /= tl.sum(taken)

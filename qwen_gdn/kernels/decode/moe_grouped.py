@@ -34,7 +34,9 @@ def _group(chosen, active, members, counts, rows, TOP: tl.constexpr, BP: tl.cons
         hits = tl.load(chosen + pairs, mask=exists, other=-1) == expert
         hits &= tl.load(active + pairs // TOP, mask=exists, other=0) != 0
         places = count + tl.cumsum(hits.to(tl.int32), 0) - 1
-        tl.store(members + expert * rows + places, pairs, mask=hits & (places < rows))  # NaN logits repeat an expert
+        tl.store(
+            members + expert * rows + places, pairs, mask=hits & (places < rows)
+        )  # even if a row repeats an expert
         count += tl.sum(hits.to(tl.int32))
     tl.store(counts + expert, tl.minimum(count, rows))
 

@@ -1,13 +1,13 @@
 """Tile sizes of the decode GEMMs. They were tuned on an H100, for the 0.8B, 9B and 35B-A3B shapes.
 
-Those of quantized weights follow from register counts, and have not been tuned on a GPU.
+Those of quantized weights were tuned there too, for the 9B, 27B and 35B-A3B.
 """
 
 import torch
 
 from qwen_gdn.kernels.decode.pdl import Release
 from qwen_gdn.kernels.descriptors import VECTOR
-from qwen_gdn.kernels.launch import gpu_info
+from qwen_gdn.kernels.launch import GpuInfo, gpu_info
 from qwen_gdn.kernels.triton.packing import Packing, gemv_outputs, gemv_tiles
 from qwen_gdn.kernels.triton.runtime import cdiv, padded
 from qwen_gdn.kernels.triton.settings import has_dot_race
@@ -23,6 +23,15 @@ _LARGE_TILES = (
     (0.45, 64, 64, 128, 4, 4),
     (0.0, 32, 64, 128, 6, 4),
 )
+# Likewise for a matrix with no more outputs than inputs, whose long sums take deeper tiles.
+_DEEP_TILES = (
+    *_LARGE_TILES[:2],
+    (0.9, 128, 64, 128, 4, 4),
+    (0.8, 64, 128, 64, 4, 4),
+    (0.8, 64, 64, 128, 4, 4),
+    (0.0, 32, 64, 256, 4, 4),
+)
+SPLIT_TILE, MOST_SPLITS = (32, 64), 8  # of a split-K GEMM: the most rows and outputs in a tile, and programs for it
 
 
 def tiles_for(
@@ -66,13 +75,15 @@ def large_tiles_for(
         programs = cdiv(rows, block_rows) * cdiv(outputs, block >> gated)
         return block_rows <= padded(rows) and programs >= waves * info.processors
 
-    _, block_rows, block, depth, stages, warps = next(tile for tile in _LARGE_TILES[adapted:] if fills(*tile[:3]))
+    choices = _LARGE_TILES if gated or outputs > width or width < 256 else _DEEP_TILES
+    _, block_rows, block, depth, stages, warps = next(tile for tile in choices[adapted:] if fills(*tile[:3]))
     return {"BM": block_rows, "BN": block >> gated, "BK": depth, "STAGES": stages, "num_warps": warps}
 
 
 def quantized_tiles_for(
-    device: torch.device, dtype: torch.dtype, rows: int, outputs: int, width: int, gated: bool, is_light: bool
-) -> dict[str, int]:
+    device: torch.device, dtype: torch.dtype, rows: int, outputs: int, width: int, gated: bool, is_light: bool,
+    may_split: bool = False,
+) -> dict[str, int]:  # fmt: skip
     """As `tiles_for`, for a launch with quantized weights. For one row, each matrix has a BN of its own.
 
     Each tile of rows decodes the weights again, so a kernel that `is_light` on registers takes the large tiles. As an
@@ -81,12 +92,29 @@ def quantized_tiles_for(
     info = gpu_info(device)
     if rows == 1:
         return {"BM": 1, "BN": 0, "STAGES": 1, **gemv_tiles(info, width, outputs > width)}
+    if may_split and dtype.itemsize == 2 and (tiles := _split_tiles(info, rows, outputs, width)):
+        return tiles
     problem = device, dtype, rows, outputs, width, gated
-    tiles = (large_tiles_for(*problem, adapted=True) if is_light else None) or tiles_for(*problem)
+    large = large_tiles_for(*problem, adapted=True) if is_light else None
+    tiles = large or tiles_for(*problem)
+    if large is None and info.capability == 90 and dtype.itemsize == 2 and outputs > width:
+        tiles |= {"BN": 64, "STAGES": 3} if gated else {"BN": 32}
     # Beside the decoded weights, the split operands of tf32x3 would spill, and before Hopper so would a heavy epilogue.
     if dtype.itemsize == 4 or (info.capability < 90 and not is_light):
         tiles["BK"] = max(tiles["BK"] // 2, 16)
     return tiles | _registers(False, tiles["num_warps"])
+
+
+def _split_tiles(gpu: GpuInfo, rows: int, outputs: int, width: int) -> dict[str, int] | None:
+    """With the constant SPLITS, for up to three programs an SM. None if the width has no such parts."""
+    (height, block), depth = SPLIT_TILE, 256 if gpu.capability == 90 else 64
+    tiles, splits = cdiv(rows, height) * cdiv(outputs, block), MOST_SPLITS
+    while splits > 1 and (width % (splits * depth) or tiles * splits > 3 * gpu.processors):
+        splits //= 2
+    if splits == 1 or has_dot_race(gpu):
+        return None
+    sizes = {"BM": max(min(padded(rows), height), 16), "BN": block, "BK": depth, "SPLITS": splits}
+    return {**sizes, "STAGES": 3, "num_warps": 4, **_registers(False, 4)}
 
 
 def quantized_expand_tiles(device: torch.device, packing: Packing) -> dict[str, int]:
@@ -100,6 +128,14 @@ def quantized_contract_tiles(depth: int, outputs: int) -> dict[str, int]:
     warps = min(max(depth // (32 * VECTOR), 1), 8)
     block = min(2 * max(32 * VECTOR // depth, 1), padded(outputs))
     return {"BN": block, "num_warps": warps, **_registers(False, warps)}
+
+
+def state_tiles(rows: int, key_dim: int, value_dim: int) -> tuple[dict[str, int], Release]:
+    """The constants of the recurrent states' update, and when it lets the next kernel start."""
+    keys, values = padded(key_dim), padded(value_dim)
+    warps = 8 if keys * values <= 128 * 128 else 16
+    tiles = {"BK": min(warps * 128 // values, keys), "BV": values, "num_warps": warps}  # four numbers a thread
+    return tiles | {"maxnreg": 128}, "start" if rows == 1 else "end"
 
 
 def lora_tiles_for(rows: int, width: int) -> tuple[dict[str, int], Release]:
@@ -116,9 +152,10 @@ def grouped_tiles_for(
 ) -> dict[str, int]:
     """The constants of the routed experts' grouped GEMMs. One tile of rows should hold most experts' pairs."""
     roomy = gpu_info(device).shared_bytes >= 227 * 1024
+    is_wide = is_quantized and roomy and dtype.itemsize == 2
     return {
         "BM": 16 if pairs_an_expert <= 8 else 32,
-        "BN": min(64 >> gated, _most_outputs(device)),
+        "BN": min(64 if is_wide else 64 >> gated, _most_outputs(device)),
         "BK": max(min((256 if roomy else 128) // dtype.itemsize, padded(width)), 16),
         "STAGES": 3,
         "num_warps": 4,
@@ -126,11 +163,13 @@ def grouped_tiles_for(
     }
 
 
-def prefill_attention_tiles(device: torch.device, dtype: torch.dtype) -> dict[str, int]:
+def prefill_attention_tiles(device: torch.device, dtype: torch.dtype, tokens: int) -> dict[str, int]:
     """BM queries take BN keys at a time. The tiles fit in shared memory with heads of 256."""
     info = gpu_info(device)
     if dtype.itemsize == 4:
         return {"BM": 16, "BN": 16, "STAGES": 1, "num_warps": 4}
+    if info.capability == 90 and tokens <= 256:  # a chat's next turn has few queries to share among the SMs
+        return {"BM": 64, "BN": 64, "STAGES": 3, "num_warps": 4}
     if info.capability == 90:
         return {"BM": 128, "BN": 64, "STAGES": 2, "num_warps": 8}
     return {"BM": _most_outputs(device), "BN": 32, "STAGES": 2, "num_warps": 4}

@@ -44,6 +44,7 @@ _MODULES = {
     "group_reduce": "group_sum",
     "dequantize": "quantized",
     "quantized_linear": "quantized",
+    "quantized_grouped_linear": "quantized",
 }
 
 

@@ -66,3 +66,19 @@ def store_tile(base, STRIDE: tl.constexpr, rows, live, columns, WIDTH: tl.conste
     """The counterpart of `load_tile`; rounds to the type of `base`."""
     mask = live[:, None] & within(columns, WIDTH)[None, :]
     tl.store(base + (rows[:, None] * STRIDE + columns[None, :]), tile.to(base.dtype.element_ty), mask=mask)
+
+
+@triton.jit
+def opaque(tile):
+    """The same 2-D tile, as a sum of one term. That costs nothing, and hides from Triton where the tile came from."""
+    return tl.sum(tl.reshape(tile, (tile.shape[0], tile.shape[1], 1)), 2)
+
+
+@triton.jit
+def awaited_dot(left, right, acc):
+    """`dot` in a pipelined loop that computes `left` in registers.
+
+    On Hopper, Triton 3.6 to 3.9 let such a wgmma run on while the next iteration overwrites those registers, which gave
+    wrong sums on an H100. Any use of the result within the iteration makes Triton wait for it.
+    """
+    return opaque(dot(left, right, acc))

@@ -31,7 +31,7 @@ from qwen_gdn.kernels.triton.codes import (
     vector_scales,
     zero_points,
 )
-from qwen_gdn.kernels.triton.maths import dot, within
+from qwen_gdn.kernels.triton.maths import awaited_dot, opaque, within
 
 _LIFT = tl.constexpr(96)  # a GEMV's inputs are scaled by 2^96, so they must be below 2^32
 
@@ -132,24 +132,25 @@ def _gemm_step(total, rows, matrix, start, scales, factors, P: tl.constexpr):
     BK: tl.constexpr = rows.shape[0]
     next_scales = load_scales(matrix, tl.minimum(start + BK, (P.inputs - 1) // BK * BK), P, BN, BK)
     tile = decode(load_codes(matrix, start, P, BN, BK), scales, factors, P, BN, False)
-    # A sum of one term costs nothing, and hides the joins from Triton. Behind a join it lays out the operands of mma so
-    # that ldmatrix cannot load them, which takes up to four more instructions for each weight.
-    tile = tl.sum(tl.reshape(tile, (BN, BK, 1)), 2)
-    return dot(tile.to(rows.dtype), rows, total), next_scales
+    # Behind a join, Triton lays out the operands of mma so that ldmatrix cannot load them, which takes up to four more
+    # instructions for each weight.
+    return awaited_dot(opaque(tile).to(rows.dtype), rows, total), next_scales
 
 
 @triton.jit
 def packed_gemm(
     x, left, right, ms, LEFT: tl.constexpr, RIGHT: tl.constexpr, BN: tl.constexpr, BK: tl.constexpr,
-    STAGES: tl.constexpr,
+    STAGES: tl.constexpr, split=0, SPLITS: tl.constexpr = 1,
 ):  # fmt: skip
-    """(left x[ms]^T, right x[ms]^T) as [BN, BM] tiles."""
+    """(left x[ms]^T, right x[ms]^T) as [BN, BM] tiles, summed over one of SPLITS equal ranges of whole tiles."""
     K: tl.constexpr = LEFT.inputs
-    left_scales, left_factors = load_scales(left, 0, LEFT, BN, BK), load_global_scales(left, LEFT, BN)
+    begin = split * (K // SPLITS)
+    left_scales, left_factors = load_scales(left, begin, LEFT, BN, BK), load_global_scales(left, LEFT, BN)
     if RIGHT is not None:
-        right_scales, right_factors = load_scales(right, 0, RIGHT, BN, BK), load_global_scales(right, RIGHT, BN)
+        right_scales, right_factors = load_scales(right, begin, RIGHT, BN, BK), load_global_scales(right, RIGHT, BN)
     first, second = tl.zeros((BN, ms.shape[0]), tl.float32), tl.zeros((BN, ms.shape[0]), tl.float32)
-    for start in tl.range(0, K, BK, num_stages=STAGES):
+    for offset in tl.range(0, K // SPLITS, BK, num_stages=STAGES):
+        start = begin + offset
         ks = start + tl.arange(0, BK)
         rows = tl.trans(tl.load(x + (ms[:, None] * K + ks[None, :]), mask=within(ks, K)[None, :], other=0.0))
         first, left_scales = _gemm_step(first, rows, left, start, left_scales, left_factors, LEFT)

@@ -62,6 +62,23 @@ def _quantized_linear(
     tl.store(out + places, tl.trans(result).to(out.dtype.element_ty), mask=mask)
 
 
+@triton.jit
+def _quantized_grouped_linear(
+    x, ends, codes, scales, zero_points, global_scales, out, P: tl.constexpr, BM: tl.constexpr, BN: tl.constexpr,
+    BK: tl.constexpr, STAGES: tl.constexpr,
+):  # fmt: skip
+    BLOCKS: tl.constexpr = (P.outputs + BN - 1) // BN
+    expert, first = tl.program_id(0) // BLOCKS, tl.program_id(0) % BLOCKS * BN
+    matrix = (codes, scales, zero_points, global_scales), expert, first
+    ms, ns = tl.arange(0, BM), first + tl.arange(0, BN)
+    begin, end = tl.load(ends + expert - 1, mask=expert > 0, other=0), tl.load(ends + expert)
+    for row in range(begin, end, BM):
+        start, count = tl.cast(row, tl.int64), end - row
+        result = packed_gemm(x + start * P.inputs, matrix, None, tl.minimum(ms, count - 1), P, None, BN, BK, STAGES)[0]
+        places, mask = ms[:, None] * P.outputs + ns[None, :], (ms < count)[:, None] & (ns < P.outputs)[None, :]
+        tl.store(out + start * P.outputs + places, tl.trans(result).to(out.dtype.element_ty), mask=mask)
+
+
 def dequantize(codes: Tensor, quantization: Quantization, dtype: torch.dtype) -> Tensor:
     """See `spec`."""
     weight = Weight(codes, None, quantization)
@@ -105,4 +122,30 @@ def quantized_linear(x: Tensor, codes: Tensor, quantization: Quantization) -> Te
         tiles = _linear_tiles(x, packing)
         programs = cdiv(packing.outputs, tiles["BN"])
         launch(_quantized_linear, programs, x, *tensors_of(weight), out, rows, P=packing, **tiles)
+    return out
+
+
+def _grouped_tiles(x: Tensor, packing: Packing, experts: int) -> dict[str, int]:
+    """One tile should hold most experts' rows."""
+    gpu = gpu_info(x.device)
+    is_roomy = gpu.capability == 90 and x.itemsize == 2
+    return {
+        "BM": min(max(padded(cdiv(3 * len(x), 2 * experts)), 16), 128 if is_roomy else 32),
+        "BN": 128 if is_roomy else 32 if has_dot_race(gpu) else 64,
+        "BK": min(64 if x.itemsize == 2 else 32, padded(packing.inputs)),
+        "STAGES": 3,
+        "num_warps": 8 if is_roomy else 4,
+        "maxnreg": 128 if is_roomy else 255,
+    }
+
+
+def quantized_grouped_linear(x: Tensor, ends: Tensor, codes: Tensor, quantization: Quantization) -> Tensor:
+    """Each row of the contiguous x times its expert's transposed matrix. Expert e has the rows up to `ends[e]`."""
+    weight = Weight(codes, None, quantization)
+    out = x.new_empty((x.shape[0], weight.outputs))
+    if type(x.shape[0]) is int:  # as above
+        packing = packing_of(weight)
+        tiles = _grouped_tiles(x, packing, len(codes))
+        programs = len(codes) * cdiv(packing.outputs, tiles["BN"])
+        launch(_quantized_grouped_linear, programs, x, ends, *tensors_of(weight), out, P=packing, **tiles)
     return out
