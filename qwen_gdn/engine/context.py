@@ -1,5 +1,6 @@
 """What the engine's prefill and decode steps share."""
 
+from collections.abc import Callable
 from typing import NamedTuple
 
 import torch
@@ -38,3 +39,8 @@ class StepOutput(NamedTuple):
     hidden: Tensor
     slots: Tensor
     positions: Tensor
+
+
+Sample = Callable[
+    [StepOutput], Tensor
+]  # runs the head and the sampler, and returns each row's token and log-probability

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from qwen_gdn.batch.metadata import BatchMetadata
-from qwen_gdn.engine.context import StepContext, StepOutput
+from qwen_gdn.engine.context import Sample, StepContext, StepOutput
 from qwen_gdn.engine.inputs import StepInputs
 from qwen_gdn.engine.pages import pages_for
 from qwen_gdn.engine.request import Request
@@ -16,6 +16,7 @@ from qwen_gdn.generation.runner import GraphRunner
 from qwen_gdn.kernels.descriptors import RowMetadata
 
 _GATHERED_PAGES = 256  # the most that the modules' step copies out of the KV cache for one layer
+_SAMPLED_ROWS = 64  # with more, a step is long enough for the host, and a graph would keep the memory of their logits
 
 
 class _Rows:
@@ -45,7 +46,7 @@ class _Rows:
 
 
 class _Bucket:
-    """The graphs of one step, one for each stage."""
+    """The graphs of one step, one for each stage. `report` takes the sampler's result, if a graph holds the sampler."""
 
     def __init__(self, context: StepContext, runner: GraphRunner, rows: int, width: int) -> None:
         backbone, self.stages = context.backbone, []
@@ -57,13 +58,18 @@ class _Bucket:
             )
             step = runner.new_step(backbone, stage, stores, inputs.cache, inputs.metadata, residual, self.output)
             self.stages.append((inputs, residual, step, context.new_graph(stage.device)))
+        self.report = residual.new_zeros((rows, 2))
 
 
 class Decoder:
-    """With a `runner`, it replays that one's kind of step. Without, it runs the layers from the host."""
+    """With a `runner`, it replays that one's kind of step. Without, it runs the layers from the host.
 
-    def __init__(self, context: StepContext, runner: GraphRunner | None) -> None:
-        self._context, self._runner = context, runner
+    With `sample`, the graph of a small batch also holds the embedding and that function. The host would take longer to
+    launch them than the GPU takes for the step. It needs a model of one stage.
+    """
+
+    def __init__(self, context: StepContext, runner: GraphRunner | None, sample: Sample | None) -> None:
+        self._context, self._runner, self._sample = context, runner, sample
         self._fused = runner is not None and runner.support.fused is None
         self.buckets: dict[tuple[int, int], _Bucket] = {}
 
@@ -78,13 +84,16 @@ class Decoder:
             yield requests[:count]
             requests = requests[count:]
 
-    def run(self, requests: Sequence[Request], last_tokens: Tensor) -> StepOutput:
-        """Queues one step. `last_tokens` holds each slot's newest token, which the host may not have read yet."""
+    def run(self, requests: Sequence[Request], last_tokens: Tensor) -> StepOutput | Tensor:
+        """Queues one step, and returns the result of `sample` if that was part of it. The next step overwrites that.
+
+        `last_tokens` holds each slot's newest token, which the host may not have read yet.
+        """
         count, width = len(requests), self._width(requests)
         if self._runner is None:
             return self._run_layers(requests, width, last_tokens)
-        hidden, rows = self._replay(self._runner, _round_rows(count), width, requests, last_tokens)
-        return StepOutput(hidden[:count], rows.slots[:count], rows.lengths[:count])
+        result = self._replay(self._runner, _round_rows(count), width, requests, last_tokens)
+        return result[:count] if isinstance(result, Tensor) else StepOutput(*(tensor[:count] for tensor in result))
 
     def warm_up(self, last_tokens: Tensor) -> None:
         """Captures the graph of every number of rows, for rows of one page if the step depends on their length."""
@@ -103,16 +112,30 @@ class Decoder:
 
     def _replay(
         self, runner: GraphRunner, rows: int, width: int, requests: Sequence[Request], last_tokens: Tensor
-    ) -> tuple[Tensor, RowMetadata]:
+    ) -> StepOutput | Tensor:
         if (rows, width) not in self.buckets:
             self.buckets[rows, width] = _Bucket(self._context, runner, rows, width)
         bucket, before = self.buckets[rows, width], None
+        if self._sample is not None and rows <= _SAMPLED_ROWS:
+            return self._replay_whole(bucket, self._sample, requests, last_tokens)
         for inputs, residual, step, graph in bucket.stages:
             inputs.fill(requests)
             residual.copy_(self._embed(inputs.metadata, last_tokens) if before is None else before)
             graph.run(step.run)
             before = residual
-        return bucket.output, inputs.metadata
+        return StepOutput(bucket.output, inputs.metadata.slots, inputs.metadata.lengths)
+
+    def _replay_whole(self, bucket: _Bucket, sample: Sample, requests: Sequence[Request], tokens: Tensor) -> Tensor:
+        ((inputs, residual, step, graph),) = bucket.stages
+
+        def work() -> None:
+            residual.copy_(self._embed(inputs.metadata, tokens))
+            step.run()
+            bucket.report.copy_(sample(StepOutput(bucket.output, inputs.metadata.slots, inputs.metadata.lengths)))
+
+        inputs.fill(requests)
+        graph.run(work)
+        return bucket.report
 
     def _run_layers(self, requests: Sequence[Request], width: int, last_tokens: Tensor) -> StepOutput:
         context = self._context

@@ -22,6 +22,7 @@ from qwen_gdn.engine.scheduler import Scheduler
 from qwen_gdn.engine.weights import WeightWatch
 from qwen_gdn.generation.cuda_graph import persistent_buffers, serialized
 from qwen_gdn.generation.runner import runner_of
+from qwen_gdn.generation.support import runs_triton
 from qwen_gdn.layers.types import TextBackbone
 
 _NAN = "The logits are NaN or infinite, or every token is banned. Check the weights; in float16, try bfloat16."
@@ -174,7 +175,8 @@ class Engine:
         return loaded
 
     def _is_outdated(self, loaded: _Loaded) -> bool:
-        return not (loaded.watch.holds if loaded.watch else loaded.executor.runner is runner_of(self._backbone))
+        has_layers = loaded.watch.holds if loaded.watch else loaded.executor.runner is runner_of(self._backbone)
+        return not (has_layers and loaded.executor.has_head_and_embedding)
 
     def _load(self) -> _Loaded:
         options, backbone = self._options, self._backbone
@@ -185,8 +187,9 @@ class Engine:
     def _new_watch(self) -> WeightWatch | None:
         """None where no state outlives the call that computed it."""
         watches = self._is_open_ended and self._options.allow_block_sharing
+        fused = all(runs_triton(self._backbone, stage.device) for stage in storage_stages(self._backbone))
         with persistent_buffers():
-            return WeightWatch(cast(nn.Module, self._backbone)) if watches else None
+            return WeightWatch(cast(nn.Module, self._backbone), fused) if watches else None
 
     def _read(self) -> None:
         queued, self._queued = self._queued, []

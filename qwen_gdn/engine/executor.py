@@ -1,11 +1,12 @@
 """Queues the scheduler's prefills and decode steps on the model's devices, each with its head and sampler."""
 
 import contextlib
+import functools
 from collections.abc import Callable, Iterator, Sequence
 from typing import NamedTuple
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from qwen_gdn.batch.transfer import fetch
 from qwen_gdn.engine.budget import Capacity
@@ -17,13 +18,14 @@ from qwen_gdn.engine.sampler import SlotSampler
 from qwen_gdn.engine.scheduler import Chunk
 from qwen_gdn.engine.storage import Storage
 from qwen_gdn.generation.cuda_graph import GraphMemory, autocast_to, persistent_buffers, serialized
+from qwen_gdn.generation.guards import Snapshot
 from qwen_gdn.generation.paths import choose_decode, choose_prefill
 from qwen_gdn.generation.runner import runner_of
 from qwen_gdn.generation.stages import Stage
 from qwen_gdn.generation.support import runs_triton
 from qwen_gdn.layers.types import TextBackbone
 
-Head = Callable[[Tensor], Tensor]  # from hidden states to logits
+Head = Callable[[], nn.Module]  # returns the model's head, which an adapter or a new vocabulary may replace
 
 
 class Queued(NamedTuple):
@@ -62,6 +64,11 @@ class Executor:
         dtype = self._autocast or self._backbone.norm.weight.dtype
         return (self.storage.stages, self.storage.dtype) == (storage_stages(self._backbone), dtype)
 
+    @property
+    def has_head_and_embedding(self) -> bool:
+        """Whether the model's are still those that the graphs may hold."""
+        return self._ends.holds([self._head(), self._backbone.embed_tokens])
+
     def rebuild_steps(self) -> None:
         """Drops the graphs, and chooses the paths for the model as it is now."""
         backbone = self._backbone
@@ -71,9 +78,12 @@ class Executor:
             decode.fallback.warn_once(f"Continuous batching {how}")
         context = StepContext(backbone, self.storage, self._capacity, self._autocast, GraphMemory())
         graphs_prefill = self._graphs and self._fused and choose_prefill(backbone).runner is not None
+        self._ends = Snapshot([self._head(), backbone.embed_tokens])
+        graphs_ends = self._fused and len(self.storage.stages) == 1 and self._ends.is_graphable(self._device)
+        sample = functools.partial(_choose, self._head(), self._sampler, requests=()) if graphs_ends else None
         with self.queueing():
             self.prefiller = Prefiller(context, self._fused, graphs_prefill)
-            self.decoder = Decoder(context, decode.runner if self._graphs else None)
+            self.decoder = Decoder(context, decode.runner if self._graphs else None, sample)
 
     @contextlib.contextmanager
     def queueing(self) -> Iterator[None]:
@@ -106,10 +116,16 @@ class Executor:
             request = Request("warm-up", [0], 3)
             request.pages = [0]
             self.prefill([Chunk(request, 0, 1, True)])
-            output, rows = self.decoder.run([request], self._sampler.tables.tokens), self._capacity.rows
-            self._sample(StepOutput(*(row.repeat_interleave(rows, 0) for row in output)), [request] * rows).wait()
+            self.decode([request])
+            like, rows = self._backbone.norm.weight, self._capacity.rows
+            slots = torch.zeros(rows, dtype=torch.int32, device=like.device)
+            self._sample(StepOutput(like.new_zeros((rows, len(like))), slots, slots.long()), [request] * rows).wait()
 
-    def _sample(self, output: StepOutput, requests: Sequence[Request]) -> Queued:
-        """The head and the sampler need no graph, since the host queues them while the step before still runs."""
-        report = self._sampler.choose(self._head(output.hidden[:, None])[:, 0], *output[1:], requests)
-        return Queued(requests, fetch(report) or (lambda: report))
+    def _sample(self, output: StepOutput | Tensor, requests: Sequence[Request]) -> Queued:
+        """Starts to copy the tokens to the host. It chooses them first, unless the step's graph has."""
+        report = output if isinstance(output, Tensor) else _choose(self._head(), self._sampler, output, requests)
+        return Queued(requests, fetch(report) or report.clone().cpu)
+
+
+def _choose(head: nn.Module, sampler: SlotSampler, output: StepOutput, requests: Sequence[Request]) -> Tensor:
+    return sampler.choose(head(output.hidden[:, None])[:, 0], output.slots, output.positions, requests)

@@ -172,10 +172,7 @@ def _options(given: ContinuousBatchingConfig | None) -> ContinuousBatchingConfig
 
 
 def _new_engine(model: ContinuousBatching, options: ContinuousBatchingConfig, lengths: list[Lengths] | None) -> Engine:
-    def head(hidden: torch.Tensor) -> torch.Tensor:
-        return model.lm_head(hidden)  # an adapter or a new vocabulary may replace the module while a manager lives
-
-    return Engine(text_model_of(model), head, options, _autocast(model), lengths)
+    return Engine(text_model_of(model), lambda: model.lm_head, options, _autocast(model), lengths)
 
 
 def _autocast(model: ContinuousBatching) -> torch.dtype | None:

@@ -146,3 +146,17 @@ def test_a_manager_follows_the_head(change):
             ours.lm_head.weight.neg_()
         after = ask(manager, prompt).generated_tokens
     assert after == alone(ours, prompt, 4) != before
+
+
+@pytest.mark.parametrize("step", [pytest.param("fused", marks=pytest.mark.full)], indirect=True)
+def test_a_small_batch_samples_in_the_steps_graph_until_the_head_gets_a_hook(step):
+    (ours, stock), (prompt,), calls = make_pair(), prompts(3), []
+    with (
+        mock.patch.object(Decoder, "_replay_whole", autospec=True, side_effect=Decoder._replay_whole) as whole,
+        ours.continuous_batching_context_manager(None, True, None, small(), warmup=False) as manager,
+    ):
+        assert ask(manager, prompt, 3).generated_tokens == alone(stock, prompt, 3)
+        for model in (ours, stock):
+            model.lm_head.register_forward_hook(lambda module, args, logits: calls.append(module) or -logits)
+        assert ask(manager, prompt, 3).generated_tokens == alone(stock, prompt, 3)
+    assert (whole.call_count, calls.count(ours.lm_head)) == (2, 3)
