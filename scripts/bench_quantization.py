@@ -59,7 +59,6 @@ UNQUANTIZED = "bf16"
 STAGES = ("load", "prompt", "qlora")
 CHECKED_VOCABULARY = 2**15
 LOSS_SCALE = 1024  # keeps fp16 gradients from underflowing
-REPEATS = 3
 
 
 class Sizes(NamedTuple):
@@ -146,35 +145,35 @@ def check(config: Config, format: Format | None, dtype: torch.dtype, sizes: Size
     return verdict(errors_of(quantized.random_quantized_model(config, format, dtype), config, sizes, trains))
 
 
-def median_of(call: Callable[[], float]) -> float:
-    """The first two calls compile, tune and capture, and do not count."""
-    return statistics.median([call() for _ in range(2 + REPEATS)][2:])
-
-
-def speeds(model: PreTrainedModel, sizes: Sizes, **options: str) -> Row:
-    return {
-        "weights_gib": torch.cuda.memory_allocated() / 2**30 if ON_GPU else None,
-        "one_row": median_of(lambda: decoding_rate(model, 1, sizes.prompt, sizes.decode, **options)),
-        "batch": median_of(lambda: decoding_rate(model, sizes.rows, sizes.prompt, sizes.decode, **options)),
-        "prefill_ms": median_of(lambda: first_token_ms(model, sizes.prefill)),
+def speeds(model: PreTrainedModel, sizes: Sizes, repeats: int, **options: str) -> Row:
+    calls: dict[str, Callable[[], float]] = {
+        "one_row": lambda: decoding_rate(model, 1, sizes.prompt, sizes.decode, **options),
+        "batch": lambda: decoding_rate(model, sizes.rows, sizes.prompt, sizes.decode, **options),
+        "prefill_ms": lambda: first_token_ms(model, sizes.prefill),
     }
+    row: Row = {"weights_gib": torch.cuda.memory_allocated() / 2**30 if ON_GPU else None}
+    for call in (*calls.values(), calls["prefill_ms"]):  # these compile and tune; a second prefill captures its graph
+        call()
+    models.release()
+    take_turn()
+    return row | {name: statistics.median(call() for _ in range(repeats)) for name, call in calls.items()}
 
 
-def our_speeds(config: Config, format: Format | None, sizes: Sizes) -> Row:
-    return speeds(quantized.random_quantized_model(config, format, torch.bfloat16), sizes)
+def our_speeds(config: Config, format: Format | None, sizes: Sizes, repeats: int) -> Row:
+    return speeds(quantized.random_quantized_model(config, format, torch.bfloat16), sizes, repeats)
 
 
 # Each of the next two functions runs in a process of its own.
 
 
-def peer_speeds(config: Config, peer: str, sizes: Sizes, compiles: bool) -> Row:
+def peer_speeds(config: Config, peer: str, sizes: Sizes, repeats: int, compiles: bool) -> Row:
     start()
     model, error = quantized_peers.random_peer_model(config, peer, [1, sizes.rows])
     if "failure" in (row := verdict({"projections": error})):
         return row
     if compiles:
-        return row | speeds(model, sizes, cache_implementation="static")
-    return row | speeds(model, sizes._replace(decode=min(sizes.decode, 16)))  # it is bound by the host
+        return row | speeds(model, sizes, repeats, cache_implementation="static")
+    return row | speeds(model, sizes._replace(decode=min(sizes.decode, 16)), repeats)  # it is bound by the host
 
 
 def under_cap(config: Config, cap: Cap, sizes: Sizes) -> Row:
@@ -230,14 +229,16 @@ def train(model: PreTrainedModel, length: int) -> None:
 
 
 def speed_rows(config: Config, sizes: Sizes, args: argparse.Namespace) -> Iterator[tuple[str, Row]]:
-    fill_kernel_cache()
+    if args.formats:
+        fill_kernel_cache()
     formats = {name: None if name == UNQUANTIZED else name for name in args.formats}
     checks = {name: run(check, config, format, torch.bfloat16, sizes, False) for name, format in formats.items()}
-    take_turn()
     for name, row in checks.items():
-        yield name, row if "failure" in row else row | run(our_speeds, config, formats[name], sizes)
+        models.release()
+        take_turn()
+        yield name, row if "failure" in row else row | run(our_speeds, config, formats[name], sizes, args.repeats)
     for peer in args.peers:
-        yield peer, run(in_fresh_process, peer_speeds, config, peer, sizes, args.compile_peers)
+        yield peer, run(in_fresh_process, peer_speeds, config, peer, sizes, args.repeats, args.compile_peers)
 
 
 def speed_table(report: Report, sizes: Sizes, args: argparse.Namespace) -> str:
@@ -277,6 +278,7 @@ def main() -> None:
     parser.add_argument("--formats", nargs="*", choices=formats, default=formats, help="ours, for the speed")
     parser.add_argument("--peers", nargs="*", choices=quantized_peers.LAYERS, default=installed)
     parser.add_argument("--compile-peers", action="store_true", help="their fastest form; it takes minutes for each")
+    parser.add_argument("--repeats", type=int, default=3, help="the timed calls, of which the median counts")
     parser.add_argument("--configs", type=Path, default=ROOT / "tests/data/configs", help="holds Qwen3.5-SHAPE.json")
     parser.add_argument("--shrink", type=int, default=1, help="divides every length and count, for a dry run")
     args = parser.parse_args()

@@ -10,8 +10,11 @@ VARIABLE = "BENCH_LOCK"
 
 @functools.cache
 def take_turn() -> FileLock | None:
-    """Waits for the lock file that the environment names, if any, and holds it until this process ends."""
-    if not (path := os.environ.get(VARIABLE)):
+    """Waits for the lock file that the environment names, if any, and holds it until this process ends.
+
+    The processes that this one starts afterwards share its turn.
+    """
+    if not (path := os.environ.pop(VARIABLE, None)):
         return None
     print(f"Ready; waiting for {path}.", flush=True)
     lock = FileLock(path)
