@@ -11,6 +11,7 @@ if TYPE_CHECKING:
         QwenGDNForSequenceClassification,
         QwenGDNForTokenClassification,
         QwenGDNModel,
+        enable_context_parallel,
         lora_targets,
         release_memory,
     )
@@ -29,6 +30,7 @@ __all__ = [
     "QwenGDNModel",
     "convert",
     "describe",
+    "enable_context_parallel",
     "lora_targets",
     "patch",
     "release_memory",
@@ -44,6 +46,7 @@ _HOMES = {
     "QwenGDNModel": "modeling",
     "convert": "conversion",
     "describe": "report",
+    "enable_context_parallel": "modeling",
     "lora_targets": "modeling",
     "patch": "patching",
     "release_memory": "modeling",

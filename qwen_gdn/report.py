@@ -82,7 +82,7 @@ def _model(model: nn.Module) -> list[str]:
     lines += [_extent(module.config) for module in model.modules() if isinstance(module, HybridBackbone)]
     for module in model.modules():
         if isinstance(module, Backbone):
-            lines += _paths(module)
+            lines += _paths(module) + _context_parallel(module)
         if isinstance(module, Generation):
             fallback = loop_fallback(module)
             lines += [f"generate() takes Transformers' slower loop: {fallback}"] if fallback else []
@@ -129,6 +129,13 @@ def _paths(backbone: Backbone) -> list[str]:
     else:
         lines.append(f"Prefill replays a CUDA graph for up to {MAX_TOKENS:,} tokens in all; more run layer by layer.")
     return lines + _layers(backbone)
+
+
+def _context_parallel(backbone: Backbone) -> list[str]:
+    if (parallel := backbone.context_parallel) is None:
+        return []
+    whole = "with a cache" if parallel.in_evaluation else "with a cache, or in evaluation mode,"
+    return [f"Groups of {parallel.size} processes share each sequence. A forward {whole} runs whole on each."]
 
 
 def _layers(backbone: Backbone) -> list[str]:

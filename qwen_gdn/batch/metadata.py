@@ -10,6 +10,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from qwen_gdn.batch.shard import TokenShard
 from qwen_gdn.cache.protocol import LayerCache, PagedAttention
 
 
@@ -66,6 +67,7 @@ class BatchMetadata(NamedTuple):
     compacted: tuple[int, int] | None = None  # (B, T), if the layers get only the real tokens, as one row
     last_only: bool = False  # this layer fills the cache with every token, but returns only each row's last
     paged: PagedAttention | None = None  # takes the place of the cache's `update` and of attention itself
+    shard: TokenShard | None = None  # under context parallelism, the part of the compacted row that the layers get
 
 
 def real_tokens(mask: Tensor, rows: int, width: int, past: int) -> Tensor:

@@ -1,1 +1,1 @@
-"""Support for sharding a model over several processes."""
+"""Support for sharding a model, or its sequences, over several processes."""

@@ -3,6 +3,7 @@
 import contextlib
 import functools
 import inspect
+import math
 import operator
 from collections.abc import Callable
 from typing import Any
@@ -17,6 +18,7 @@ from transformers.models.qwen3_5.modeling_qwen3_5 import eager_attention_forward
 
 from qwen_gdn import kernels
 from qwen_gdn.batch.metadata import BatchMetadata, SequenceInfo
+from qwen_gdn.batch.shard import TokenShard
 from qwen_gdn.compat.mixin import Mixin
 from qwen_gdn.compat.modes import is_eager
 from qwen_gdn.compat.transformers import attention_implementation
@@ -69,6 +71,8 @@ class Attention(Mixin):
         dropout, weights = self.attention_dropout if self.training else 0.0, None
         if metadata.paged is not None:
             output = metadata.paged(query, key, value, self.layer_idx, self.scaling)
+        elif metadata.shard is not None:
+            output = _attend_shared(query, key, value, metadata.shard, sequences, self.scaling, dropout)
         elif sequences is not None and metadata.varlen:
             if metadata.cache is not None:
                 metadata.cache.update(spread(key), spread(value), self.layer_idx)
@@ -217,6 +221,27 @@ def _has_efficient(query: Tensor, key: Tensor, value: Tensor, dropout: float) ->
     return query.is_cuda and cuda.can_use_efficient_attention(
         cuda.SDPAParams(query, key, value, None, dropout, False, False)
     )
+
+
+def _attend_shared(
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    shard: TokenShard,
+    sequences: SequenceInfo | None,
+    scale: float,
+    dropout: float,
+) -> Tensor:
+    """Causal attention of a rank's tokens [1, n, heads, D] under context parallelism."""
+    size = shard.group.size()
+    if (copies := size // math.gcd(size, key.shape[2])) > 1:  # several ranks read each KV head
+        key, value = (part.repeat_interleave(copies, dim=2) for part in (key, value))
+    q, k, v = (shard.to_heads(part) for part in (query, key, value))
+    if sequences is None or len(sequences.lengths) == 1:
+        output = _attend(q.transpose(1, 2), k.transpose(1, 2), v.transpose(1, 2), scale, dropout).transpose(1, 2)
+    else:
+        output = _attend_varlen(q, k, v, sequences._replace(real=None), scale, dropout)
+    return shard.to_tokens(output)
 
 
 def _attend_varlen(

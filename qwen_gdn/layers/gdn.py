@@ -12,6 +12,7 @@ from transformers.integrations.accelerate import force_accelerate_hooks
 
 from qwen_gdn import kernels
 from qwen_gdn.batch.metadata import BatchMetadata, SequenceInfo, find_sequences
+from qwen_gdn.batch.shard import TokenShard
 from qwen_gdn.cache.protocol import LayerCache, MaybeStates, States
 from qwen_gdn.cache.state import adopt, check_rows
 from qwen_gdn.compat.mixin import Mixin
@@ -82,6 +83,9 @@ def mix(
         "key_dim": layer.head_k_dim,
         "beta_scale": beta_scale,
     }
+    if metadata.shard is not None:
+        inputs, sliced = _own_heads(layer, inputs, metadata.shard)
+        options |= sliced
     mixer: Mixer
     if gated_norm_interception(norm):
         mixer = functools.partial(unfused_mixer, norm=norm, **options)
@@ -99,8 +103,21 @@ def mix(
         if stored.record_past:
             stored.record(width, functools.partial(_replay, mixer, inputs, sequences, width))
         stored.write(states, width)
+    if metadata.shard is not None:
+        mixed = metadata.shard.to_tokens(mixed)
     (output,) = project(mixed.flatten(2), out_proj)
     return sequences.scatter(output.squeeze(0), rows, width) if sequences is not None and gathers else output
+
+
+def _own_heads(layer: Mixin, inputs: Projections, shard: TokenShard) -> tuple[Projections, dict[str, Tensor]]:
+    """Under context parallelism, all tokens of this rank's heads, and the mixer's parameters for those heads."""
+    (x, z, a, b), qkv = inputs, (layer.key_dim, layer.key_dim, layer.value_dim)
+    parameters = {
+        "conv_weight": shard.own_heads(layer.conv1d.weight.squeeze(1), qkv),
+        "A_log": shard.own_heads(layer.A_log),
+        "dt_bias": shard.own_heads(layer.dt_bias),
+    }
+    return (shard.to_heads(x, qkv), shard.to_heads(z), shard.to_heads(a), shard.to_heads(b)), parameters
 
 
 def _advance(

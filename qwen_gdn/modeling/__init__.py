@@ -8,6 +8,7 @@ from qwen_gdn.modeling.auto import (
     QwenGDNForTokenClassification,
     QwenGDNModel,
 )
+from qwen_gdn.modeling.context_parallel import enable_context_parallel
 from qwen_gdn.modeling.foreign import foreign_modules
 from qwen_gdn.modeling.lora import lora_targets
 from qwen_gdn.modeling.stock import original_classes
@@ -23,6 +24,7 @@ __all__ = [
     "QwenGDNForSequenceClassification",
     "QwenGDNForTokenClassification",
     "QwenGDNModel",
+    "enable_context_parallel",
     "foreign_modules",
     "lora_targets",
     "release_memory",

@@ -24,6 +24,7 @@ from qwen_gdn.batch.inputs import (
     read_mask,
 )
 from qwen_gdn.batch.metadata import BatchMetadata, SequenceInfo, find_sequences, sequences_in_mask
+from qwen_gdn.batch.shard import TokenShard
 from qwen_gdn.batch.transfer import fetch
 from qwen_gdn.cache.history import note_tokens
 from qwen_gdn.cache.protocol import LayerCache
@@ -36,6 +37,8 @@ from qwen_gdn.compat.transformers import (
     collected_outputs,
     register_recordable_outputs,
 )
+from qwen_gdn.distributed.context_parallel import ContextParallel
+from qwen_gdn.distributed.deepspeed import refuse_ulysses
 from qwen_gdn.generation.guards import Snapshot
 from qwen_gdn.generation.paths import Choice, ForwardBatch, Path, choose_path, chunk_tokens, sees_shapes
 from qwen_gdn.generation.runner import release_memory
@@ -72,6 +75,7 @@ class Backbone(TextModel):
     output_class: type[BaseModelOutputWithPast] = BaseModelOutputWithPast
     rotary_axes = 3  # time, height and width; 0 for plain [B, T] positions
     was_quantized = False  # whether our quantizer loaded it
+    context_parallel: ContextParallel | None = None
 
     @capture_outputs
     def forward(
@@ -88,6 +92,7 @@ class Backbone(TextModel):
         **kwargs: Any,
     ) -> BaseModelOutputWithPast:
         check_call(self.config, input_ids, inputs_embeds, kwargs)
+        refuse_ulysses(self.config)
         if self.training and self.was_quantized and torch.is_grad_enabled():
             refuse_full_finetuning(self)
         # They follow from cu_seq_lens_q.
@@ -97,6 +102,10 @@ class Backbone(TextModel):
         hidden = self.embed_tokens(input_ids) if inputs_embeds is None else inputs_embeds
         check_size(*hidden.shape[:2])
         cache = past_key_values if cache is None else cache
+        parallel = self.context_parallel
+        if parallel is not None and parallel.begin_forward(self.training, cache is not None or bool(use_cache)):
+            batch = self._make_batch(hidden, attention_mask, position_ids, None, False, seq_idx, cu_seq_lens_q, kwargs)
+            return self.output_class(last_hidden_state=self._run_shared(batch, parallel, input_ids, kwargs))
         if use_cache is None:  # a training step seldom wants one, and would pay for the final states
             use_cache = self.config.use_cache and not self.training
 
@@ -196,6 +205,19 @@ class Backbone(TextModel):
         with contextlib.closing(RecomputeCache(cache)) as recomputing:
             return self.run_layers(hidden, positions, mask, metadata._replace(cache=recomputing), **options)
 
+    def _run_shared(
+        self, batch: ForwardBatch, parallel: ContextParallel, input_ids: Tensor | None, options: dict[str, object]
+    ) -> Tensor:
+        """The last hidden states of the whole batch, of which this rank computes a part."""
+        if batch.ready_mask is not None or options.get("output_attentions", self.config.output_attentions):
+            raise ValueError(
+                "Under context parallelism no T x T attention mask or weights exist. Pass a 2-D attention_mask, "
+                "position_ids or cu_seq_lens_q, and leave output_attentions off."
+            )
+        shard = parallel.shard(input_ids, batch.hidden, batch.sequences)
+        metadata = BatchMetadata(None, batch.sequences, varlen=True, shard=shard)
+        return self.run_layers(batch.hidden, batch.positions, None, metadata, **options)
+
     @property
     def _trains(self) -> bool:
         return self.training and torch.is_grad_enabled()
@@ -217,7 +239,10 @@ class Backbone(TextModel):
         real = None if sequences is None or not sequences.longest else sequences.real
         if torch.is_grad_enabled() and "hidden_states" in collected_outputs():
             real = None
-        if sequences is not None and real is not None and not sees_shapes(self):
+        if (shard := metadata.shard) is not None:
+            hidden, cos, sin = (shard.take(x.expand(rows, *x.shape[1:])) for x in (hidden, cos, sin))
+            metadata = metadata._replace(compacted=(rows, width))
+        elif sequences is not None and real is not None and not sees_shapes(self):
             hidden, cos, sin = (sequences.gather(x.expand(rows, *x.shape[1:]))[None] for x in (hidden, cos, sin))
             metadata = metadata._replace(compacted=(rows, width))
         for layer in layers:
@@ -225,6 +250,8 @@ class Backbone(TextModel):
                 metadata = metadata._replace(last_only=True)
             call = layer_call(layer)
             hidden = call(hidden, position_embeddings=(cos, sin), attention_mask=mask, metadata=metadata, **kwargs)
+        if shard is not None:
+            return _gather_outputs(self.norm(hidden), shard, sequences, batch)
         if sequences is not None and metadata.compacted is not None:
             hidden = sequences.restore(hidden, batch)
             _restore_collected(sequences, batch)
@@ -297,6 +324,20 @@ def warn_of_slow_decode(choice: Choice, device: torch.device) -> None:
     if choice.fallback is not None and device.type == "cuda":
         how = "runs layer by layer, without a CUDA graph" if choice.runner is None else "cannot use the fused kernels"
         choice.fallback.warn_once(f"Decoding {how}")
+
+
+def _gather_outputs(hidden: Tensor, shard: TokenShard, sequences: SequenceInfo | None, batch: Tensor) -> Tensor:
+    """`hidden` in the shape of `batch`, from all ranks. The outputs that Transformers has noted are gathered too."""
+
+    def whole(own: Tensor) -> Tensor:
+        return shard.gather(own) if sequences is None else sequences.restore(shard.gather(own), batch)
+
+    collected = collected_outputs()
+    if states := collected.get("hidden_states"):
+        states[:] = [None if state is None else whole(state) for state in states]
+    if logits := collected.get("router_logits"):
+        logits[:] = [whole(layer[None]).flatten(0, 1) for layer in logits if layer is not None]
+    return whole(hidden)
 
 
 def _restore_collected(sequences: SequenceInfo, batch: Tensor) -> None:

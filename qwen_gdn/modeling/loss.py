@@ -2,6 +2,7 @@
 
 import functools
 import inspect
+import math
 from collections.abc import Callable
 from typing import Any
 
@@ -11,10 +12,12 @@ from torch import Tensor, nn
 from transformers.loss.loss_utils import ForCausalLMLoss
 
 from qwen_gdn import kernels
+from qwen_gdn.batch.shard import TokenShard, all_gather
 from qwen_gdn.batch.transfer import fetch
 from qwen_gdn.compat.hooks import is_bare
 from qwen_gdn.compat.mixin import Mixin
 from qwen_gdn.compat.modes import is_eager
+from qwen_gdn.distributed.context_parallel import ContextParallel
 from qwen_gdn.layers.quantized import Quantized, expand
 from qwen_gdn.layers.weights import linear_weight
 from qwen_gdn.modeling.lazy_logits import lazy_logits
@@ -24,6 +27,7 @@ class FusedLoss(Mixin):
     """Gives each concrete class a forward with upstream's signature, which Trainer and `generate` inspect."""
 
     _return_logits: bool | None = None
+    context_parallel: ContextParallel | None = None
 
     def __init_subclass__(cls, **kwargs: Any) -> None:
         super().__init_subclass__(**kwargs)
@@ -120,20 +124,34 @@ class _Fusing:
                 f"{tuple(hidden.shape[:2])} tokens. Pass one label for each."
             )
         dtype = kernels.decoder.matmul_dtype(hidden)
-        loss = kernels.fused_linear_cross_entropy(
-            hidden,
-            expand(head.descriptor("weight"), dtype) if isinstance(head, Quantized) else head.weight,
-            self.targets.reshape(hidden.shape[:2]).to(hidden.device),
-            ignore_index=self.ignore_index,
-            reduction="mean" if count is None else "sum",
-            labels_cpu=self.fetched().reshape(hidden.shape[:2]) if self.fetched else None,
-        )
+        weight = expand(head.descriptor("weight"), dtype) if isinstance(head, Quantized) else head.weight
+        targets, parallel = self.targets.reshape(hidden.shape[:2]).to(hidden.device), self.whole.context_parallel
+        if parallel is not None and parallel.shared_last_forward:
+            loss = self._shared_loss(hidden, weight, targets, TokenShard(parallel.group, *targets.shape))
+        else:
+            loss = kernels.fused_linear_cross_entropy(
+                hidden,
+                weight,
+                targets,
+                ignore_index=self.ignore_index,
+                reduction="mean" if count is None else "sum",
+                labels_cpu=self.fetched().reshape(hidden.shape[:2]) if self.fetched else None,
+            )
         if count is not None:
             loss = loss / (count.to(loss.device) if isinstance(count, Tensor) else count)
         if not self.lazy:
             return loss, None
         changes = head.weight.requires_grad or getattr(head, "_is_fsdp_managed_module", False)  # FSDP frees it
         return loss, lazy_logits(hidden, head.weight, dtype, changes)
+
+    def _shared_loss(self, hidden: Tensor, weight: Tensor, targets: Tensor, shard: TokenShard) -> Tensor:
+        """The loss of the whole batch under context parallelism. Each rank runs the head on a part of the tokens."""
+        ignored = self.ignore_index
+        own = kernels.fused_linear_cross_entropy(
+            shard.take(hidden), weight, shard.take(targets, ignored), ignore_index=ignored, reduction="sum"
+        )
+        total, count = all_gather(own, shard.group).sum(), (targets != ignored).sum()
+        return torch.where(count > 0, total / count.clamp_min(1), math.nan) if self.count is None else total
 
     def loss_function(self, *args: Any, **kwargs: Any) -> Tensor:
         return self.loss

@@ -20,6 +20,7 @@ from qwen_gdn.batch.inputs import (
 from qwen_gdn.batch.metadata import BatchMetadata, SequenceInfo, find_sequences, sequences_in_mask
 from qwen_gdn.cache.state import check_rows
 from qwen_gdn.compat.transformers import CACHE_KEYWORD, attention_implementation
+from qwen_gdn.distributed.deepspeed import refuse_ulysses
 from qwen_gdn.kernels.dispatch import check_torch
 from qwen_gdn.modeling.backbone import TextModel
 from qwen_gdn.modeling.foreign import checking_mixers
@@ -52,6 +53,7 @@ class HybridBackbone(TextModel):
         config, cache = self.config, past_key_values if cache is None else cache
         follow_stock()
         check_call(config, input_ids, inputs_embeds, kwargs)
+        refuse_ulysses(config)
         for name in ("max_length_q", "max_length_k", "cu_seq_lens_k"):  # they follow from cu_seq_lens_q
             kwargs.pop(name, None)
         batch = cast(Tensor, inputs_embeds if input_ids is None else input_ids[..., None])  # for its shape and device
