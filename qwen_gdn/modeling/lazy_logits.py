@@ -20,12 +20,13 @@ _BYPASSED = (
 class LazyLogits(Tensor):
     """A tensor with no storage of its own, below autograd. Every op on it runs on its values.
 
-    Casts and copies stay lazy, since Accelerate and DistributedDataParallel make them of every output.
+    Casts, copies and `detach` stay lazy, since Accelerate, DistributedDataParallel and ZeRO-3 apply them to outputs.
     """
 
     __torch_function__ = disabled_torch_function  # type: ignore[assignment]
     _compute: Callable[[], Tensor] | None
     _computed: Tensor
+    _original: "LazyLogits | None" = None  # the tensor that this one was detached from, whose values it shares
 
     @staticmethod
     def __new__(cls, compute: Callable[[], Tensor] | None, shape: Any, dtype: torch.dtype, device: torch.device) -> Any:
@@ -43,13 +44,25 @@ class LazyLogits(Tensor):
                 self._computed, self._compute = self._compute(), None
         return self._computed
 
+    def _pending(self) -> Callable[[], Tensor] | None:
+        """What computes the values anew, unless they have been read, and so may have been changed in place."""
+        return self._compute if self._original is None or self._compute is None else self._original._pending()
+
+    def _detached(self) -> Tensor:
+        shape, strides = self.shape, self.stride()
+        alias = LazyLogits(lambda: self._read().as_strided(shape, strides), shape, self.dtype, self.device)
+        alias._original = self
+        return alias
+
     def _leaf(self) -> Tensor:
         return self._read().detach().requires_grad_(self.requires_grad)
 
     @classmethod
     def __torch_dispatch__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
         first, options = args[0], kwargs or {}
-        if func in (_aten._to_copy.default, _aten.clone.default) and (compute := first._compute) is not None:
+        if func is _aten.detach.default and first._pending() is not None:
+            return first._detached()
+        if func in (_aten._to_copy.default, _aten.clone.default) and (compute := first._pending()) is not None:
             device = options.get("device") or first.device
             if device.type == first.device.type and (device.index is not None or not first.is_cuda):
                 return cls(lambda: func(compute(), **options), first.shape, options.get("dtype") or first.dtype, device)

@@ -14,13 +14,15 @@ from transformers.loss.loss_utils import ForCausalLMLoss
 from qwen_gdn import kernels
 from qwen_gdn.batch.shard import TokenShard, all_gather
 from qwen_gdn.batch.transfer import fetch
-from qwen_gdn.compat.hooks import is_bare
+from qwen_gdn.compat.hooks import Kind, is_bare
 from qwen_gdn.compat.mixin import Mixin
 from qwen_gdn.compat.modes import is_eager
 from qwen_gdn.distributed.context_parallel import ContextParallel
 from qwen_gdn.layers.quantized import Quantized, expand
 from qwen_gdn.layers.weights import linear_weight
 from qwen_gdn.modeling.lazy_logits import lazy_logits
+
+_WEIGHT_HOOKS: tuple[Kind, ...] = ("fsdp", "deepspeed", "placement", "offload")
 
 
 class FusedLoss(Mixin):
@@ -79,7 +81,7 @@ def loss_fallback(model: FusedLoss) -> str | None:
     if model.loss_function is not ForCausalLMLoss:
         return "the model has a loss_function of its own"
     # These hooks only bring the weight, and the loss can run between them. A compiled forward cannot arrange that.
-    head = linear_weight(model.lm_head, () if torch.compiler.is_compiling() else ("fsdp", "placement", "offload"))
+    head = linear_weight(model.lm_head, () if torch.compiler.is_compiling() else _WEIGHT_HOOKS)
     if isinstance(head, str):
         return f"lm_head has to be called, as {head}"
     return None if isinstance(model.lm_head, nn.Linear) else "lm_head has an adapter"
@@ -103,7 +105,7 @@ class _Fusing:
         if is_bare(head):
             self.loss, logits = self._loss_and_logits(hidden)
             return logits
-        # The hooks of FSDP and Accelerate bring the weight, so the loss takes the place of the forward between them.
+        # The hooks of FSDP, ZeRO-3 and Accelerate bring the weight, so the loss replaces the forward between them.
         slot = "_old_forward" if "forward" in vars(head) else "forward"
         before = vars(head).get(slot)
         vars(head)[slot] = self._loss_and_logits
@@ -141,8 +143,8 @@ class _Fusing:
             loss = loss / (count.to(loss.device) if isinstance(count, Tensor) else count)
         if not self.lazy:
             return loss, None
-        changes = head.weight.requires_grad or getattr(head, "_is_fsdp_managed_module", False)  # FSDP frees it
-        return loss, lazy_logits(hidden, head.weight, dtype, changes)
+        is_freed = getattr(head, "_is_fsdp_managed_module", False) or hasattr(head.weight, "ds_id")  # FSDP, ZeRO-3
+        return loss, lazy_logits(hidden, head.weight, dtype, head.weight.requires_grad or is_freed)
 
     def _shared_loss(self, hidden: Tensor, weight: Tensor, targets: Tensor, shard: TokenShard) -> Tensor:
         """The loss of the whole batch under context parallelism. Each rank runs the head on a part of the tokens."""

@@ -81,6 +81,19 @@ def test_logits_are_not_computed_unless_they_are_read():
     assert torch.equal(logits, ours(ids).logits.float())
 
 
+def test_detached_logits_stay_lazy_and_share_their_values():
+    ours, ids = tiny.make_ours().train(), tokens(2, 9)
+    with torch.no_grad():
+        logits, want = ours(ids, labels=ids).logits, ours(ids).logits
+    detached = logits.detach()
+    copied = detached.clone()
+    assert logits._compute is not None
+    logits.mul_(2)
+    assert torch.equal(detached.clone(), 2 * want) and torch.equal(copied, want)
+    detached.mul_(2)
+    assert torch.equal(logits, 4 * want)
+
+
 def test_logits_read_after_the_step_are_those_of_the_forward():
     ours, ids = tiny.make_ours().train(), tokens(2, 9)
     want, output = ours(ids).logits, ours(ids, labels=ids)
