@@ -265,6 +265,13 @@ def test_decoding_accuracy(tmp_path):
 
 
 @pytest.mark.full
+def test_context_parallel_equals_one_process_and_divides_its_activations(tmp_path):
+    run("check_context_parallel.py", "--out", tmp_path)
+    (row,) = rows_of(tmp_path / "context_parallel.json")
+    assert row["gradient_errors"] and 0 < row["peak"] < row["peak_alone"]
+
+
+@pytest.mark.full
 def test_packed_training_parity(tmp_path):
     assert "Ours, packed" in run("check_packing.py", "--steps", "16", "--samples", "3", "--out", tmp_path)
 
