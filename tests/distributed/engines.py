@@ -29,7 +29,6 @@ def assert_same_as_whole(kind, sharded_name, **config):
     local = split.get_parameter(sharded_name).to_local()
     assert 2 * local.numel() == whole.get_parameter(sharded_name).numel()
 
-    torch.manual_seed(0)
     batch = packed(5, 34, 10)
     got, want = split(**batch), whole(**batch)
     assert_close(got.logits, want.logits, "logits")

@@ -6,6 +6,7 @@ import sys
 from pathlib import Path
 
 import pytest
+import torch
 import torch.distributed as dist
 
 from tests.finetuning.helpers import ROOT, user_environment
@@ -35,6 +36,7 @@ def launch(processes, module, folder, *jobs, launcher=TORCHRUN):
 def run_jobs(namespace):
     dist.init_process_group("gloo")
     for job in sys.argv[2:]:
+        torch.manual_seed(0)  # the processes draw the same batches
         namespace[job]()
         Path(sys.argv[1], f"{job}-{dist.get_rank()}.done").touch()
     dist.barrier()

@@ -7,15 +7,8 @@ from qwen_gdn import enable_context_parallel
 from tests.distributed.launch import WITH_OUR_FSDP2_CONFIG, launch, needs_gloo
 from tests.modeling import tiny
 
-ESSENTIALS = (
-    "boundaries",
-    "fsdp_checkpointing_and_lora",
-    "each_rank_computes_a_part",
-    "experts_and_their_balancing_loss",
-    "other_inputs_and_outputs",
-    "evaluation_and_generation",
-    "refusals",
-)
+ESSENTIALS = ("boundaries", "fsdp_checkpointing_and_lora", "each_rank_computes_a_part", "refusals")
+OTHERS = ("experts_and_their_balancing_loss", "other_inputs_and_outputs", "evaluation_and_generation", "head_layouts")
 
 
 @needs_gloo
@@ -25,8 +18,14 @@ def test_two_processes_equal_one(tmp_path):
 
 @needs_gloo
 @pytest.mark.full
+def test_two_processes_equal_one_on_other_models_and_calls(tmp_path):
+    launch(2, "shared_sequences", tmp_path, *OTHERS)
+
+
+@needs_gloo
+@pytest.mark.full
 def test_four_processes_equal_one(tmp_path):
-    launch(4, "shared_sequences", tmp_path, *ESSENTIALS, "two_groups", "head_layouts")
+    launch(4, "shared_sequences", tmp_path, *ESSENTIALS, *OTHERS, "two_groups")
 
 
 @needs_gloo

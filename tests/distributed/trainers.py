@@ -24,7 +24,8 @@ def settings(mode, name, **changes):
     batch = 2 if mode == "alone" else 4 // dist.get_world_size()
     sizes = {"per_device_train_batch_size": batch, "gradient_accumulation_steps": 2, "per_device_eval_batch_size": 1}
     folder = FOLDER / (f"{name}-alone-{RANK}" if mode == "alone" else f"{name}-{mode}")
-    rest = {"output_dir": folder, "use_cpu": True, "bf16": False, "max_steps": 3, "max_grad_norm": 1}
+    rest = {"output_dir": folder, "use_cpu": True, "bf16": False, "max_steps": 3, "learning_rate": 0.02}
+    rest["logging_steps"] = 1  # only a logged loss is the mean of all processes
     return STEP | sizes | rest | changes
 
 
