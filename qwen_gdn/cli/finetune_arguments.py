@@ -5,7 +5,7 @@ from pathlib import Path
 from typing import Any
 
 from qwen_gdn.cli import argument_types as types
-from qwen_gdn.finetuning.config import FinetuneConfig
+from qwen_gdn.finetuning.config import TRACKERS, FinetuneConfig
 
 
 def _share_or_file(text: str) -> float | Path:
@@ -65,4 +65,5 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--gradient-checkpointing", "use less memory, and more time", action="store_true")
     add("--no-packing", "give each sample its own forward pass", action="store_false", dest="packing")
     add("--seed", "of the samples' order and of the adapter (default: %(default)s)", metavar="N", type=types.seed)
+    add("--report-to", "send the losses to this tracker; repeat the flag for both", choices=TRACKERS, action="append")
     add("--resume", "go on from the checkpoint in OUT, if there is one", action="store_true")

@@ -4,6 +4,8 @@ import dataclasses
 from pathlib import Path
 from typing import Literal
 
+TRACKERS = ("tensorboard", "wandb")  # each is also the name of its package, and of our extra that installs it
+
 
 @dataclasses.dataclass(frozen=True)
 class FinetuneConfig:
@@ -30,6 +32,7 @@ class FinetuneConfig:
     train_vision: bool = False
     dry_run: bool = False
     quantize: Literal["fp8", "int4"] | None = None
+    report_to: list[str] | None = None
 
     def __post_init__(self) -> None:
         if self.epochs is not None and self.steps is not None:

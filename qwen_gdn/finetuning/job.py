@@ -22,6 +22,7 @@ from qwen_gdn.finetuning.inputs import SECONDS_BETWEEN_LINES, Inputs, is_main_pr
 from qwen_gdn.finetuning.log import CHECKSUM, Log, check_same_settings, settings_of
 from qwen_gdn.finetuning.preparing import Prepared, prepare
 from qwen_gdn.finetuning.samples import Samples
+from qwen_gdn.finetuning.trackers import Track, tracking
 from qwen_gdn.finetuning.trainer import Trainer, learning_rate
 
 _TOKENS_PER_PROCESS = 8192
@@ -54,7 +55,8 @@ def finetune(config: FinetuneConfig, inputs: Inputs) -> None:
         accelerator.wait_for_everyone()  # each has seen the folder as it was
         with _without_library_bars():
             if log["step"] < len(steps):
-                _train(source, config, steps, prepared, log, accelerator)
+                with tracking(config, log) as track:
+                    _train(source, config, steps, prepared, log, accelerator, track)
             is_main, device = accelerator.is_main_process, accelerator.device
             accelerator.free_memory()
             accelerator.end_training()
@@ -108,6 +110,7 @@ def _train(
     prepared: Prepared,
     log: Log,
     accelerator: Accelerator,
+    track: Track,
 ) -> None:
     """Take the steps that `log` has not seen, and leave a checkpoint of the last."""
     try:
@@ -124,8 +127,8 @@ def _train(
                 accelerator.scaler.load_state_dict(log["scaler"])
             say(f"Resuming after step {log['step']:,}.")
         else:
-            _evaluate(trainer, prepared.held_out, log)
-        _take_steps(trainer, config, steps, prepared.held_out, log, accelerator)
+            _evaluate(trainer, prepared.held_out, log, track)
+        _take_steps(trainer, config, steps, prepared.held_out, log, accelerator, track)
     except torch.OutOfMemoryError:
         raise MemoryError(
             "The GPU is out of memory. Add --gradient-checkpointing, lower --max-length, use --lora and --quantize, "
@@ -145,6 +148,7 @@ def _take_steps(
     held: Samples,
     log: Log,
     accelerator: Accelerator,
+    track: Track,
 ) -> None:
     on_terminal = sys.stderr.isatty()
     hidden = not (on_terminal and accelerator.is_main_process)
@@ -153,10 +157,13 @@ def _take_steps(
         for number in range(log["step"], len(steps)):
             start = time.perf_counter()
             torch.manual_seed(config.seed + number * accelerator.num_processes + accelerator.process_index)  # dropout
-            loss = trainer.step(steps[number], learning_rate(config.peak_rate, number, len(steps)))
-            status = f"loss {loss:.4f}, {steps[number].tokens / (time.perf_counter() - start):,.0f} tokens/s"
+            rate = learning_rate(config.peak_rate, number, len(steps))
+            loss = trainer.step(steps[number], rate)
+            speed = steps[number].tokens / (time.perf_counter() - start)
+            status = f"loss {loss:.4f}, {speed:,.0f} tokens/s"
             log["step"] = done = number + 1
             log["loss"].append(loss)
+            track({"train/loss": loss, "train/learning_rate": rate, "train/tokens_per_second": speed}, done)
             bar.set_postfix_str(status, refresh=False)
             bar.update()
             due = done % config.save_every == 0 or done == len(steps)
@@ -168,18 +175,21 @@ def _take_steps(
             if accelerator.num_processes > 1:
                 stopping = bool(accelerator.reduce(torch.tensor(float(stopping), device=accelerator.device), "sum"))
             if due:
-                _evaluate(trainer, held, log)
+                _evaluate(trainer, held, log, track)
             if due or stopping:
                 log["scaler"] = None if accelerator.scaler is None else accelerator.scaler.state_dict()
                 output.save_checkpoint(config.out, trainer.state(), log, accelerator)
+                if accelerator.is_main_process and done < len(steps):  # the last curve is written with the model
+                    output.save_curve(config.out, log)
             if stopping:
                 raise KeyboardInterrupt(f"Step {done:,} is saved. Repeat the command with --resume to go on.")
 
 
-def _evaluate(trainer: Trainer, held: Samples, log: Log) -> None:
+def _evaluate(trainer: Trainer, held: Samples, log: Log, track: Track) -> None:
     if held:
         loss = trainer.evaluate(held)
         log["held_out_loss"].append({"step": log["step"], "loss": loss})
+        track({"eval/loss": loss}, log["step"])
         say(f"Held-out loss at step {log['step']:,}: {loss:.4f}")
 
 

@@ -20,9 +20,10 @@ from safetensors import SafetensorError
 
 from qwen_gdn.checkpoint import files
 from qwen_gdn.checkpoint.staging import STAGING_PREFIX, staged
+from qwen_gdn.finetuning import curve
 from qwen_gdn.finetuning.log import Log
 
-LOG = "training.json"
+LOG, CURVE, TENSORBOARD = "training.json", "loss.png", "tensorboard"
 _UNFINISHED = f"{STAGING_PREFIX}checkpoint"
 _LOCK = ".qwen_gdn-finetune.lock"
 
@@ -71,7 +72,9 @@ def read_log(out: Path, resume: bool) -> Log | None:
         return cast(Log, files.read_json(log))
     if checkpoint is not None:
         raise FileExistsError(f"{out} holds an unfinished run. Add --resume to go on with it, or give another folder.")
-    if out.exists() and any(not path.name.startswith((STAGING_PREFIX, _LOCK)) for path in out.iterdir()):
+    # A run that fails before its first checkpoint leaves TensorBoard's folder, and must be able to start again.
+    names = {path.name for path in out.iterdir()} - {TENSORBOARD} if out.exists() else set()
+    if any(not name.startswith((STAGING_PREFIX, _LOCK)) for name in names):
         raise FileExistsError(f"{out} is not empty. Give a new or empty folder.")
     return None
 
@@ -91,6 +94,12 @@ def save_checkpoint(out: Path, tensors: dict[str, object], log: Log, accelerator
     accelerator.wait_for_everyone()
 
 
+def save_curve(out: Path, log: Log) -> None:
+    """Replace the loss curve. Call it after `save_checkpoint`, as a folder with only a curve does not resume."""
+    with _plain_errors(f"Cannot write {out / CURVE}", "Make room there, and add --resume."), staged(out) as scratch:
+        curve.draw(log, scratch / CURVE)
+
+
 def load_checkpoint(out: Path, tensors: dict[str, object], alone: bool = False) -> None:
     """Fill `tensors` from the checkpoint, in their own dtypes. Every process calls this, or one `alone`."""
     checkpoint = find_checkpoint(out)
@@ -104,7 +113,10 @@ def finishing(out: Path, log: Log) -> Iterator[Path]:
     remedy = "Make room there, and add --resume: the training is not lost."
     with _plain_errors(f"Cannot write the model to {out}", remedy), staged(out) as scratch:
         yield scratch
+        # If an earlier run made the source, its reports were copied along with the tokenizer.
+        shutil.rmtree(scratch / TENSORBOARD, ignore_errors=True)
         files.write_json(scratch / LOG, dict(log))
+        curve.draw(log, scratch / CURVE)
         for path in scratch.rglob("*"):
             if path.is_file():
                 _flush(path)
