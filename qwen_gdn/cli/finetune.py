@@ -22,9 +22,10 @@ def run(args: argparse.Namespace) -> None:
 
         finetune(config, inputs)
     elif is_main_process():
+        from qwen_gdn.finetuning.job import forecast_memory
         from qwen_gdn.finetuning.preparing import prepare
         from qwen_gdn.finetuning.preview import preview
 
         prepared = prepare(config, inputs)
-        say(*prepared.report)
+        say(*prepared.report, *forecast_memory(config, prepared).report())
         print(preview(prepared))

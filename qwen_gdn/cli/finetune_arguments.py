@@ -27,7 +27,11 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "folder of them or from save_to_disk; or the Hub name of a data set",
     )
     parser.add_argument("out", metavar="OUT", type=Path, help="a new or empty folder for the trained model")
-    add("--dry-run", "check DATA and show the first samples, without loading weights or writing", action="store_true")
+    add(
+        "--dry-run",
+        "check DATA, estimate the memory and show the first samples, without loading weights or writing",
+        action="store_true",
+    )
     add(
         "--columns",
         f"the names of the columns of DATA, such as prompt=q,completion=a; FIELD is {types.FIELDS}",

@@ -18,6 +18,7 @@ from qwen_gdn.checkpoint.hub import fetch, half_precision
 from qwen_gdn.finetuning import legacy_tokenizing, output, weights
 from qwen_gdn.finetuning.batches import plan_steps
 from qwen_gdn.finetuning.config import FinetuneConfig
+from qwen_gdn.finetuning.forecast import Forecast, Machine
 from qwen_gdn.finetuning.inputs import SECONDS_BETWEEN_LINES, Inputs, is_main_process, say
 from qwen_gdn.finetuning.log import CHECKSUM, Log, check_same_settings, settings_of
 from qwen_gdn.finetuning.preparing import Prepared, prepare
@@ -33,14 +34,13 @@ def finetune(config: FinetuneConfig, inputs: Inputs) -> None:
     with output.locked(config.out) if is_main_process() else contextlib.nullcontext():
         log, precision = output.read_log(config.out, config.resume), _mixed_precision()
         prepared, checksum = _prepare(config, inputs, log)
-        say(*prepared.report)
+        forecast = forecast_memory(config, prepared, log)
+        say(*prepared.report, *forecast.report())
         # The process group starts last: a process that waits in it for a download would time out.
         source = fetch(config.model)
         accelerator = _make_accelerator(precision)
 
-        # A resumed run keeps its steps, also on another number of processes.
-        earlier = int(log["settings"]["--batch-tokens"] or 0) if log else None
-        tokens = config.batch_tokens or earlier or _TOKENS_PER_PROCESS * accelerator.num_processes
+        tokens = _batch_tokens(config, log, accelerator.num_processes)
         steps = plan_steps(prepared.training, tokens, config.seed, config.epochs, config.steps)
         settings = settings_of(config, tokens, checksum, len(steps))
         if log is None:
@@ -55,7 +55,7 @@ def finetune(config: FinetuneConfig, inputs: Inputs) -> None:
         accelerator.wait_for_everyone()  # each has seen the folder as it was
         with _without_library_bars():
             if log["step"] < len(steps):
-                with tracking(config, log) as track:
+                with tracking(config, log) as track, _with_advice(forecast):
                     _train(source, config, steps, prepared, log, accelerator, track)
             is_main, device = accelerator.is_main_process, accelerator.device
             accelerator.free_memory()
@@ -65,6 +65,18 @@ def finetune(config: FinetuneConfig, inputs: Inputs) -> None:
                 what = "quantized model with its unmerged adapter" if weights.is_quantized(source, config) else "model"
                 adapter = f", and the adapter alone to {config.out / weights.ADAPTER}" if config.lora else ""
                 print(f"Saved the {what} to {config.out}{adapter}.")
+
+
+def forecast_memory(config: FinetuneConfig, prepared: Prepared, log: Log | None = None) -> Forecast:
+    """The memory that the run would take here. It needs neither the weights nor the process group."""
+    machine = Machine.find(half_precision() is not None, weights.DTYPES[_mixed_precision()])
+    return Forecast.of(config, prepared, machine, _batch_tokens(config, log, machine.processes))
+
+
+def _batch_tokens(config: FinetuneConfig, log: Log | None, processes: int) -> int:
+    """A resumed run keeps its steps, also on another number of processes."""
+    earlier = int(log["settings"]["--batch-tokens"] or 0) if log else None
+    return config.batch_tokens or earlier or _TOKENS_PER_PROCESS * processes
 
 
 def _prepare(config: FinetuneConfig, inputs: Inputs, log: Log | None) -> tuple[Prepared, str]:
@@ -129,11 +141,6 @@ def _train(
         else:
             _evaluate(trainer, prepared.held_out, log, track)
         _take_steps(trainer, config, steps, prepared.held_out, log, accelerator, track)
-    except torch.OutOfMemoryError:
-        raise MemoryError(
-            "The GPU is out of memory. Add --gradient-checkpointing, lower --max-length, use --lora and --quantize, "
-            "or shard the model with FSDP2."
-        ) from None
     except FloatingPointError:
         raise ValueError(
             f"The loss or its gradient is not finite at step {log['step'] + 1}. Start again with a lower "
@@ -191,6 +198,17 @@ def _evaluate(trainer: Trainer, held: Samples, log: Log, track: Track) -> None:
         log["held_out_loss"].append({"step": log["step"], "loss": loss})
         track({"eval/loss": loss}, log["step"])
         say(f"Held-out loss at step {log['step']:,}: {loss:.4f}")
+
+
+@contextlib.contextmanager
+def _with_advice(forecast: Forecast) -> Iterator[None]:
+    """Turns a failed allocation into an error that names the flags that save memory."""
+    try:
+        yield
+    except (RuntimeError, MemoryError) as error:
+        if not forecast.machine.ran_out(error):
+            raise
+        raise MemoryError(forecast.failure(output.find_checkpoint(forecast.config.out) is not None)) from None
 
 
 @contextlib.contextmanager
