@@ -94,6 +94,9 @@ def test_two_processes_with_trl_lora_and_resuming(saved, tmp_path):
 @pytest.mark.full
 def test_the_command_runs_under_the_launcher_and_speaks_once(models, tmp_path):
     data, out = write_jsonl(tmp_path / "data.jsonl", pairs(10)), tmp_path / "out"
-    result = launch("--multi_gpu", "--num_processes", 2, "-m", "qwen_gdn", "finetune", models(), data, out)
+    pytest.importorskip("tensorboard")
+    arguments = [models(), data, out, "--report-to", "tensorboard"]
+    result = launch("--multi_gpu", "--num_processes", 2, "-m", "qwen_gdn", "finetune", *arguments)
     assert result.stderr.count("on 2 x cpu") == result.stdout.count("Saved the model") == 1
+    assert result.stderr.count("on each CPU process") == len(list(out.glob("tensorboard/events.*"))) == 1
     assert stored_tensors(out).keys() == stored_tensors(models()).keys()

@@ -158,7 +158,7 @@ def test_a_kill_at_any_point_of_a_save_leaves_a_run_that_resumes(cli, models, da
         def wrapped(*args, **kwargs):
             listing = tuple(sorted(str(path) for path in out.glob("*")))
             saved = copies or output.find_checkpoint(out)
-            moving_files = name == "replace" and sum(name in key for key in copies.values()) == 2
+            moving_files = name == "replace" and sum(name in key for key in copies.values()) == 3  # one is the curve
             if saved and listing not in copies and not moving_files:
                 copies[listing] = f"{name}-{len(copies)}"
                 shutil.copytree(out, tmp_path / copies[listing])

@@ -79,7 +79,7 @@ def test_the_estimate_matches_the_peaks_of_lora_with_checkpointing_on_a_gpu(name
     ("kind", "flags"),
     [
         ("text", []),
-        ("images", ["--lora", 4, "--train-vision"]),
+        pytest.param("images", ["--lora", 4, "--train-vision"], marks=pytest.mark.full),
         pytest.param("images", [], marks=pytest.mark.full),
         pytest.param("next", ["--lora", 4], marks=pytest.mark.full),
         pytest.param("moe_multimodal", [], marks=pytest.mark.full),

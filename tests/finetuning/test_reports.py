@@ -69,6 +69,7 @@ def test_tensorboard_shows_each_step_once_after_crashes(cli, command, tmp_path, 
     assert all(speed > 0 for _, speed in scalars(out, "train/tokens_per_second"))
 
 
+@pytest.mark.full
 def test_the_reports_of_the_source_do_not_replace_those_of_the_run(cli, command, tmp_path):
     pytest.importorskip("tensorboard")
     out, command[1] = tmp_path / "out", shutil.copytree(command[1], tmp_path / "source")
