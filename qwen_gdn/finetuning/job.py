@@ -18,10 +18,12 @@ from qwen_gdn.checkpoint.hub import fetch, half_precision
 from qwen_gdn.finetuning import legacy_tokenizing, output, weights
 from qwen_gdn.finetuning.batches import plan_steps
 from qwen_gdn.finetuning.config import FinetuneConfig
+from qwen_gdn.finetuning.forecast import Forecast, Machine
 from qwen_gdn.finetuning.inputs import SECONDS_BETWEEN_LINES, Inputs, is_main_process, say
 from qwen_gdn.finetuning.log import CHECKSUM, Log, check_same_settings, settings_of
 from qwen_gdn.finetuning.preparing import Prepared, prepare
 from qwen_gdn.finetuning.samples import Samples
+from qwen_gdn.finetuning.trackers import Track, tracking
 from qwen_gdn.finetuning.trainer import Trainer, learning_rate
 
 _TOKENS_PER_PROCESS = 8192
@@ -32,14 +34,13 @@ def finetune(config: FinetuneConfig, inputs: Inputs) -> None:
     with output.locked(config.out) if is_main_process() else contextlib.nullcontext():
         log, precision = output.read_log(config.out, config.resume), _mixed_precision()
         prepared, checksum = _prepare(config, inputs, log)
-        say(*prepared.report)
+        forecast = forecast_memory(config, prepared, log)
+        say(*prepared.report, *forecast.report())
         # The process group starts last: a process that waits in it for a download would time out.
         source = fetch(config.model)
         accelerator = _make_accelerator(precision)
 
-        # A resumed run keeps its steps, also on another number of processes.
-        earlier = int(log["settings"]["--batch-tokens"] or 0) if log else None
-        tokens = config.batch_tokens or earlier or _TOKENS_PER_PROCESS * accelerator.num_processes
+        tokens = _batch_tokens(config, log, accelerator.num_processes)
         steps = plan_steps(prepared.training, tokens, config.seed, config.epochs, config.steps)
         settings = settings_of(config, tokens, checksum, len(steps))
         if log is None:
@@ -54,7 +55,8 @@ def finetune(config: FinetuneConfig, inputs: Inputs) -> None:
         accelerator.wait_for_everyone()  # each has seen the folder as it was
         with _without_library_bars():
             if log["step"] < len(steps):
-                _train(source, config, steps, prepared, log, accelerator)
+                with tracking(config, log) as track, _with_advice(forecast):
+                    _train(source, config, steps, prepared, log, accelerator, track)
             is_main, device = accelerator.is_main_process, accelerator.device
             accelerator.free_memory()
             accelerator.end_training()
@@ -63,6 +65,18 @@ def finetune(config: FinetuneConfig, inputs: Inputs) -> None:
                 what = "quantized model with its unmerged adapter" if weights.is_quantized(source, config) else "model"
                 adapter = f", and the adapter alone to {config.out / weights.ADAPTER}" if config.lora else ""
                 print(f"Saved the {what} to {config.out}{adapter}.")
+
+
+def forecast_memory(config: FinetuneConfig, prepared: Prepared, log: Log | None = None) -> Forecast:
+    """The memory that the run would take here. It needs neither the weights nor the process group."""
+    machine = Machine.find(half_precision() is not None, weights.DTYPES[_mixed_precision()])
+    return Forecast.of(config, prepared, machine, _batch_tokens(config, log, machine.processes))
+
+
+def _batch_tokens(config: FinetuneConfig, log: Log | None, processes: int) -> int:
+    """A resumed run keeps its steps, also on another number of processes."""
+    earlier = int(log["settings"]["--batch-tokens"] or 0) if log else None
+    return config.batch_tokens or earlier or _TOKENS_PER_PROCESS * processes
 
 
 def _prepare(config: FinetuneConfig, inputs: Inputs, log: Log | None) -> tuple[Prepared, str]:
@@ -108,6 +122,7 @@ def _train(
     prepared: Prepared,
     log: Log,
     accelerator: Accelerator,
+    track: Track,
 ) -> None:
     """Take the steps that `log` has not seen, and leave a checkpoint of the last."""
     try:
@@ -124,13 +139,8 @@ def _train(
                 accelerator.scaler.load_state_dict(log["scaler"])
             say(f"Resuming after step {log['step']:,}.")
         else:
-            _evaluate(trainer, prepared.held_out, log)
-        _take_steps(trainer, config, steps, prepared.held_out, log, accelerator)
-    except torch.OutOfMemoryError:
-        raise MemoryError(
-            "The GPU is out of memory. Add --gradient-checkpointing, lower --max-length, use --lora and --quantize, "
-            "or shard the model with FSDP2."
-        ) from None
+            _evaluate(trainer, prepared.held_out, log, track)
+        _take_steps(trainer, config, steps, prepared.held_out, log, accelerator, track)
     except FloatingPointError:
         raise ValueError(
             f"The loss or its gradient is not finite at step {log['step'] + 1}. Start again with a lower "
@@ -145,6 +155,7 @@ def _take_steps(
     held: Samples,
     log: Log,
     accelerator: Accelerator,
+    track: Track,
 ) -> None:
     on_terminal = sys.stderr.isatty()
     hidden = not (on_terminal and accelerator.is_main_process)
@@ -153,10 +164,13 @@ def _take_steps(
         for number in range(log["step"], len(steps)):
             start = time.perf_counter()
             torch.manual_seed(config.seed + number * accelerator.num_processes + accelerator.process_index)  # dropout
-            loss = trainer.step(steps[number], learning_rate(config.peak_rate, number, len(steps)))
-            status = f"loss {loss:.4f}, {steps[number].tokens / (time.perf_counter() - start):,.0f} tokens/s"
+            rate = learning_rate(config.peak_rate, number, len(steps))
+            loss = trainer.step(steps[number], rate)
+            speed = steps[number].tokens / (time.perf_counter() - start)
+            status = f"loss {loss:.4f}, {speed:,.0f} tokens/s"
             log["step"] = done = number + 1
             log["loss"].append(loss)
+            track({"train/loss": loss, "train/learning_rate": rate, "train/tokens_per_second": speed}, done)
             bar.set_postfix_str(status, refresh=False)
             bar.update()
             due = done % config.save_every == 0 or done == len(steps)
@@ -168,19 +182,33 @@ def _take_steps(
             if accelerator.num_processes > 1:
                 stopping = bool(accelerator.reduce(torch.tensor(float(stopping), device=accelerator.device), "sum"))
             if due:
-                _evaluate(trainer, held, log)
+                _evaluate(trainer, held, log, track)
             if due or stopping:
                 log["scaler"] = None if accelerator.scaler is None else accelerator.scaler.state_dict()
                 output.save_checkpoint(config.out, trainer.state(), log, accelerator)
+                if accelerator.is_main_process and done < len(steps):  # the last curve is written with the model
+                    output.save_curve(config.out, log)
             if stopping:
                 raise KeyboardInterrupt(f"Step {done:,} is saved. Repeat the command with --resume to go on.")
 
 
-def _evaluate(trainer: Trainer, held: Samples, log: Log) -> None:
+def _evaluate(trainer: Trainer, held: Samples, log: Log, track: Track) -> None:
     if held:
         loss = trainer.evaluate(held)
         log["held_out_loss"].append({"step": log["step"], "loss": loss})
+        track({"eval/loss": loss}, log["step"])
         say(f"Held-out loss at step {log['step']:,}: {loss:.4f}")
+
+
+@contextlib.contextmanager
+def _with_advice(forecast: Forecast) -> Iterator[None]:
+    """Turns a failed allocation into an error that names the flags that save memory."""
+    try:
+        yield
+    except (RuntimeError, MemoryError) as error:
+        if not forecast.machine.ran_out(error):
+            raise
+        raise MemoryError(forecast.failure(output.find_checkpoint(forecast.config.out) is not None)) from None
 
 
 @contextlib.contextmanager
