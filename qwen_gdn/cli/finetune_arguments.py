@@ -67,6 +67,12 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         type=types.count,
     )
     add("--gradient-checkpointing", "use less memory, and more time", action="store_true")
+    add(
+        "--context-parallel",
+        "share each sequence, and so its activations, among N of the launcher's processes (default: %(default)s)",
+        metavar="N",
+        type=types.count,
+    )
     add("--no-packing", "give each sample its own forward pass", action="store_false", dest="packing")
     add("--seed", "of the samples' order and of the adapter (default: %(default)s)", metavar="N", type=types.seed)
     add("--report-to", "send the losses to this tracker; repeat the flag for both", choices=TRACKERS, action="append")

@@ -19,19 +19,25 @@ _EMBEDDING_DIFFERENCE = 0.7
 _groups: "weakref.WeakKeyDictionary[dist.ProcessGroup, dict[int, dist.ProcessGroup]]" = weakref.WeakKeyDictionary()
 
 
-def check_group_size(config: PreTrainedConfig, size: int) -> None:
+def group_sizes(config: PreTrainedConfig, processes: int = 0) -> list[int]:
+    """The sizes that divide the model's heads, and the number of processes if that is given."""
+    text = config.get_text_config()
+    largest = math.gcd(text.linear_num_key_heads, text.num_attention_heads, processes)
+    return [size for size in range(1, largest + 1) if largest % size == 0]
+
+
+def check_group_size(config: PreTrainedConfig, size: int, processes: int) -> None:
     """Refuse a size that does not divide the heads and the processes. It needs neither weights nor a process group."""
     if type(size) is not int or size < 1:
         raise ValueError(f"The context-parallel size is {size!r}, but must be a positive integer.")
-    text = config.get_text_config()
-    processes = dist.get_world_size() if _is_distributed() else int(os.environ.get("WORLD_SIZE", 1))
-    keys, queries = text.linear_num_key_heads, text.num_attention_heads
-    if math.gcd(keys, queries, processes) % size:
+    if size not in group_sizes(config, processes):
+        text = config.get_text_config()
+        here, anywhere = (", ".join(map(str, group_sizes(config, count))) for count in (processes, 0))
         raise ValueError(
             f"The context-parallel size, {size}, must divide the number of processes ({processes}), the Gated DeltaNet "
-            f"key heads ({keys}) and the attention heads ({queries}). Sizes that work in this launch: "
-            f"{_divisors(math.gcd(keys, queries, processes))}. With `accelerate launch --num_processes` set to a "
-            f"multiple of the size, the model takes: {_divisors(math.gcd(keys, queries))}."
+            f"key heads ({text.linear_num_key_heads}) and the attention heads ({text.num_attention_heads}). Sizes that "
+            f"work in this launch: {here}. With `accelerate launch --num_processes` set to a multiple of the size, the "
+            f"model takes: {anywhere}."
         )
 
 
@@ -39,8 +45,9 @@ def _is_distributed() -> bool:
     return dist.is_available() and dist.is_initialized()
 
 
-def _divisors(number: int) -> str:
-    return ", ".join(str(divisor) for divisor in range(1, number + 1) if number % divisor == 0)
+def world_size() -> int:
+    """The number of processes, also before their group has started."""
+    return dist.get_world_size() if _is_distributed() else int(os.environ.get("WORLD_SIZE", 1))
 
 
 @dataclasses.dataclass

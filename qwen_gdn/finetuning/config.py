@@ -33,6 +33,7 @@ class FinetuneConfig:
     dry_run: bool = False
     quantize: Literal["fp8", "int4"] | None = None
     report_to: list[str] | None = None
+    context_parallel: int = 1
 
     def __post_init__(self) -> None:
         if self.epochs is not None and self.steps is not None:

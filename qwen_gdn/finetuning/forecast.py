@@ -1,6 +1,7 @@
 """Says whether a run should fit in memory, and which flags would make it fit. It never stops a run."""
 
 import dataclasses
+import itertools
 import os
 import re
 from collections.abc import Iterator
@@ -10,11 +11,11 @@ import psutil
 import torch
 
 from qwen_gdn.checkpoint.config import load_config
+from qwen_gdn.distributed.context_parallel import group_sizes
 from qwen_gdn.finetuning.config import FinetuneConfig
 from qwen_gdn.finetuning.memory import Estimate, Shape, Step, estimate
 from qwen_gdn.finetuning.preparing import Prepared
 
-_SIZE_VARIABLES = ("WORLD_SIZE", "PMI_SIZE", "OMPI_COMM_WORLD_SIZE", "MV2_COMM_WORLD_SIZE")  # as Accelerate reads
 _USABLE = 0.9  # of the free memory; the rest is for the allocator's fragmentation and the estimate's error
 _AFTER_FAILURE = 0.8  # once a run has not fitted, advice must bring its estimate down to this share
 _RANK = 16
@@ -32,9 +33,8 @@ class Machine(NamedTuple):
     sharded: bool = False
 
     @classmethod
-    def find(cls, is_gpu: bool, compute: torch.dtype) -> "Machine":
+    def find(cls, is_gpu: bool, compute: torch.dtype, processes: int) -> "Machine":
         """It reads the launcher's variables, as the process group starts only after the download."""
-        processes = int(next((os.environ[name] for name in _SIZE_VARIABLES if name in os.environ), 1))
         sharded = processes > 1 and os.environ.get("ACCELERATE_USE_FSDP", "").lower() == "true"
         if is_gpu:
             free = torch.cuda.mem_get_info(max(int(os.environ.get("LOCAL_RANK", 0)), 0) % torch.cuda.device_count())[0]
@@ -69,11 +69,11 @@ class Forecast:
 
     @property
     def estimate(self) -> Estimate:
-        config, machine = self.config, self.machine
-        own = -(-self.step_tokens // machine.processes)
+        config, machine, group = self.config, self.machine, self.config.context_parallel
+        own = -(-self.step_tokens * group // machine.processes)
         row = min(max(self.longest_sample, own if config.packing else 0), config.max_length)
-        step = Step(row, own > row, machine.compute.itemsize, processes=machine.processes, sharded=machine.sharded)
-        return estimate(self.shape, config, step)
+        step = Step(-(-row // group), own > row, machine.compute.itemsize)
+        return estimate(self.shape, config, step._replace(processes=machine.processes, sharded=machine.sharded))
 
     def report(self) -> list[str]:
         """What to say before the weights load."""
@@ -99,8 +99,8 @@ class Forecast:
         )
         if has_checkpoint:
             message += (
-                f" With --gradient-checkpointing or FSDP2, --resume goes on from the checkpoint in {self.config.out}; "
-                f"any other of these flags needs a new folder."
+                f" With --gradient-checkpointing, --context-parallel or FSDP2, --resume goes on from the checkpoint in "
+                f"{self.config.out}; any other of these flags needs a new folder."
             )
         return message
 
@@ -113,7 +113,8 @@ class Forecast:
                 if fitting.config.max_length == self.config.max_length:
                     break
         shardings = (run for method in self._methods() for run in method._shardings())
-        if fitting := next((run for run in shardings if run.estimate.total <= room), None):
+        sharings = (run for method in self._methods() for run in method._sharings())
+        if fitting := next((run for run in itertools.chain(shardings, sharings) if run.estimate.total <= room), None):
             flags = self._flags_of(fitting.config)
             choices.append(
                 f"launch with FSDP2 on {fitting.machine.processes} GPUs{f' and {flags}' if flags else ''} "
@@ -144,16 +145,25 @@ class Forecast:
         """This run under FSDP2 on ever more GPUs, each with as many tokens as it has now."""
         if not self.machine.is_gpu or self.config.quantize or self.shape.stored_format:
             return
-        now = self.machine.processes
-        for count in sorted(count for count in {now, *_GPU_COUNTS} if count >= max(now, 2)):
+        now, group = self.machine.processes, self.config.context_parallel
+        for count in sorted(count for count in {now, *_GPU_COUNTS} if count >= max(now, 2) and count % group == 0):
             machine, tokens = self.machine._replace(processes=count, sharded=True), self.step_tokens * count // now
             if machine != self.machine:
                 yield from dataclasses.replace(self, machine=machine, step_tokens=tokens)._savings(lengths=())
 
+    def _sharings(self) -> Iterator["Forecast"]:
+        """This run under FSDP2, with its sequences shared among ever more GPUs."""
+        for size in group_sizes(self.shape.text):
+            if size > self.config.context_parallel:
+                shared = dataclasses.replace(self, config=dataclasses.replace(self.config, context_parallel=size))
+                if self.machine.is_gpu and self.machine.sharded and self.machine.processes % size == 0:
+                    yield from shared._savings(lengths=())
+                yield from shared._shardings()
+
     def _flags_of(self, other: FinetuneConfig) -> str:
         """The flags that turn this run's settings into `other`."""
         flags = []
-        for name in ("lora", "quantize", "gradient_checkpointing", "max_length"):
+        for name in ("lora", "quantize", "gradient_checkpointing", "context_parallel", "max_length"):
             if (value := getattr(other, name)) != getattr(self.config, name):
                 flags.append(f"--{name.replace('_', '-')}{'' if value is True else f' {value}'}")
         return " ".join(flags)

@@ -15,6 +15,7 @@ from qwen_gdn.finetuning.config import FinetuneConfig
 from qwen_gdn.terminal import printable
 
 _RANK_VARIABLES = ("RANK", "PMI_RANK", "OMPI_COMM_WORLD_RANK", "MV2_COMM_WORLD_RANK")  # those that Accelerate reads
+_SIZE_VARIABLES = ("WORLD_SIZE", "PMI_SIZE", "OMPI_COMM_WORLD_SIZE", "MV2_COMM_WORLD_SIZE")
 SECONDS_BETWEEN_LINES = 30  # of progress, where there is no terminal
 _SECONDS_BEFORE_BAR = 1
 
@@ -22,6 +23,12 @@ _SECONDS_BEFORE_BAR = 1
 def is_main_process() -> bool:
     """Known before the process group starts."""
     return next((os.environ[name] for name in _RANK_VARIABLES if name in os.environ), "0") in ("0", "-1")
+
+
+def process_count(config: FinetuneConfig) -> int:
+    """Known before the process group starts. A dry run without a launcher stands for one context-parallel group."""
+    launched = int(next((os.environ[name] for name in _SIZE_VARIABLES if name in os.environ), 1))
+    return config.context_parallel if config.dry_run and launched == 1 else launched
 
 
 def say(*lines: str) -> None:

@@ -19,7 +19,7 @@ from qwen_gdn.finetuning import legacy_tokenizing, output, weights
 from qwen_gdn.finetuning.batches import plan_steps
 from qwen_gdn.finetuning.config import FinetuneConfig
 from qwen_gdn.finetuning.forecast import Forecast, Machine
-from qwen_gdn.finetuning.inputs import SECONDS_BETWEEN_LINES, Inputs, is_main_process, say
+from qwen_gdn.finetuning.inputs import SECONDS_BETWEEN_LINES, Inputs, is_main_process, process_count, say
 from qwen_gdn.finetuning.log import CHECKSUM, Log, check_same_settings, settings_of
 from qwen_gdn.finetuning.preparing import Prepared, prepare
 from qwen_gdn.finetuning.samples import Samples
@@ -69,7 +69,7 @@ def finetune(config: FinetuneConfig, inputs: Inputs) -> None:
 
 def forecast_memory(config: FinetuneConfig, prepared: Prepared, log: Log | None = None) -> Forecast:
     """The memory that the run would take here. It needs neither the weights nor the process group."""
-    machine = Machine.find(half_precision() is not None, weights.DTYPES[_mixed_precision()])
+    machine = Machine.find(half_precision() is not None, weights.DTYPES[_mixed_precision()], process_count(config))
     return Forecast.of(config, prepared, machine, _batch_tokens(config, log, machine.processes))
 
 
@@ -129,9 +129,10 @@ def _train(
         model = weights.load_for_training(source, config, prepared, accelerator)
         count = sum(parameter.numel() for parameter in weights.trained_parameters(model).values())
         trainer = Trainer(model, config, accelerator, prepared.images)
+        sharing = f" Groups of {config.context_parallel} share each sequence." if config.context_parallel > 1 else ""
         say(
             f"Training {count:,} parameters for {len(steps):,} steps on {accelerator.num_processes} x "
-            f"{accelerator.device.type}, computing in {accelerator.mixed_precision.replace('no', 'fp32')}.",
+            f"{accelerator.device.type}, computing in {accelerator.mixed_precision.replace('no', 'fp32')}.{sharing}",
         )
         if log["step"]:
             output.load_checkpoint(config.out, trainer.state())

@@ -54,7 +54,7 @@ class Shape(NamedTuple):
 class Step(NamedTuple):
     """How one process takes a step. Sizes are in bytes."""
 
-    tokens: int  # in its longest forward pass
+    tokens: int  # in its longest forward pass; under context parallelism, its own part of them
     accumulates: bool  # whether it has gradients from an earlier pass by then
     compute_size: int = 2
     trained_size: int = _FP32
@@ -100,6 +100,9 @@ def estimate(shape: Shape, config: FinetuneConfig, step: Step) -> Estimate:
     # Autocast keeps a 16-bit copy of each weight that it has converted.
     converted = size * shape.language.projections if wide > size else 0
     loss = head_gradient + max(logits + (embedding * size if wide > size else 0), head_copy)
+    if config.context_parallel > 1:  # the whole row: its embeddings, and both buffers that gather its last states
+        row = config.context_parallel * step.tokens * text.hidden_size * wide
+        loss = max(3 * row, loss + row)
     earlier = gradients if step.accumulates else 0
     in_backward = activations + recomputed + working + (0 if config.gradient_checkpointing else converted)
     peak = max(

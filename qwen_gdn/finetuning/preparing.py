@@ -16,11 +16,12 @@ from qwen_gdn.checkpoint.quantizer import already_quantized, stored_settings
 from qwen_gdn.data.messages import Image
 from qwen_gdn.data.records import Record, Text
 from qwen_gdn.data.sources import Source
+from qwen_gdn.distributed.context_parallel import check_group_size
 from qwen_gdn.finetuning import tokenizing
 from qwen_gdn.finetuning.batches import hold_out
 from qwen_gdn.finetuning.config import FinetuneConfig
 from qwen_gdn.finetuning.images import ImageProcessor
-from qwen_gdn.finetuning.inputs import Inputs
+from qwen_gdn.finetuning.inputs import Inputs, process_count
 from qwen_gdn.finetuning.samples import Sample, Samples
 from qwen_gdn.finetuning.tokenizing import Tokenized
 from qwen_gdn.quantization.formats import REMEDY, check_settings, is_ours
@@ -55,6 +56,7 @@ def prepare(config: FinetuneConfig, inputs: Inputs, tokenize: Tokenize = tokeniz
     """Of the model, this reads the config, the tokenizer and the image processor, and no weights."""
     tokenizer, model_config = load_tokenizer(config.model), load_config(config.model, {})
     _check_trainable(config, stored_settings(model_config))
+    check_group_size(model_config, config.context_parallel, process_count(config))
     if tokenizer.eos_token is None:
         raise ValueError(f"The tokenizer of {config.model} has no eos_token. Set it in tokenizer_config.json.")
     if config.train_vision and inputs.first_image is None:

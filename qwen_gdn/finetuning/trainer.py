@@ -28,13 +28,16 @@ def learning_rate(peak: float, step: int, steps: int) -> float:
 
 
 class Trainer:
-    """Every process makes the same calls with the same samples, and takes its part of the rows."""
+    """Every process makes the same calls with the same samples, and takes its part of the rows.
+
+    The processes of a context-parallel group take the same rows, and each of them gets the whole loss of a row.
+    """
 
     def __init__(
         self, model: nn.Module, config: FinetuneConfig, accelerator: Accelerator, images: ImageProcessor | None
     ) -> None:
         self._config, self._accelerator = config, accelerator
-        self._images = images
+        self._images, self._groups = images, accelerator.num_processes // config.context_parallel
         # FSDP2 needs every process to run the same modules, and DDP a gradient for every trained parameter.
         always_runs_tower = accelerator.num_processes > 1 or config.train_vision
         self._blank_image = images.blank_sample() if images is not None and always_runs_tower else None
@@ -69,10 +72,10 @@ class Trainer:
             waits = number < len(rows) and not accelerator.is_fsdp2
             with accelerator.no_sync(self._model) if waits else contextlib.nullcontext():
                 loss = self._loss(row, samples, targets)
-                accelerator.backward(loss * accelerator.num_processes)  # gradients are averaged over the processes
+                accelerator.backward(loss * self._groups)  # gradients are averaged over the processes
             total += loss.detach()
         norm = accelerator.clip_grad_norm_(self._model.parameters(), _MAX_GRADIENT_NORM)
-        mean = accelerator.reduce(total, "sum").item()
+        mean = self._sum_over_groups(total)
         # A loss scaler expects gradients to overflow now and then, and skips those steps.
         if not math.isfinite(mean) or (accelerator.scaler is None and not math.isfinite(norm.item())):
             raise FloatingPointError
@@ -87,15 +90,18 @@ class Trainer:
         accelerator, targets = self._accelerator, samples.trained_tokens
         total = torch.zeros((), device=accelerator.device)
         self._model.eval()
-        for batch in fill(samples, 8 * self._config.max_length * accelerator.num_processes):
+        for batch in fill(samples, 8 * self._config.max_length * self._groups):
             group = list(batch)
             for row in self._own_rows(group):
                 total += self._loss(row, group, targets)
-        return accelerator.reduce(total, "sum").item()
+        return self._sum_over_groups(total)
+
+    def _sum_over_groups(self, own: Tensor) -> float:
+        return self._accelerator.reduce(own, "sum").item() / self._config.context_parallel
 
     def _own_rows(self, samples: Sequence[Sample]) -> list[list[Sample]]:
-        rank, processes = self._accelerator.process_index, self._accelerator.num_processes
-        return pack(samples, self._config.max_length, processes, self._config.packing)[rank::processes]
+        group, groups = self._accelerator.process_index // self._config.context_parallel, self._groups
+        return pack(samples, self._config.max_length, groups, self._config.packing)[group::groups]
 
     def _loss(self, row: list[Sample], samples: Sequence[Sample], targets: int) -> Tensor:
         """The row's part of the mean. A process with an empty row still has to join in each forward and backward."""

@@ -18,7 +18,7 @@ from qwen_gdn.finetuning import output
 from qwen_gdn.finetuning.config import FinetuneConfig
 from qwen_gdn.finetuning.log import Log
 from qwen_gdn.finetuning.preparing import Prepared
-from qwen_gdn.modeling import QwenGDNForCausalLM, QwenGDNForConditionalGeneration, lora_targets
+from qwen_gdn.modeling import QwenGDNForCausalLM, QwenGDNForConditionalGeneration, enable_context_parallel, lora_targets
 from qwen_gdn.quantization.config import QuantizationConfig
 
 if TYPE_CHECKING:
@@ -41,6 +41,7 @@ def load_for_training(source: Path, config: FinetuneConfig, prepared: Prepared, 
         model.to(accelerator.device, torch.float32)
     if config.gradient_checkpointing:  # Transformers renamed the call
         getattr(model, "activation_checkpointing_enable", model.gradient_checkpointing_enable)()
+    enable_context_parallel(model, config.context_parallel)
     torch.manual_seed(config.seed)
     return _with_adapter(model, config) if config.lora else model
 

@@ -4,7 +4,7 @@ from typing import TYPE_CHECKING
 
 from torch import nn
 
-from qwen_gdn.distributed.context_parallel import ContextParallel, check_group_size
+from qwen_gdn.distributed.context_parallel import ContextParallel, check_group_size, world_size
 from qwen_gdn.distributed.trainer import check_trainer, share_batches
 from qwen_gdn.modeling.backbone import Backbone
 from qwen_gdn.modeling.loss import FusedLoss
@@ -46,7 +46,7 @@ def _enable(model: nn.Module, size: int, in_evaluation: bool) -> None:
             f"QwenGDNForCausalLM, or call qwen_gdn.patch(model) first."
         )
     for backbone in backbones:
-        check_group_size(backbone.config, size)
+        check_group_size(backbone.config, size, world_size())
     if size > 1 and any((getattr(module, "tp_size", None) or 1) > 1 for module in modules):
         raise ValueError("Context parallelism cannot be combined with tensor or expert parallelism. Shard with FSDP2.")
     setting = ContextParallel(size, in_evaluation) if size > 1 else None

@@ -15,6 +15,7 @@ from qwen_gdn.cli.arguments import make_parser
 from qwen_gdn.finetuning import job
 from qwen_gdn.finetuning.config import FinetuneConfig
 from qwen_gdn.finetuning.forecast import Forecast, Machine
+from qwen_gdn.finetuning.inputs import process_count
 from qwen_gdn.finetuning.memory import Shape, Step, estimate
 from qwen_gdn.quantization.config import saved_settings
 from tests.finetuning.helpers import ROOT, make_tokenizer, pairs, read_log, write_image, write_jsonl
@@ -155,7 +156,11 @@ def test_the_launchers_processes_share_the_weights_only_under_fsdp(monkeypatch):
     alone, sizes = forecast("4B", 79), []
     for sharded in ("false", "true"):
         monkeypatch.setenv("ACCELERATE_USE_FSDP", sharded)
-        sizes.append(dataclasses.replace(alone, machine=Machine.find(False, torch.bfloat16)).estimate.weights)
+        sizes.append(
+            dataclasses.replace(
+                alone, machine=Machine.find(False, torch.bfloat16, process_count(alone.config))
+            ).estimate.weights
+        )
     assert sizes == [alone.estimate.weights, alone.estimate.weights // 4]
 
 
@@ -207,3 +212,10 @@ def test_the_check_script_runs_every_job(tmp_path, monkeypatch):
     got = {row["shape"]: row["estimate"] for row in json.loads((tmp_path / "memory.json").read_text())["rows"]}
     assert got.keys() == check_memory.JOBS.keys()
     assert got["full"] > got["lora"] > got["lora-checkpointed"] > got["fp8"] > got["int4"] > 0
+
+
+@pytest.mark.parametrize("machine", [{}, {"processes": 8, "sharded": True}])
+def test_context_parallelism_is_advised_for_samples_that_no_gpu_holds(machine):
+    run = forecast("27B", 79, **machine, **CHECKPOINTED_LORA, max_length=2**18)
+    run = dataclasses.replace(run, longest_sample=2**18)
+    assert choices(run.report()[1])[-1] == "launch with FSDP2 on 8 GPUs and --context-parallel 4"
