@@ -24,6 +24,7 @@ VERSION_DEPENDENT = (
     "tests/cache",
     "tests/checkpoint/test_checkpoints.py",
     "tests/compat",
+    "tests/distributed/test_engines.py",
     "tests/engine/test_generate_batch.py",
     "tests/engine/test_manager.py",
     "tests/generation/test_generate.py",
