@@ -263,7 +263,7 @@ def memory_table(report: Report, sizes: Sizes, args: argparse.Namespace) -> str:
         cap, where = Cap.of(shape), {"work": "memory", "shape": shape}
         setting = str(cap.dtype).removeprefix("torch.") + (f" on {cap.backend}" if cap.backend and ON_GPU else "")
         figures = [cell([report.get(key, **where)], "{:.1f}") for key in (*STAGES, "one_row")]
-        fits = "no" if report.get("failure", **where) else "yes" if ON_GPU else MISSING
+        fits = "no" if report.get("failure", **where) else "yes" if report.get(STAGES[-1], **where) else MISSING
         lines.append([shape, setting, str(cap.gib), *figures, fits])
     stages = ["Load", f"Prompt of {sizes.long_prompt:,}", f"QLoRA on {sizes.prefill:,}"]
     header = ["Shape", "", "Cap", *stages, "Decode after that prompt, tok/s", "Passed"]

@@ -102,7 +102,7 @@ class Prefiller:
         """Captures every graph that a prefill could take."""
         capacity = self._context.capacity
         sizes = (min(size, capacity.chunk_tokens, capacity.rows * capacity.max_length) for size in _GRAPH_TOKENS)
-        counts = [min(count, capacity.rows) for count in _GRAPH_CHUNKS]
+        counts = [min(count, capacity.rows) for count in (1, *_GRAPH_CHUNKS)]
         for key in {self._graph_key(*shape) for shape in itertools.product(sizes, counts)}:
             if key is not None and key not in self.graphs:
                 self._seen.add(key)
@@ -111,6 +111,8 @@ class Prefiller:
     def _graph_key(self, tokens: int, chunks: int) -> tuple[int, int] | None:
         if not self._graphed or tokens > _GRAPH_TOKENS[-1]:
             return None
+        if chunks <= 1 and tokens <= _GRAPH_TOKENS[0]:  # beside so few tokens, even three such copies would count
+            return _GRAPH_TOKENS[0], 1
         return next(x for x in _GRAPH_TOKENS if x >= tokens), next(x for x in _GRAPH_CHUNKS if x >= chunks)
 
     def _replay(self, key: tuple[int, int], chunks: Sequence[Chunk]) -> tuple[_PackedBatch, Tensor]:

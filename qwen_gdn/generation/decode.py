@@ -16,19 +16,21 @@ from qwen_gdn.generation.step_weights import (
     MLPWeights,
     NormWeights,
 )
-from qwen_gdn.kernels.descriptors import FEW_ROWS, MAX_LORA_RANK, RowMetadata, Weight
+from qwen_gdn.kernels.descriptors import MAX_LORA_RANK, RowMetadata, Weight
 from qwen_gdn.layers.types import TextBackbone
 
 if TYPE_CHECKING:
     from qwen_gdn.kernels.decode import Norm, SplitScratch
 
 GROUPED_ROWS = 16  # from this batch size on, grouped GEMMs are faster for the routed experts (35B-A3B shape, H200)
+CONVOLVED_ROWS = 16  # up to here the GEMM of 16-bit weights also convolves; otherwise a launch of its own is faster
 
 
 class FusedStep:
     """Five launches for a dense Gated DeltaNet layer of one row and six for attention; two more for several rows.
 
-    LoRA adds up to four. The step adds to the fp32 `residual` in place, and the last stage normalizes it into `output`.
+    LoRA adds up to four, and a separate convolution one. The step adds to the fp32 `residual` in place, and the last
+    stage normalizes it into `output`.
     """
 
     def __init__(
@@ -96,7 +98,8 @@ class FusedStep:
         convolution = kernels.Convolution(weights.taps, conv, metadata.slots, metadata.active)
         projected = self._buffer("projected", size)
         mixed = self._buffer("mixed", weights.output.inputs, dtype=self._dtype)
-        if weights.sources is None and len(projected) <= FEW_ROWS:
+        is_light = len(projected) <= CONVOLVED_ROWS and not any(weight.quantization for weight in weights.inputs)
+        if weights.sources is None and is_light:
             kernels.project(self._residual, norm, weights.inputs, self._low, projected, convolution, first)
         else:
             grouped = projected if weights.sources is None else self._buffer("grouped", size)

@@ -7,7 +7,7 @@ from torch import Tensor
 
 PAGE_TOKENS = 256  # the tokens in one page of the KV cache
 MAX_LORA_RANK = 256  # the decode kernels hold a tile of this width in registers
-FEW_ROWS = 64  # up to here a GEMM also convolves; the large tiles of a larger batch leave no registers for that
+FEW_ROWS = 64  # a batch of up to so many rows takes small tiles, and a linear layer decodes its codes in the GEMM
 VECTOR = 16  # the quantized weights of one row that a thread of a Triton kernel decodes at a time
 
 SEGMENT_TOKENS = 128  # the sampler draws a segment of the vocabulary, and then a token in it

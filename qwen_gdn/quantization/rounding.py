@@ -31,7 +31,7 @@ def _to_fp8(matrix: Tensor) -> tuple[Tensor, Tensor]:
     rows, columns = matrix.shape
     padded = F.pad(matrix.float(), (0, -columns % FP8_BLOCK, 0, -rows % FP8_BLOCK))
     blocks = padded.unflatten(1, (-1, FP8_BLOCK)).unflatten(0, (-1, FP8_BLOCK))
-    scales = _nonzero(blocks.abs().amax((1, 3), keepdim=True) / _LARGEST_E4M3)
+    scales = _nonzero(_divide(blocks.abs().amax((1, 3), keepdim=True), _LARGEST_E4M3))
     codes = (blocks / scales).clamp_(-_LARGEST_E4M3, _LARGEST_E4M3).to(torch.float8_e4m3fn)
     return codes.view(torch.uint8).reshape(padded.shape)[:rows, :columns], scales[:, 0, :, 0]
 
@@ -39,15 +39,21 @@ def _to_fp8(matrix: Tensor) -> tuple[Tensor, Tensor]:
 def _to_int4(matrix: Tensor) -> tuple[Tensor, Tensor]:
     groups = matrix.float().unflatten(1, (-1, INT4_GROUP))
     lowest, highest = groups.aminmax(dim=2, keepdim=True)
-    whole = torch.maximum(lowest / -8, highest / 7)
+    whole = torch.maximum(lowest / -8, _divide(highest, 7))
 
     def rounded(scales: Tensor) -> Tensor:
         return (groups / scales).round_().clamp_(-8, 7)
 
     candidates = torch.stack([_nonzero((whole * share).to(matrix.dtype)) for share in _CLIPPING])
-    errors = torch.stack([rounded(x).mul_(x).sub_(groups).square_().sum(2, keepdim=True) for x in candidates])
+    squares = (rounded(x).mul_(x).sub_(groups).square_() for x in candidates)
+    errors = torch.stack([x.sum(2, True, dtype=torch.float64) for x in squares])  # devices sum in different orders
     scales = candidates.gather(0, errors.min(0, keepdim=True).indices)[0]
     return pack_nibbles(rounded(scales).add_(8).to(torch.uint8).flatten(1)), scales[..., 0]
+
+
+def _divide(values: Tensor, divisor: int) -> Tensor:
+    """Given a Python number, CUDA would multiply by its reciprocal, and a GPU would give other scales than a CPU."""
+    return values / values.new_full((), divisor)
 
 
 def _nonzero(scales: Tensor) -> Tensor:

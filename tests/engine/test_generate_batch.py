@@ -82,7 +82,7 @@ def test_each_kind_of_step_crosses_pages(step, kind):
 
 @pytest.mark.parametrize("step", ["modules", "fused"], indirect=True)
 def test_a_model_in_two_stages(step, monkeypatch):
-    monkeypatch.setattr("qwen_gdn.generation.decode.FEW_ROWS", 1)  # so the convolution takes a launch of its own
+    monkeypatch.setattr("qwen_gdn.generation.decode.CONVOLVED_ROWS", 1)  # so the convolution takes a launch of its own
     (ours, stock), inputs = make_pair(), prompts(9, 4)
     device = ours.model.norm.weight.device
     monkeypatch.setattr(

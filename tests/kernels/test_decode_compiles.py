@@ -89,9 +89,8 @@ def main(capability, dtype, rows, hidden, intermediate, rank):
         decode.attend(
             projected, new(256), new(256), 1e-6, 0.06, rotary, keys, keys, unpadded, scratch, output, low, mixed
         )
-        decode.attend_chunks(
-            new(1, 300, 8, 256), keys[:1], keys[:1], new(rows + 1, dtype=torch.int32), slots, pages, 0.06
-        )
+        for queries in (new(1, 100, 8, 256), new(1, 300, 8, 256)):
+            decode.attend_chunks(queries, keys[:1], keys[:1], new(rows + 1, dtype=torch.int32), slots, pages, 0.06)
         tables = SamplingTables(low, counters, pages, counters)
         decode.sample(new(rows, 248_320), slots, counters[0], tables)
         decode.checksums(counters)

@@ -6,7 +6,9 @@ import torch.nn.functional as F
 
 pytest.importorskip("triton")
 from qwen_gdn.kernels import decode
+from qwen_gdn.kernels.decode import tiles
 from qwen_gdn.kernels.descriptors import RowMetadata, Weight
+from qwen_gdn.kernels.launch import gpu_info
 from tests.kernels.cases import DEVICE, full
 from tests.kernels.test_bounds import guarded  # noqa: F401
 
@@ -16,7 +18,9 @@ from tests.kernels.test_bounds import guarded  # noqa: F401
     ("rows", "key_dim", "value_dim"),
     [(2, 72, 96), full(2, 128, 256), full(2, 256, 64), pytest.param(300, 128, 128, marks=pytest.mark.gpu)],
 )
-def test_an_active_row_advances_its_own_slot(rows, key_dim, value_dim):
+@pytest.mark.parametrize("processors", [1, 1000], ids=["in tiles", "whole"])
+def test_an_active_row_advances_its_own_slot(monkeypatch, processors, rows, key_dim, value_dim):
+    monkeypatch.setattr(tiles, "gpu_info", lambda device: gpu_info(device)._replace(processors=processors))
     torch.manual_seed(0)
     sizes = key_dim, key_dim, 2 * value_dim, 2 * value_dim, 2, 2  # one key head serves two value heads
     projected, states = torch.randn(rows, sum(sizes)), torch.randn(rows, 2, key_dim, value_dim)

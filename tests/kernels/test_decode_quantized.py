@@ -103,9 +103,9 @@ def test_an_mlp(names, rows, width, dtype, rank):
 @pytest.mark.parametrize(
     ("name", "rows", "outputs", "width", "dtype", "rank", "splits"),
     [
-        ("int4-zeros", 3, 70, 512, BF16, 4, 2),
+        ("int4-zeros", 3, 70, 256, BF16, 4, 2),
         full("fp8", 40, 70, 2048, FP16, 0, 8),
-        full("nvfp4", 2, 19, 1280, BF16, 0, 1),
+        full("nvfp4", 2, 19, 1152, BF16, 0, 1),
     ],
     ids=label,
 )

@@ -5,7 +5,9 @@ import torch
 
 pytest.importorskip("triton")
 from qwen_gdn.kernels import decode
+from qwen_gdn.kernels.decode import tiles
 from qwen_gdn.kernels.descriptors import PAGE_TOKENS
+from qwen_gdn.kernels.launch import gpu_info
 
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
 CHUNKS = [(0, 3), (500, 140), (0, 0), (256, 1), (255, 2)]  # the tokens before each chunk, and in it
@@ -19,7 +21,9 @@ CHUNKS = [(0, 3), (500, 140), (0, 0), (256, 1), (255, 2)]  # the tokens before e
         pytest.param(torch.float32, 64, 1e-4, marks=pytest.mark.full),
     ],
 )
-def test_chunks_attend_to_their_own_pages(dtype, size, limit):
+@pytest.mark.parametrize("processors", [1, pytest.param(132, marks=pytest.mark.full)], ids=["large", "small tiles"])
+def test_chunks_attend_to_their_own_pages(monkeypatch, processors, dtype, size, limit):
+    monkeypatch.setattr(tiles, "gpu_info", lambda device: gpu_info(device)._replace(processors=processors))
     torch.manual_seed(0)
     pages = torch.randperm(3 * len(CHUNKS)).view(-1, 3)
     keys, values = torch.full((2, 1, 2, pages.numel() * PAGE_TOKENS, size), torch.nan, dtype=dtype)

@@ -85,9 +85,8 @@ def main(capability, dtype, name, rows, rank, *parts):
         """The 27B."""
         residual, projected = new(rows, hidden, dtype=torch.float32), new(rows, 16480, dtype=torch.float32)
         norm, scratch = decode.Norm(new(hidden), 1e-6, new(rows, hidden)), decode.split_scratch(residual)
-        convolution = decode.Convolution(new(10240, 4), new(rows, 10240, 4), slots, active)
         inputs = [weight(10240, hidden), weight(6144, hidden), *[weight(48, hidden, name="dense")] * 2]
-        decode.project(residual, norm, inputs, low, projected, convolution if rows <= FEW_ROWS else None)
+        decode.project(residual, norm, inputs, low, projected)
         decode.project_onto(new(rows, 6144), weight(hidden, 6144), low, residual, 48 if rank and rows == 1 else 0)
         decode.project_gated(residual, norm, *[weight(intermediate, hidden)] * 2, low, new(rows, intermediate))
         decode.project_onto(new(rows, intermediate), weight(hidden, intermediate), low, residual, 0, scratch)

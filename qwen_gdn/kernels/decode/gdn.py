@@ -86,12 +86,12 @@ def advance(
     """
     rows, (_, heads, key_dim, value_dim) = len(out), states.shape
     key_heads = (projected.shape[1] - 2 * heads * (value_dim + 1)) // (2 * key_dim)
-    tiles, release = state_tiles(rows, key_dim, value_dim)
+    tiles = state_tiles(states.device, rows * heads, key_dim, value_dim)
     lora = partial_lora(following, low, rows, heads)
     launch(
         _advance, rows * heads,
         projected, states, A_log, dt_bias, norm_weight, eps, metadata.slots, metadata.active, out, *lora.arguments,
         HK=key_heads, HV=heads, K=key_dim, V=value_dim, BC=padded(key_dim), **tiles, **lora.constants,
-        **pdl_options(out, release),
+        **pdl_options(out, "start" if rows == 1 else "end"),
     )  # fmt: skip
     return lora.parts

@@ -220,9 +220,7 @@ def _launch(
     problem = x.device, x.dtype if is_quantized else weights[0].data.dtype, rows, sum(sizes), width, gated
     is_light = rank_tile(*weights) <= 32 and not convolution  # these take registers that a large tile needs
     if is_quantized:
-        tiles = quantized_tiles_for(*problem, is_light, may_split=scratch is not None)
-        if convolution and rows == 1 and convolution.taps.itemsize == 2:
-            tiles.setdefault("maxnreg", 168)  # left alone, the ptxas of Triton 3.6 stops at 96 and spills
+        tiles = quantized_tiles_for(*problem, is_light, adapted, may_split=scratch is not None)
         branches = _branches(weights, gated, tiles)
         blocks = branches[-1].end
     else:

@@ -221,5 +221,5 @@ def contract(
         N=size, K=width, S=shared_width, R=down.rank, SHARED_R=shared_down.rank, TOP=top,
         P=quantized_packing(down), SHARED_P=quantized_packing(shared_down),
         BK=padded(width), BS=padded(shared_width), BR=rank_tile(down, shared_down), **tiles,
-        **pdl_options(residual, "end"),
+        **pdl_options(residual, "inputs" if down.quantization else "end"),
     )  # fmt: skip

@@ -58,7 +58,7 @@ def attend_chunks(
     """
     queries, (_, key_heads, capacity, size) = queries.contiguous(), keys.shape
     out, heads, sequences = torch.zeros_like(queries), queries.shape[2], sequences_of(queries, cu_seqlens)
-    tiles = prefill_attention_tiles(queries.device, queries.dtype, queries.shape[1])
+    tiles = prefill_attention_tiles(queries.device, queries.dtype, queries.shape[1] * heads)
     launch(
         _attend_chunks, sequences.slots(tiles["BM"]) * heads,
         queries, keys, values, out, past, pages, scale, capacity, pages.shape[1], *sequences,

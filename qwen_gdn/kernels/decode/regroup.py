@@ -1,4 +1,4 @@
-"""Convolves q, k and v where the GEMM cannot, and puts Qwen3-Next's projections in the order that `advance` reads.
+"""Convolves q, k and v where the GEMM does not, and puts Qwen3-Next's projections in the order that `advance` reads.
 
 A program owns a block of one row's columns, and shifts their convolution state in place.
 """

@@ -82,7 +82,7 @@ def large_tiles_for(
 
 def quantized_tiles_for(
     device: torch.device, dtype: torch.dtype, rows: int, outputs: int, width: int, gated: bool, is_light: bool,
-    may_split: bool = False,
+    adapted: bool, may_split: bool,
 ) -> dict[str, int]:  # fmt: skip
     """As `tiles_for`, for a launch with quantized weights. For one row, each matrix has a BN of its own.
 
@@ -92,13 +92,15 @@ def quantized_tiles_for(
     info = gpu_info(device)
     if rows == 1:
         return {"BM": 1, "BN": 0, "STAGES": 1, **gemv_tiles(info, width, outputs > width)}
+    is_tuned = info.capability == 90 and dtype.itemsize == 2
+    four_an_sm = {"maxnreg": 128} if is_tuned and is_light and not adapted and rows <= 32 else {}
     if may_split and dtype.itemsize == 2 and (tiles := _split_tiles(info, rows, outputs, width)):
-        return tiles
+        return tiles | four_an_sm
     problem = device, dtype, rows, outputs, width, gated
     large = large_tiles_for(*problem, adapted=True) if is_light else None
     tiles = large or tiles_for(*problem)
-    if large is None and info.capability == 90 and dtype.itemsize == 2 and outputs > width:
-        tiles |= {"BN": 64, "STAGES": 3} if gated else {"BN": 32}
+    if large is None and is_tuned and outputs > width:
+        return tiles | {"BN": 64, "STAGES": 3} | _registers(False, 4) | ({} if gated else four_an_sm)
     # Beside the decoded weights, the split operands of tf32x3 would spill, and before Hopper so would a heavy epilogue.
     if dtype.itemsize == 4 or (info.capability < 90 and not is_light):
         tiles["BK"] = max(tiles["BK"] // 2, 16)
@@ -106,10 +108,10 @@ def quantized_tiles_for(
 
 
 def _split_tiles(gpu: GpuInfo, rows: int, outputs: int, width: int) -> dict[str, int] | None:
-    """With the constant SPLITS, for up to three programs an SM. None if the width has no such parts."""
-    (height, block), depth = SPLIT_TILE, 256 if gpu.capability == 90 else 64
+    """With the constant SPLITS, for up to five programs an SM. None if the width has no such parts."""
+    (height, block), depth = SPLIT_TILE, 128 if gpu.capability == 90 else 64
     tiles, splits = cdiv(rows, height) * cdiv(outputs, block), MOST_SPLITS
-    while splits > 1 and (width % (splits * depth) or tiles * splits > 3 * gpu.processors):
+    while splits > 1 and (width % (splits * depth) or tiles * splits > 5 * gpu.processors):
         splits //= 2
     if splits == 1 or has_dot_race(gpu):
         return None
@@ -120,7 +122,8 @@ def _split_tiles(gpu: GpuInfo, rows: int, outputs: int, width: int) -> dict[str,
 def quantized_expand_tiles(device: torch.device, packing: Packing) -> dict[str, int]:
     """For the experts' gate and up projections of one row."""
     tiles = gemv_tiles(gpu_info(device), packing.inputs, widens=False)
-    return {"BN": min(gemv_outputs(tiles["BK"], packing, packing), padded(packing.outputs // 2)), **tiles}
+    block = gemv_outputs(tiles["BK"], packing, packing) * packing.bits // 4  # as many rows in 8 bits as in 4
+    return {"BN": min(block, padded(packing.outputs // 2)), **tiles}
 
 
 def quantized_contract_tiles(depth: int, outputs: int) -> dict[str, int]:
@@ -130,12 +133,13 @@ def quantized_contract_tiles(depth: int, outputs: int) -> dict[str, int]:
     return {"BN": block, "num_warps": warps, **_registers(False, warps)}
 
 
-def state_tiles(rows: int, key_dim: int, value_dim: int) -> tuple[dict[str, int], Release]:
-    """The constants of the recurrent states' update, and when it lets the next kernel start."""
+def state_tiles(device: torch.device, programs: int, key_dim: int, value_dim: int) -> dict[str, int]:
+    """For the update of the recurrent states. Two programs share an SM only if there are more programs than SMs."""
     keys, values = padded(key_dim), padded(value_dim)
     warps = 8 if keys * values <= 128 * 128 else 16
-    tiles = {"BK": min(warps * 128 // values, keys), "BV": values, "num_warps": warps}  # four numbers a thread
-    return tiles | {"maxnreg": 128}, "start" if rows == 1 else "end"
+    if programs <= gpu_info(device).processors:
+        return {"BK": keys, "BV": values, "num_warps": warps}
+    return {"BK": min(warps * 128 // values, keys), "BV": values, "num_warps": warps, "maxnreg": 128}
 
 
 def lora_tiles_for(rows: int, width: int) -> tuple[dict[str, int], Release]:
@@ -163,13 +167,13 @@ def grouped_tiles_for(
     }
 
 
-def prefill_attention_tiles(device: torch.device, dtype: torch.dtype, tokens: int) -> dict[str, int]:
-    """BM queries take BN keys at a time. The tiles fit in shared memory with heads of 256."""
+def prefill_attention_tiles(device: torch.device, dtype: torch.dtype, queries: int) -> dict[str, int]:
+    """BM of the `queries` in all heads take BN keys at a time. The tiles fit in shared memory with heads of 256."""
     info = gpu_info(device)
     if dtype.itemsize == 4:
         return {"BM": 16, "BN": 16, "STAGES": 1, "num_warps": 4}
-    if info.capability == 90 and tokens <= 256:  # a chat's next turn has few queries to share among the SMs
-        return {"BM": 64, "BN": 64, "STAGES": 3, "num_warps": 4}
+    if info.capability == 90 and queries <= 16 * info.processors:  # as in a chat's next turn
+        return {"BM": 16, "BN": 128, "STAGES": 2, "num_warps": 8}
     if info.capability == 90:
         return {"BM": 128, "BN": 64, "STAGES": 2, "num_warps": 8}
     return {"BM": _most_outputs(device), "BN": 32, "STAGES": 2, "num_warps": 4}
