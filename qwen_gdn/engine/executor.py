@@ -66,8 +66,8 @@ class Executor:
 
     @property
     def has_head_and_embedding(self) -> bool:
-        """Whether the model's are still those that the graphs may hold."""
-        return self._ends.holds([self._head(), self._backbone.embed_tokens])
+        """Whether the model's are still those that the graphs hold, if they hold any."""
+        return self._ends is None or self._ends.holds([self._head(), self._backbone.embed_tokens])
 
     def rebuild_steps(self) -> None:
         """Drops the graphs, and chooses the paths for the model as it is now."""
@@ -78,12 +78,19 @@ class Executor:
             decode.fallback.warn_once(f"Continuous batching {how}")
         context = StepContext(backbone, self.storage, self._capacity, self._autocast, GraphMemory())
         graphs_prefill = self._graphs and self._fused and choose_prefill(backbone).runner is not None
-        self._ends = Snapshot([self._head(), backbone.embed_tokens])
-        graphs_ends = self._fused and len(self.storage.stages) == 1 and self._ends.is_graphable(self._device)
-        sample = functools.partial(_choose, self._head(), self._sampler, requests=()) if graphs_ends else None
+        self._ends = self._graphable_ends()
+        sample = functools.partial(_choose, self._head(), self._sampler, requests=()) if self._ends else None
         with self.queueing():
             self.prefiller = Prefiller(context, self._fused, graphs_prefill)
             self.decoder = Decoder(context, decode.runner if self._graphs else None, sample)
+
+    def _graphable_ends(self) -> Snapshot | None:
+        """A snapshot of the head and the embedding, if a graph may hold them."""
+        converts = self._autocast not in (None, self._backbone.norm.weight.dtype)  # the graph would keep a second head
+        if converts or not self._fused or len(self.storage.stages) > 1:
+            return None
+        ends = Snapshot([self._head(), self._backbone.embed_tokens])
+        return ends if ends.is_graphable(self._device) else None
 
     @contextlib.contextmanager
     def queueing(self) -> Iterator[None]:

@@ -11,7 +11,7 @@ from collections.abc import Iterable
 import torch
 from torch import Tensor, nn
 
-from qwen_gdn.compat.bitsandbytes import is_4_bit_linear
+from qwen_gdn.compat.bitsandbytes import is_4_bit_linear, scale_addresses
 from qwen_gdn.compat.hooks import Kind, forward_hook_tables, hook_kind, interception, is_library_code, member_tables
 from qwen_gdn.compat.peft import is_lora_layer, lora_state
 from qwen_gdn.generation.fallback import Fallback
@@ -37,7 +37,8 @@ class Snapshot:
             tensor for module in self.modules for tensor in (*module.parameters(False), *module.buffers(False))
         ]
         self._types = list(map(type, self.tensors))
-        packed = [module for module in self.modules if isinstance(module, Quantized) or is_4_bit_linear(module)]
+        self._4_bit_layers = list(filter(is_4_bit_linear, self.modules))
+        packed = [module for module in self.modules if isinstance(module, Quantized)] + self._4_bit_layers
         self._packed = {id(part) for module in packed for part in module.parameters(False)}
         self._plain = [x for x in self.tensors if type(x) in (Tensor, nn.Parameter) or id(x) in self._packed]
         self._attributes = [vars(module) for module in self.modules]
@@ -56,6 +57,7 @@ class Snapshot:
             list(map(id, _chain(map(_VALUES, filter(None, self._members))))),
             [id(hook) for hook in hooks if hook_kind(hook) != "idle"],
             list(map(Tensor.data_ptr, self._plain)),
+            list(map(scale_addresses, self._4_bit_layers)),
             list(map(_SHAPE, self.tensors)),
             [tensor.dtype for tensor in self.tensors[:1]],
             list(map(type, self.modules)),

@@ -45,8 +45,7 @@ def _to_int4(matrix: Tensor) -> tuple[Tensor, Tensor]:
         return (groups / scales).round_().clamp_(-8, 7)
 
     candidates = torch.stack([_nonzero((whole * share).to(matrix.dtype)) for share in _CLIPPING])
-    squares = (rounded(x).mul_(x).sub_(groups).square_() for x in candidates)
-    errors = torch.stack([x.sum(2, True, dtype=torch.float64) for x in squares])  # devices sum in different orders
+    errors = torch.stack([_sum_in_pairs(rounded(x).mul_(x).sub_(groups).square_()) for x in candidates])
     scales = candidates.gather(0, errors.min(0, keepdim=True).indices)[0]
     return pack_nibbles(rounded(scales).add_(8).to(torch.uint8).flatten(1)), scales[..., 0]
 
@@ -54,6 +53,13 @@ def _to_int4(matrix: Tensor) -> tuple[Tensor, Tensor]:
 def _divide(values: Tensor, divisor: int) -> Tensor:
     """Given a Python number, CUDA would multiply by its reciprocal, and a GPU would give other scales than a CPU."""
     return values / values.new_full((), divisor)
+
+
+def _sum_in_pairs(values: Tensor) -> Tensor:
+    """Over the last axis, whose size is a power of two. Unlike `sum`, it adds in the same order on every device."""
+    while values.shape[-1] > 1:
+        values = torch.add(*values.chunk(2, -1))
+    return values
 
 
 def _nonzero(scales: Tensor) -> Tensor:

@@ -7,6 +7,7 @@ from unittest import mock
 
 import pytest
 import torch
+from accelerate import cpu_offload
 from peft import LoraConfig, get_peft_model
 
 from qwen_gdn.engine.decode import Decoder
@@ -160,3 +161,11 @@ def test_a_small_batch_samples_in_the_steps_graph_until_the_head_gets_a_hook(ste
             model.lm_head.register_forward_hook(lambda module, args, logits: calls.append(module) or -logits)
         assert ask(manager, prompt, 3).generated_tokens == alone(stock, prompt, 3)
     assert (whole.call_count, calls.count(ours.lm_head)) == (2, 3)
+
+
+def test_an_offloaded_head_leaves_the_prefix_cache_in_use():
+    (ours, stock), (prompt,) = make_pair(), prompts(300)
+    cpu_offload(ours.lm_head, torch.device(DEVICE))  # it gets a new parameter at each call
+    with ours.continuous_batching_context_manager(None, True, None, small(), warmup=False) as manager:
+        results = [ask(manager, prompt, 2) for _ in range(2)]
+    assert results[1].cached_tokens and results[1].generated_tokens == alone(stock, prompt, 2)

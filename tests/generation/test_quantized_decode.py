@@ -135,6 +135,16 @@ def test_an_nf4_model_decodes_on_the_graph_of_modules(tmp_path, steps, nested, a
     assert steps.call_count == 5
     assert runner_of(model).buckets[0].stages[0].graph.graph is not None
     assert "bitsandbytes holds the weights" in qwen_gdn.describe(model)
+    sequences = outputs[0].sequences
+    for _ in range(2):  # these capture and replay the prefill's graph
+        assert torch.equal(greedy(model, ids, 6, eos_token_id=None), sequences)
+    results = model.generate_batch(ids.tolist(), None, small(), max_new_tokens=6, eos_token_id=[])
+    assert answers(results) == sequences[:, 9:].tolist()
+
+    before = runner_of(model)
+    state = next(x.quant_state for x in model.parameters() if hasattr(x, "quant_state"))
+    state.absmax = state.absmax.clone()
+    assert runner_of(model) is not before
 
 
 @pytest.mark.full

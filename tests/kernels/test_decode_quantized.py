@@ -113,8 +113,8 @@ def test_split_k_sums_each_range_once_and_can_run_again(name, rows, outputs, wid
     _, _, normed, low = inputs(rows, width, dtype)
     weight, x, total = random_weight(name, outputs, width, rank=rank), normed.to(dtype), low.new_ones(rows, outputs)
     scratch = decode.split_scratch(total)
-    scratch.partials.fill_(torch.nan)
     for count in (1, 2):
+        scratch.partials.fill_(torch.nan)
         with logged() as launches:
             decode.project_onto(x, weight, low, total, scratch=scratch)
         assert_close(total - 1, count * product(x, weight, dtype), dtype)
@@ -194,6 +194,8 @@ def test_the_widths_of_the_27b(name, rows):
     (gate, up), down = (random_weight(name, 17408, 5120) for _ in range(2)), random_weight(name, 5120, 17408)
     scratch, results = decode.split_scratch(residual), []
     for _ in range(20):  # a race would change the bits
+        if scratch is not None:
+            scratch.partials.fill_(torch.nan)
         gated, total = norm.output.new_zeros(rows, 17408), torch.zeros_like(residual)
         decode.project_gated(residual, norm, gate, up, low, gated)
         decode.project_onto(gated, down, low, total, scratch=scratch)
