@@ -213,7 +213,7 @@ def _launch(
         first = False
     if norm is not None and rows > 1:
         if not adapted:
-            normalize(x, norm, first)
+            normalize(x, norm, first, "end" if weights[0].quantization else "inputs")
         x, norm, first = norm.output, None, False
     sizes = [weight.outputs for weight in weights[: 1 if gated else None]]
     is_quantized = any(weight.quantization for weight in weights)

@@ -99,6 +99,8 @@ def quantized_tiles_for(
     problem = device, dtype, rows, outputs, width, gated
     large = large_tiles_for(*problem, adapted=True) if is_light else None
     tiles = large or tiles_for(*problem)
+    if large is None and is_tuned and outputs > width and gated:
+        return tiles | {"BN": 16, "num_warps": 2} | _registers(False, 2)
     if large is None and is_tuned and outputs > width:
         return tiles | {"BN": 64, "STAGES": 3} | _registers(False, 4) | ({} if gated else four_an_sm)
     # Beside the decoded weights, the split operands of tf32x3 would spill, and before Hopper so would a heavy epilogue.
