@@ -1,6 +1,7 @@
 """The stock models must stay plain PyTorch, in full precision, to serve as the standard."""
 
 import importlib
+import importlib.util
 import sys
 
 import pytest
@@ -14,6 +15,9 @@ sys.modules.update(dict.fromkeys(_hidden))
 try:
     for _family in ("qwen3_5", "qwen3_5_moe", "qwen3_next"):
         importlib.import_module(f"transformers.models.{_family}.modeling_{_family}")
+    for _family in ("olmo_hybrid", "lara_mini", "qwen4", "qwen4_moe", "qwen4_exp"):  # a test may import FLA later
+        if importlib.util.find_spec(f"transformers.models.{_family}"):
+            importlib.import_module(f"transformers.models.{_family}.modeling_{_family}")
 finally:
     for _name in _hidden:
         del sys.modules[_name]

@@ -66,13 +66,6 @@ packing_families = families("olmo_hybrid", "lara_mini")
 
 
 def make_config(family, **changes):
-    hidden = [name for name in ("fla", "causal_conv1d") if name not in sys.modules]  # stock must stay plain PyTorch
-    sys.modules.update(dict.fromkeys(hidden))
-    try:
-        importlib.import_module(f"transformers.models.{family}.modeling_{family}")
-    finally:
-        for name in hidden:
-            del sys.modules[name]
     name, own = CONFIGS[family]
     common = {key: value for key, value in tiny._TEXT.items() if key != "head_dim"} | {"pad_token_id": None}
     return getattr(transformers, name)(**copy.deepcopy(common | own | changes))

@@ -181,7 +181,7 @@ def error(got, want):
 
 
 def assert_close(got, want, what=""):
-    assert error(got, want) < TOLERANCE, what
+    assert (found := error(got, want)) < TOLERANCE, f"{what} has an error of {found:.1e}"
 
 
 def gradients(model, loss):
