@@ -9,6 +9,7 @@ from pathlib import Path
 
 import pytest
 import torch
+import transformers
 from torch import nn
 from torch.distributed.algorithms._checkpoint.checkpoint_wrapper import checkpoint_wrapper
 from transformers.models.qwen3_5 import modeling_qwen3_5 as dense
@@ -45,6 +46,8 @@ def replace(monkeypatch, module, name, how):
         monkeypatch.setattr(stock, "forward", shifted(stock.forward))
         return
     theirs = type(f"Their{name}", (stock,), {"forward": shifted(stock.forward)})
+    for package in (sys.modules[module.__package__], transformers):
+        getattr(package, name, None)  # a lazy module keeps what it first finds, which would outlive the test
     monkeypatch.setattr(module, name, theirs if how == "subclass" else lambda *args, **kwargs: theirs(*args, **kwargs))
 
 
