@@ -212,7 +212,7 @@ def _launch(
         lora_down(x, norm, weights, low, first)
         first = False
     if norm is not None and rows > 1:
-        if not adapted:
+        if not adapted:  # a quantized GEMM is bound by arithmetic, and measured faster if it does not start early
             normalize(x, norm, first, "end" if weights[0].quantization else "inputs")
         x, norm, first = norm.output, None, False
     sizes = [weight.outputs for weight in weights[: 1 if gated else None]]

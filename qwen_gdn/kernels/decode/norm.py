@@ -32,7 +32,7 @@ class Norm(NamedTuple):
 
 
 def normalize(x: Tensor, norm: Norm, first: bool = False, release: Release = "inputs") -> None:
-    """Fills `norm.output` from `x` [rows, D]."""
+    """Fills `norm.output` from `x` [rows, D]. `release` applies to several rows."""
     rows, size = x.shape
     launch(
         _normalize, rows, x, norm.weight, norm.output, norm.eps, D=size, BD=padded(size), num_warps=4,
