@@ -103,15 +103,13 @@ def hopper(kernels, new, key_dim, value_dim):
 
 
 def overwrites_wgmma_operands(ir):
-    """Whether a loop goes on while a wgmma may still read its left operand from registers. See `awaited_dot`."""
-    running = False
-    for line in ir.splitlines():
-        if "warp_group_dot " in line and "isAsync = true" in line and "#ttg.dot_op" in line:
-            running = True
-        elif "warp_group_dot_wait" in line and "pendings = 0" in line:
-            running = False
-        elif "scf.yield" in line and running:
-            return True
+    """Whether a loop computes a wgmma's left operand while an earlier wgmma may still read it. See `awaited_dot`."""
+    awaited = r"warp_group_dot_wait .*pendings = 0"
+    for dot in re.finditer(r"warp_group_dot (%\w+),.*isAsync = true.*#ttg.dot_op", ir):
+        if "scf.for" in (before := ir[: dot.start()]) and "scf.yield" in (after := ir[dot.end() :]):
+            until_operand = before.rpartition("scf.for")[2].partition(f"{dot[1]} = ")[0]
+            if not re.search(awaited, until_operand + after.partition("scf.yield")[0]):
+                return True
     return False
 
 

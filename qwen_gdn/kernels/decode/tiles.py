@@ -99,10 +99,9 @@ def quantized_tiles_for(
     problem = device, dtype, rows, outputs, width, gated
     large = large_tiles_for(*problem, adapted=True) if is_light else None
     tiles = large or tiles_for(*problem)
-    if large is None and is_tuned and outputs > width and gated:
-        return tiles | {"BN": 16, "num_warps": 2} | _registers(False, 2)
     if large is None and is_tuned and outputs > width:
-        return tiles | {"BN": 64, "STAGES": 3} | _registers(False, 4) | ({} if gated else four_an_sm)
+        tiles |= _registers(False, 4)
+        return tiles | ({"BN": 16, "num_warps": 2} if gated else {"BN": 64, "STAGES": 3, **four_an_sm})
     # Beside the decoded weights, the split operands of tf32x3 would spill, and before Hopper so would a heavy epilogue.
     if dtype.itemsize == 4 or (info.capability < 90 and not is_light):
         tiles["BK"] = max(tiles["BK"] // 2, 16)
