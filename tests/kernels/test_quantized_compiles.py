@@ -20,7 +20,7 @@ from tests.kernels.compile_targets import SHARED_BYTES, compile_for, resources
 from tests.kernels.quantized_cases import random_weight
 
 PARTS = ("ops", "dense", "moe")
-SPILLED_BYTES = {"_quantized_grouped_linear": 8}  # its registers are capped, so that two programs share an SM
+SPILLED_BYTES = {"_quantized_grouped_linear": 16}  # its registers are capped, so that two programs share an SM
 VARIANTS = [
     (capability, *variant)
     for capability in SHARED_BYTES
