@@ -31,7 +31,8 @@ def compile_and_check(capability, *arguments):
     result = subprocess.run(command, cwd=ROOT, env=environment, capture_output=True, text=True)
     assert result.returncode == 0, result.stderr[-4000:]
     kernels = [json.loads(line) for line in result.stdout.splitlines()]
-    assert {kernel["kernel"] for kernel in kernels if kernel["tensor_cores"]} == WITH_MATMULS
+    expected = WITH_MATMULS | ({"_quantized_grouped_linear"} if "quantized" in arguments else set())
+    assert {kernel["kernel"] for kernel in kernels if kernel["tensor_cores"]} == expected
     assert not [kernel for kernel in kernels if kernel["shared"] > SHARED_BYTES[capability]]
     assert not [kernel for kernel in kernels if kernel["tensor_memory"] > TENSOR_MEMORY_COLUMNS]
     assert not [kernel for kernel in kernels if kernel["races"]]
