@@ -41,6 +41,5 @@ class StepOutput(NamedTuple):
     positions: Tensor
 
 
-Sample = Callable[
-    [StepOutput], Tensor
-]  # runs the head and the sampler, and returns each row's token and log-probability
+# Runs the head and the sampler, and returns each row's token and log-probability.
+Sample = Callable[[StepOutput], Tensor]

@@ -22,7 +22,6 @@ from qwen_gdn.engine.scheduler import Scheduler
 from qwen_gdn.engine.weights import WeightWatch
 from qwen_gdn.generation.cuda_graph import persistent_buffers, serialized
 from qwen_gdn.generation.runner import runner_of
-from qwen_gdn.generation.support import runs_triton
 from qwen_gdn.layers.types import TextBackbone
 
 _NAN = "The logits are NaN or infinite, or every token is banned. Check the weights; in float16, try bfloat16."
@@ -159,7 +158,7 @@ class Engine:
             if self.loaded.executor.storage_fits:
                 self.loaded.executor.rebuild_steps()
                 self.loaded.scheduler.clear_cache()
-                self.loaded.watch = self._new_watch()
+                self.loaded.watch = self._new_watch(self.loaded.executor)
             else:
                 self.release_memory()
         if self.loaded is None:
@@ -182,14 +181,13 @@ class Engine:
         options, backbone = self._options, self._backbone
         executor = Executor(backbone, self._head, self.capacity, self._autocast, options.use_cuda_graph is not False)
         scheduler = Scheduler(self.capacity, executor.storage, options.allow_block_sharing, self._is_open_ended)
-        return _Loaded(executor, scheduler, self._new_watch())
+        return _Loaded(executor, scheduler, self._new_watch(executor))
 
-    def _new_watch(self) -> WeightWatch | None:
+    def _new_watch(self, executor: Executor) -> WeightWatch | None:
         """None where no state outlives the call that computed it."""
         watches = self._is_open_ended and self._options.allow_block_sharing
-        fused = all(runs_triton(self._backbone, stage.device) for stage in storage_stages(self._backbone))
         with persistent_buffers():
-            return WeightWatch(cast(nn.Module, self._backbone), fused) if watches else None
+            return WeightWatch(cast(nn.Module, self._backbone), executor.fused) if watches else None
 
     def _read(self) -> None:
         queued, self._queued = self._queued, []

@@ -50,10 +50,10 @@ class Executor:
     ) -> None:
         self._backbone, self._head, self._capacity = backbone, head, capacity
         self._autocast, self._graphs, stages = autocast, graphs, storage_stages(backbone)
-        self._device, self._fused = stages[0].device, all(runs_triton(backbone, stage.device) for stage in stages)
+        self._device, self.fused = stages[0].device, all(runs_triton(backbone, stage.device) for stage in stages)
         with self.queueing():
             self.storage = Storage(backbone, stages, capacity, autocast or backbone.norm.weight.dtype)
-            self._sampler = SlotSampler(capacity.slots + 1, backbone.config.vocab_size, stages[-1].device, self._fused)
+            self._sampler = SlotSampler(capacity.slots + 1, backbone.config.vocab_size, stages[-1].device, self.fused)
         self.rebuild_steps()
 
     @property
@@ -77,17 +77,17 @@ class Executor:
             how = "runs without a CUDA graph" if decode.runner is None else "cannot use the fused decode step"
             decode.fallback.warn_once(f"Continuous batching {how}")
         context = StepContext(backbone, self.storage, self._capacity, self._autocast, GraphMemory())
-        graphs_prefill = self._graphs and self._fused and choose_prefill(backbone).runner is not None
+        graphs_prefill = self._graphs and self.fused and choose_prefill(backbone).runner is not None
         self._ends = self._graphable_ends()
         sample = functools.partial(_choose, self._head(), self._sampler, requests=()) if self._ends else None
         with self.queueing():
-            self.prefiller = Prefiller(context, self._fused, graphs_prefill)
+            self.prefiller = Prefiller(context, self.fused, graphs_prefill)
             self.decoder = Decoder(context, decode.runner if self._graphs else None, sample)
 
     def _graphable_ends(self) -> Snapshot | None:
         """A snapshot of the head and the embedding, if a graph may hold them."""
         converts = self._autocast not in (None, self._backbone.norm.weight.dtype)  # the graph would keep a second head
-        if converts or not self._fused or len(self.storage.stages) > 1:
+        if converts or not self.fused or len(self.storage.stages) > 1:
             return None
         ends = Snapshot([self._head(), self._backbone.embed_tokens])
         return ends if ends.is_graphable(self._device) else None

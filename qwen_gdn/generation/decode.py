@@ -98,8 +98,8 @@ class FusedStep:
         convolution = kernels.Convolution(weights.taps, conv, metadata.slots, metadata.active)
         projected = self._buffer("projected", size)
         mixed = self._buffer("mixed", weights.output.inputs, dtype=self._dtype)
-        is_light = len(projected) <= CONVOLVED_ROWS and not any(weight.quantization for weight in weights.inputs)
-        if weights.sources is None and is_light:
+        is_quantized = any(weight.quantization for weight in weights.inputs)
+        if weights.sources is None and len(projected) <= CONVOLVED_ROWS and not is_quantized:
             kernels.project(self._residual, norm, weights.inputs, self._low, projected, convolution, first)
         else:
             grouped = projected if weights.sources is None else self._buffer("grouped", size)
