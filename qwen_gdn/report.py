@@ -14,6 +14,7 @@ from torch import nn
 from qwen_gdn import kernels
 from qwen_gdn.compat.hooks import wrapper_autocast
 from qwen_gdn.compat.transformers import NEWEST_TESTED
+from qwen_gdn.generation.guards import Snapshot
 from qwen_gdn.generation.paths import choose_decode, choose_prefill
 from qwen_gdn.generation.prefill import MAX_TOKENS
 from qwen_gdn.kernels.dispatch import explain, load
@@ -32,6 +33,8 @@ from qwen_gdn.modeling.generate import Generation, defaults_fallback, loop_fallb
 from qwen_gdn.modeling.hybrids.backbone import HybridBackbone, packing_refusal
 from qwen_gdn.modeling.hybrids.layers import HybridGatedDeltaNet, OlmoGatedDeltaNet, QwenLikeGatedDeltaNet
 from qwen_gdn.modeling.loss import FusedLoss, loss_fallback
+from qwen_gdn.training.graphs import existing_graphs
+from qwen_gdn.training.support import decoder_layers, max_tokens, model_fallback, setting_fallback
 
 _PACKAGES = ("qwen-gdn", "torch", "transformers", "triton", "tilelang")
 _MODEL_OPS: tuple[Op, ...] = ("gated_delta_mixer", "norm", "fused_linear_cross_entropy", "dequantize")
@@ -45,8 +48,8 @@ _HEADLESS_OPS = ("chunk_local_cumsum", "group_reduce_vector", "norm", "fused_lin
 def describe(model: nn.Module | None = None) -> str:
     """A report to print: versions, the device, the backend that each op takes, and why a faster one declined.
 
-    With a `model`, it says how many of its layers are ours, and how decode, prefill, the loss, the projections and the
-    experts will run. Without one, it covers the default device and the released models' head sizes.
+    With a `model`, it says how many of its layers are ours, and how decode, prefill, training, the loss, the
+    projections and the experts will run. Without one, it covers the default device and the released models' head sizes.
     """
     versions = ", ".join(f"{name} {_version(name)}" for name in _PACKAGES)
     lines = [f"{versions}, Python {platform.python_version()}", *_untested_versions()]
@@ -82,7 +85,7 @@ def _model(model: nn.Module) -> list[str]:
     lines += [_extent(module.config) for module in model.modules() if isinstance(module, HybridBackbone)]
     for module in model.modules():
         if isinstance(module, Backbone):
-            lines += _paths(module) + _context_parallel(module)
+            lines += _paths(module) + _training(module) + _layers(module) + _context_parallel(module)
         if isinstance(module, Generation):
             fallback = loop_fallback(module)
             lines += [f"generate() takes Transformers' slower loop: {fallback}"] if fallback else []
@@ -128,7 +131,19 @@ def _paths(backbone: Backbone) -> list[str]:
         lines.append(f"Prefill runs layer by layer, without a CUDA graph: {prefill.fallback}")
     else:
         lines.append(f"Prefill replays a CUDA graph for up to {MAX_TOKENS:,} tokens in all; more run layer by layer.")
-    return lines + _layers(backbone)
+    return lines
+
+
+def _training(backbone: Backbone) -> list[str]:
+    snapshot, graphs = Snapshot(decoder_layers(backbone), training=True), existing_graphs(backbone)
+    if fallback := setting_fallback(backbone) or model_fallback(backbone, snapshot):
+        return [f"Training runs layer by layer, without CUDA graphs: {fallback}"]
+    lines = [f"Training replays CUDA graphs for up to {max_tokens(backbone):,} tokens a step; more run layer by layer."]
+    if graphs is not None and graphs.fallback is not None:
+        lines.append(f"The last training step ran layer by layer: {graphs.fallback}")
+    elif graphs is not None and graphs.shapes:
+        lines.append(f"The last training step did so. The graphs hold {graphs.nbytes / 2**30:.1f} GiB.")
+    return lines
 
 
 def _context_parallel(backbone: Backbone) -> list[str]:

@@ -15,6 +15,7 @@ KERNELS = {"kernels", "kernels.dispatch", "kernels.spec", "kernels.decode", "ker
 # Each of these imports only from those after it.
 MODEL_STACK = (
     "modeling",
+    "training",
     "engine",
     "generation",
     "checkpoint",

@@ -2,7 +2,7 @@
 
 import functools
 import inspect
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any, Literal
 
 import torch
@@ -78,9 +78,29 @@ def parameter_of(module: nn.Module, name: str) -> torch.Tensor | None:
     return parameters[name] if name in parameters else getattr(module, name)
 
 
-def forward_hook_tables(modules: list[nn.Module]) -> list[dict[int, Callable[..., object]]]:
-    """The live dictionaries that hold the global forward hooks and those of `modules`."""
+def set_training(modules: Iterable[nn.Module | None], mode: bool) -> None:
+    """`module.train(mode)` for each. It takes a tenth of the time for modules that are in that mode already."""
+    for module in modules:
+        if module is None:
+            continue
+        if type(module).train is nn.Module.train and "train" not in vars(module) and module.training is mode:
+            if module._modules:
+                set_training(module._modules.values(), mode)
+        else:
+            module.train(mode)
+
+
+def is_replica(module: nn.Module) -> bool:
+    """Whether `module` is one of the copies that `DataParallel` makes for a step."""
+    return vars(module).get("_is_replica", False)
+
+
+def hook_tables(modules: list[nn.Module], backward: bool = False) -> list[dict[int, Callable[..., object]]]:
+    """The live dictionaries that hold the global forward hooks and those of `modules`, and the `backward` ones too."""
     tables = [torch_module._global_forward_hooks, torch_module._global_forward_pre_hooks]
+    if backward:
+        tables += [torch_module._global_backward_hooks, torch_module._global_backward_pre_hooks]
+        tables += [table for module in modules for table in (module._backward_hooks, module._backward_pre_hooks)]
     return tables + [table for module in modules for table in (module._forward_hooks, module._forward_pre_hooks)]
 
 

@@ -17,6 +17,7 @@ dispatch_mode_count: Callable[[], int] = torch._C._len_torch_dispatch_stack
 is_functorch_active: Callable[[], bool] = torch._C._are_functorch_transforms_active
 is_jit_tracing: Callable[[], bool] = torch._C._is_tracing
 is_profiling: Callable[[], bool] = torch._C._autograd._profiler_enabled
+keeps_graph: Callable[[], bool] = torch._C._autograd._get_current_graph_task_keep_graph  # in a backward pass
 
 autocast_disabled = torch._C._DisableAutocast  # a context manager for every device type
 disabled_torch_function = torch._C._disabled_torch_function_impl
@@ -58,3 +59,29 @@ def storage_id(tensor: Tensor) -> int:
 def version_of(tensor: Tensor) -> int:
     """A counter that every in-place edit of the tensor increases. Inference tensors have none."""
     return tensor._version
+
+
+def is_in_backward() -> bool:
+    return torch._C._current_graph_task_id() != -1
+
+
+def has_saved_tensor_hooks() -> bool:
+    """Whether something, such as checkpointing or offloading, takes over the tensors that autograd saves now."""
+    return torch._C._autograd._top_saved_tensors_default_hooks(True) is not None
+
+
+def borrow(tensor: Tensor) -> Tensor:
+    """A tensor at the same address that does not keep the memory allocated. That is safe in a CUDA graph's pool."""
+    owner = tensor.untyped_storage()
+    storage = torch._C._construct_storage_from_data_pointer(owner.data_ptr(), tensor.device, owner.nbytes())
+    return tensor.new_empty(0).set_(storage, tensor.storage_offset(), tensor.shape, tensor.stride())
+
+
+def foreach_clone(tensors: list[Tensor]) -> list[Tensor]:
+    """Copies of floating-point tensors, in a few launches for each dtype."""
+    copies = list(tensors)
+    for dtype in {tensor.dtype for tensor in tensors}:
+        places = [place for place, tensor in enumerate(tensors) if tensor.dtype == dtype]
+        for place, copy in zip(places, torch._foreach_mul([tensors[place] for place in places], 1), strict=True):
+            copies[place] = copy
+    return copies

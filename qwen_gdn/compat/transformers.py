@@ -6,6 +6,7 @@ import inspect
 from collections.abc import Callable
 
 from torch import Tensor, nn
+from torch.utils.checkpoint import checkpoint
 from transformers import GenerationConfig, PreTrainedConfig, PreTrainedModel
 from transformers.integrations import moe
 from transformers.masking_utils import create_causal_mask
@@ -26,6 +27,14 @@ def collected_outputs() -> dict[str, list[Tensor | None]]:
 def register_recordable_outputs(model_class: type) -> None:
     """Lets a class return inner outputs. Transformers does this in `__init__`, which a patched module never runs."""
     output_capturing._CAN_RECORD_REGISTRY.update({str(model_class): getattr(model_class, "_can_record_outputs", None)})
+
+
+def checkpoints_plainly(layer: nn.Module) -> bool:
+    """Whether a layer's gradient checkpointing keeps its input on the device and computes everything else again."""
+    function = layer._gradient_checkpointing_func
+    if isinstance(function, functools.partial) and function.keywords.keys() <= {"use_reentrant"}:
+        return function.func is checkpoint
+    return function is checkpoint
 
 
 def attention_implementation(config: PreTrainedConfig) -> str:

@@ -42,6 +42,11 @@ def using_rng() -> Iterator[None]:
         _rng_threads.remove(threading.get_ident())
 
 
+def may_capture() -> bool:
+    """Whether no other thread is inside `using_rng`. Call it inside `serialized`."""
+    return set(_rng_threads) <= {threading.get_ident()}
+
+
 @contextlib.contextmanager
 def persistent_buffers() -> Iterator[None]:
     """For buffers that outlive a call: those made in inference mode could not be written outside it."""
@@ -65,6 +70,10 @@ class GraphMemory:
     def __init__(self) -> None:
         self.first_graphs: dict[torch.device, torch.cuda.CUDAGraph] = {}  # each opened its pool, and keeps it open
 
+    def nbytes(self) -> int:
+        pools = [graph.pool() for graph in self.first_graphs.values()]
+        return sum(segment["total_size"] for pool in pools for segment in torch.cuda.memory_snapshot(pool))
+
 
 class CapturedGraph:
     """One graph. Its work reads and writes only tensors that outlive it, and is run inside `serialized`."""
@@ -80,11 +89,18 @@ class CapturedGraph:
             return
         with persistent_buffers(), autocast_to(self.device, self._autocast):
             work()
-            if self.device.type == "cuda" and set(_rng_threads) <= {threading.get_ident()}:
-                self.graph = self._capture(work)
-                self._memory.first_graphs.setdefault(self.device, self.graph)
+            if self.device.type == "cuda" and may_capture():
+                self._capture(work)
 
-    def _capture(self, work: Callable[[], None]) -> torch.cuda.CUDAGraph:
+    def record(self, work: Callable[[], None]) -> None:
+        """Captures `work` without running it, for a caller who has loaded all that it needs. Off a GPU, it runs."""
+        with persistent_buffers(), autocast_to(self.device, self._autocast):
+            if self.device.type == "cuda":
+                self._capture(work)
+            else:
+                work()
+
+    def _capture(self, work: Callable[[], None]) -> None:
         # Not torch.cuda.graph, which collects garbage and empties the allocator's cache: longer than many tokens.
         graph, first, collects = torch.cuda.CUDAGraph(), self._memory.first_graphs.get(self.device), gc.isenabled()
         gc.disable()  # freeing another graph would spoil the capture
@@ -98,7 +114,8 @@ class CapturedGraph:
         finally:
             if collects:
                 gc.enable()
-        return graph
+        self.graph = graph
+        self._memory.first_graphs.setdefault(self.device, graph)
 
 
 def _capture_stream(device: torch.device) -> torch.cuda.Stream:

@@ -12,13 +12,14 @@ import torch
 from torch import Tensor, nn
 
 from qwen_gdn.compat.bitsandbytes import is_4_bit_linear, scale_addresses
-from qwen_gdn.compat.hooks import Kind, forward_hook_tables, hook_kind, interception, is_library_code, member_tables
+from qwen_gdn.compat.hooks import Kind, hook_kind, hook_tables, interception, is_library_code, member_tables
 from qwen_gdn.compat.peft import is_lora_layer, lora_state
 from qwen_gdn.generation.fallback import Fallback
 from qwen_gdn.layers.quantized import Quantized
 
 # These change nothing in a call without gradients whose tensors are already on the module's device.
 INERT_HOOKS: tuple[Kind, ...] = ("backward", "idle", "placement")
+INERT_IN_TRAINING: tuple[Kind, ...] = ("idle", "placement")
 
 _KNOWN_CLASSES = ("torch.nn.modules.", "transformers.activations", "transformers.models.qwen3_", "qwen_gdn.")
 _FIXED_ROPE = ("default", "yarn", "linear", "llama3")
@@ -28,10 +29,13 @@ _chain = itertools.chain.from_iterable
 
 
 class Snapshot:
-    """Tells in a fraction of a millisecond whether anything in or under `roots` has changed."""
+    """Tells in a fraction of a millisecond whether anything in or under `roots` has changed.
 
-    def __init__(self, roots: Iterable[nn.Module]) -> None:
-        self.roots = list(roots)
+    For the graphs of a `training` step, backward hooks matter and dropout is allowed.
+    """
+
+    def __init__(self, roots: Iterable[nn.Module], training: bool = False) -> None:
+        self.roots, self._training = list(roots), training
         self.modules = [module for root in self.roots for module in root.modules()]
         self.tensors: list[Tensor] = [
             tensor for module in self.modules for tensor in (*module.parameters(False), *module.buffers(False))
@@ -42,7 +46,7 @@ class Snapshot:
         self._packed = {id(part) for module in packed for part in module.parameters(False)}
         self._plain = [x for x in self.tensors if type(x) in (Tensor, nn.Parameter) or id(x) in self._packed]
         self._attributes = [vars(module) for module in self.modules]
-        self._members, self._hooks = member_tables(self.modules), forward_hook_tables(self.modules)
+        self._members, self._hooks = member_tables(self.modules), hook_tables(self.modules, backward=training)
         self._classes = list(dict.fromkeys(type(module) for module in self.modules))
         self._adapters = [module for module in self.modules if is_lora_layer(module)]
         self._routers = [module for module in self.modules if "top_k" in vars(module)]
@@ -86,7 +90,7 @@ class Snapshot:
                 "the weights are sharded, or quantized by another library",
                 "Load them whole, in 16 or 32 bits or with qwen_gdn.QuantizationConfig",
             )
-        return next(filter(None, map(_module_fallback, self.modules)), None)
+        return next(filter(None, (_module_fallback(module, self._training) for module in self.modules)), None)
 
 
 def routing_rule(router: nn.Module) -> tuple[int, bool]:
@@ -98,24 +102,26 @@ def _dropout_rate(module: nn.Module) -> float | None:
     return module.p if isinstance(module, nn.Dropout) else vars(module).get("attention_dropout")
 
 
-def _module_fallback(module: nn.Module) -> Fallback | None:
+def _module_fallback(module: nn.Module, training: bool) -> Fallback | None:
     """Why a call of this one module may do more than a graph would replay, or None."""
-    kind = type(module)
-    if reason := interception(module, INERT_HOOKS):
-        return Fallback(reason, "Remove the hook or wrapper while generating")
+    kind, activity = type(module), "training" if training else "generating"
+    if reason := interception(module, INERT_IN_TRAINING if training else INERT_HOOKS):
+        return Fallback(reason, f"Remove the hook or wrapper while {activity}")
     if is_4_bit_linear(module):
         return None
     if is_lora_layer(module):
         if getattr(module, "lora_variant", None):
-            return Fallback("an adapter is a variant of LoRA, such as DoRA", "Call merge_and_unload()")
+            return Fallback(
+                "an adapter is a variant of LoRA, such as DoRA", "" if training else "Call merge_and_unload()"
+            )
         if module.merged and module.disable_adapters:
             return Fallback("an adapter is both merged and disabled")
         return None
     if not kind.__module__.startswith(_KNOWN_CLASSES):
-        return Fallback(f"the model holds a {kind.__module__}.{kind.__name__}", "Merge or remove it before generating")
+        return Fallback(f"the model holds a {kind.__module__}.{kind.__name__}", f"Merge or remove it before {activity}")
     if not is_library_code(kind.forward):
-        return Fallback(f"the forward of the class {kind.__name__} is replaced", "Restore it before generating")
-    if module.training and _dropout_rate(module):
+        return Fallback(f"the forward of the class {kind.__name__} is replaced", f"Restore it before {activity}")
+    if module.training and _dropout_rate(module) and not training:
         return Fallback("dropout is on", "Call model.eval(), or set the dropout rates to 0")
     if getattr(module, "rope_type", "default") not in _FIXED_ROPE:
         return Fallback(f"the {module.rope_type!r} rotary frequencies depend on the length", "Use 'yarn' scaling")

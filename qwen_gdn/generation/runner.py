@@ -26,6 +26,7 @@ from qwen_gdn.layers.types import TextBackbone
 _SPARE_BYTES = 2**30  # of free pools, kept for the next call of their size
 _STEP_ROOM = 128  # the further tokens that a new pool holds, for a caller who steps by hand
 _ATTRIBUTE = "_graph_runner"
+TRAINING_ATTRIBUTE = "_training_graphs"
 
 
 class GraphRunner:
@@ -179,3 +180,4 @@ def release_memory(model: nn.Module) -> None:
         raise TypeError(f"release_memory takes a loaded model, not a {type(model).__name__}.")
     for module in model.modules():
         vars(module).pop(_ATTRIBUTE, None)
+        vars(module).pop(TRAINING_ATTRIBUTE, None)

@@ -50,7 +50,7 @@ def find_support(backbone: TextBackbone, snapshot: Snapshot) -> Support:
         return Support(fallback, fallback, fallback, [], None, [])
     stages, attention = find_stages(backbone), attention_implementation(backbone.config)
     blocks = [cast(MoEModule, layer.mlp) for layer in backbone.layers if hasattr(layer.mlp, "experts")]
-    backends = {_mixer_backend(backbone, stage.device) for stage in stages}
+    backends = {mixer_backend(backbone, stage.device) for stage in stages}
     if "reference" in backends and stages[0].device.type == "cuda":
         fallback = Fallback("the mixer runs on the reference backend")  # which has already warned
         return Support(fallback, fallback, fallback, [], None, [])
@@ -97,10 +97,10 @@ def _placement_fallback(backbone: TextBackbone) -> Fallback | None:
 def runs_triton(backbone: TextBackbone, device: torch.device) -> bool:
     """Whether the kernels of `kernels.decode` may run for this model on `device`, with or without a graph."""
     fits = device.type in DEVICES and 16 <= backbone.config.head_dim <= 256
-    return fits and _mixer_backend(backbone, device) in _WITH_TRITON
+    return fits and mixer_backend(backbone, device) in _WITH_TRITON
 
 
-def _mixer_backend(backbone: TextBackbone, device: torch.device) -> str:
+def mixer_backend(backbone: TextBackbone, device: torch.device) -> str:
     config, dtype = backbone.config, backbone.norm.weight.dtype
     sizes, width = (config.linear_key_head_dim, config.linear_value_head_dim), config.linear_conv_kernel_dim
     return explain(OpSignature("gated_delta_mixer", device, dtype, *sizes, conv_width=width)).backend

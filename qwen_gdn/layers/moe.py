@@ -146,17 +146,22 @@ def is_stock_forward(module: nn.Module) -> bool:
     return home.startswith("transformers.models.qwen3_") and defining_module(type(module).forward) == home
 
 
-def host_wait(block: MoEModule, tokens: int) -> str | None:
-    """Why no CUDA graph may hold a call of this MoE block on up to `tokens`, or None. Most may wait for the device."""
+def host_wait(block: MoEModule, tokens: int | None) -> str | None:
+    """Why no CUDA graph may hold a call of this MoE block on up to `tokens`, or None. Most may wait for the device.
+
+    Without `tokens`, the call is a training step's.
+    """
     if reason := experts_fallback(block.experts):
         return reason
     if not (is_stock_forward(block) and is_stock_forward(block.gate)):
         return "the forward of an MoE block or its router is replaced"
     if isinstance(block.experts, QuantizedExperts):
-        experts, rows = block.experts, tokens * vars(block.gate)["top_k"]
+        experts, rows = block.experts, (tokens or 0) * vars(block.gate)["top_k"]
         weights = map(experts.descriptor, ("gate_up_proj", "down_proj"))
         decodes = all(kernels.quantized.decodes_experts(weight, rows, experts.weight_dtype) for weight in weights)
-        return None if decodes else "a graph would keep the memory into which the routed experts are dequantized"
+        if tokens is None or not decodes:
+            return "a graph would keep the memory into which the routed experts are dequantized"
+        return None
     if not _has_grouped_kernel(block.experts.down_proj):
         return "torch's grouped GEMM reads the groups' sizes on the host, except in bf16 on Hopper"
     return None

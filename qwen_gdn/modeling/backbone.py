@@ -30,6 +30,7 @@ from qwen_gdn.cache.history import note_tokens
 from qwen_gdn.cache.protocol import LayerCache
 from qwen_gdn.cache.recompute import RecomputeCache
 from qwen_gdn.cache.state import open_cache
+from qwen_gdn.compat.hooks import set_training
 from qwen_gdn.compat.modes import call_observer
 from qwen_gdn.compat.transformers import (
     CACHE_KEYWORD,
@@ -47,6 +48,7 @@ from qwen_gdn.layers.attention import has_flash, rotation
 from qwen_gdn.layers.decoder import layer_call
 from qwen_gdn.layers.quantized import refuse_full_finetuning
 from qwen_gdn.modeling.registry import Upstream
+from qwen_gdn.training.graphs import existing_graphs, run_graphed
 
 _prompt_cache: ContextVar[Cache | None] = ContextVar("prompt_cache", default=None)
 
@@ -95,6 +97,8 @@ class Backbone(TextModel):
         refuse_ulysses(self.config)
         if self.training and self.was_quantized and torch.is_grad_enabled():
             refuse_full_finetuning(self)
+        if not (self._trains or torch.compiler.is_compiling()) and (graphs := existing_graphs(self)):
+            graphs.make_way()
         # They follow from cu_seq_lens_q.
         longest, *_ = [kwargs.pop(name, None) for name in ("max_length_q", "max_length_k", "cu_seq_lens_k")]
         if input_ids is not None:
@@ -245,7 +249,11 @@ class Backbone(TextModel):
         elif sequences is not None and real is not None and not sees_shapes(self):
             hidden, cos, sin = (sequences.gather(x.expand(rows, *x.shape[1:]))[None] for x in (hidden, cos, sin))
             metadata = metadata._replace(compacted=(rows, width))
-        for layer in layers:
+        graphed = None
+        if self._trains and not torch.compiler.is_compiling():
+            graphed = run_graphed(self, hidden, cos, sin, mask, metadata)
+        hidden = hidden if graphed is None else graphed
+        for layer in layers if graphed is None else ():
             if layer is layers[-1] and width > 1 and mask is None and self._needs_last_only(layers, metadata):
                 metadata = metadata._replace(last_only=True)
             call = layer_call(layer)
@@ -280,6 +288,13 @@ class Backbone(TextModel):
             else:
                 output[:, part] = states
         return output
+
+    def train(self, mode: bool = True) -> "Backbone":
+        """`Trainer` calls this at each step. With LoRA, torch's own would take nearly as long as a short step."""
+        if mode is not self.training:
+            return super().train(mode)
+        set_training(self.children(), mode)
+        return self
 
     def _apply(self, *args: Any, **kwargs: Any) -> Any:
         release_memory(self)  # a model that leaves its GPU takes its graphs along

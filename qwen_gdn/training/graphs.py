@@ -1,0 +1,174 @@
+"""Decides when a model's training graphs are captured, replayed and freed.
+
+A graph keeps its activations' memory between steps, where nothing else can use it. So graphs exist only while the GPU
+has room to spare, and a step that runs layer by layer frees them first.
+"""
+
+import operator
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor, nn
+
+from qwen_gdn import env
+from qwen_gdn.batch.metadata import BatchMetadata
+from qwen_gdn.generation.cuda_graph import autocast_dtype, autocast_to, may_capture, serialized
+from qwen_gdn.generation.fallback import Fallback
+from qwen_gdn.generation.guards import Snapshot
+from qwen_gdn.generation.runner import TRAINING_ATTRIBUTE
+from qwen_gdn.layers.types import TextBackbone
+from qwen_gdn.training.padding import LayerInputs, Shape, pad, round_shape, unpad
+from qwen_gdn.training.segments import Segment, Workspace, capture_segments, run_segments, warm_up
+from qwen_gdn.training.support import call_fallback, decoder_layers, model_fallback, setting_fallback
+
+_REPLAYS_TO_PAY = 4  # for one capture
+_MOST_SHAPES = 64
+_HEADROOM = 2  # the memory that must stay free, in units of the graphs' own
+_OPTIMIZER_COPIES = 3  # of the trained weights, which an optimizer may allocate later: two moments and a temporary
+_NEGLIGIBLE = 0.1  # of the free memory; larger graphs make way for a forward without gradients
+_REQUIRES_GRAD = operator.attrgetter("requires_grad")
+
+WARMING_UP = Fallback("graphs are captured only once the model and the kind of call have stayed the same for a while")
+NO_ROOM = Fallback("the GPU has too little free memory to keep the activations' memory between steps")
+
+
+class TrainingGraphs:
+    """The graphs of one model, for as long as neither it nor the kind of call changes."""
+
+    def __init__(self) -> None:
+        self.fallback: Fallback | None = None  # why the last step ran layer by layer
+        self.shapes: dict[Shape, list[Segment]] = {}
+        self.nbytes = 0  # that the graphs hold, and `torch.cuda.memory_allocated` does not count
+        self._workspace: Workspace | None = None
+        self._snapshot: Snapshot | None = None
+        self._settings: list[object] = []
+        self._model_fallback: Fallback | None = None
+        self._too_many_tokens: int | None = None
+        # So many steps in a row must qualify before a capture. It doubles when graphs are freed before they have paid.
+        self._patience, self._streak, self._replays = 1, 0, 0
+
+    def __reduce__(self) -> tuple[type[None], tuple[()]]:
+        return type(None), ()  # a copied or pickled model leaves its graphs behind
+
+    def run(
+        self, backbone: TextBackbone, inputs: LayerInputs, mask: Tensor | None, metadata: BatchMetadata
+    ) -> Tensor | None:
+        """The last layer's output, or None if the caller has to run the layers."""
+        self.fallback = (
+            setting_fallback(backbone)
+            or call_fallback(backbone, inputs.hidden, inputs.cos, mask, metadata)
+            or self._check_model(backbone, inputs)
+        )
+        if self.fallback is not None:
+            self.release()
+            return None
+        self._streak += 1
+        if self._streak <= self._patience:
+            self.fallback = WARMING_UP
+            return None
+        needed = round_shape(inputs)
+        shape = next((shape for shape in self.shapes if shape.serves(needed)), needed)
+        padded = pad(inputs, shape)
+        if shape not in self.shapes:
+            self.fallback = self._capture(decoder_layers(backbone), shape, padded)
+            if self.fallback is not None:
+                self.release()
+                return None
+        self._replays += 1
+        return unpad(run_segments(self.shapes[shape], padded), inputs.hidden)
+
+    def make_way(self) -> None:
+        """Before a forward without gradients, which may count on the activations' memory."""
+        if self._workspace is not None and self.nbytes > _NEGLIGIBLE * spare_bytes(self._workspace.device, self.nbytes):
+            self.release()
+
+    def release(self) -> None:
+        if self._replays < _REPLAYS_TO_PAY * len(self.shapes):
+            self._patience *= 2
+        self._streak = 0
+        self._free()
+
+    def _free(self) -> None:
+        """A backward pass that is still to come keeps its own graphs."""
+        had_memory = self._workspace is not None
+        self.shapes, self._workspace, self.nbytes, self._replays = {}, None, 0, 0
+        if had_memory:
+            torch.cuda.empty_cache()
+
+    def _check_model(self, backbone: TextBackbone, inputs: LayerInputs) -> Fallback | None:
+        layers = decoder_layers(backbone)
+        if self._snapshot is None or not self._snapshot.holds(layers):
+            self._snapshot, self._settings = Snapshot(layers, training=True), []
+        if (settings := _settings(layers, self._snapshot, inputs)) != self._settings:
+            self.release()
+            self._settings, self._too_many_tokens = settings, None
+            self._model_fallback = model_fallback(backbone, self._snapshot)
+        return self._model_fallback
+
+    def _capture(self, layers: Sequence[nn.Module], shape: Shape, inputs: LayerInputs) -> Fallback | None:
+        device = inputs.hidden.device
+        if self._too_many_tokens is not None and shape.tokens >= self._too_many_tokens:
+            return NO_ROOM
+        if len(self.shapes) >= _MOST_SHAPES:
+            return Fallback("the batches come in too many shapes")
+        if self._workspace is not None and shape.tokens > self._workspace.tokens:
+            self._free()  # a smaller shape can split the blocks of a larger one, but a larger one cannot join them
+        with serialized(device):
+            if not may_capture():
+                return Fallback("another thread is sampling tokens")
+            try:
+                self._capture_shape(layers, shape, inputs)
+                trained = sum(weight.nbytes for weight in nn.ModuleList(layers).parameters() if weight.requires_grad)
+                if spare_bytes(device, self.nbytes) >= _HEADROOM * self.nbytes + _OPTIMIZER_COPIES * trained:
+                    return None
+            except torch.OutOfMemoryError:
+                pass  # the step may still fit layer by layer, and raises there if it does not
+        self._too_many_tokens = shape.tokens
+        return NO_ROOM
+
+    def _capture_shape(self, layers: Sequence[nn.Module], shape: Shape, inputs: LayerInputs) -> None:
+        device, autocast = inputs.hidden.device, autocast_dtype(inputs.hidden.device)
+        with autocast_to(device, autocast):
+            warm_up(list({layer.block_type: layer for layer in layers}.values()), inputs)
+        if self._workspace is None:
+            self._workspace = Workspace(device, shape.tokens, autocast)
+            torch.cuda.empty_cache()  # the graphs cannot reuse what the earlier steps left there
+        self.shapes[shape] = capture_segments(layers, inputs, self._workspace, bool(layers[0].gradient_checkpointing))
+        self.nbytes = self._workspace.memory.nbytes()
+
+
+def _settings(layers: Sequence[nn.Module], snapshot: Snapshot, inputs: LayerInputs) -> list[object]:
+    """All that a training graph depends on besides the snapshot and its shape."""
+    cuda = torch.backends.cuda
+    return [
+        list(map(_REQUIRES_GRAD, (inputs.hidden, *snapshot.tensors))),
+        (inputs.hidden.dtype, inputs.cos.dtype, autocast_dtype(inputs.hidden.device), layers[0].gradient_checkpointing),
+        (env.read(env.BACKEND), env.read(env.EXACT)),
+        (cuda.matmul.fp32_precision, torch.are_deterministic_algorithms_enabled()),
+        (cuda.cudnn_sdp_enabled(), cuda.flash_sdp_enabled(), cuda.mem_efficient_sdp_enabled(), cuda.math_sdp_enabled()),
+    ]
+
+
+def spare_bytes(device: torch.device, graph_bytes: int) -> float:
+    """What torch could still allocate on `device`, beside graphs that hold `graph_bytes`."""
+    if device.type != "cuda":
+        return float("inf")
+    free, total = torch.cuda.mem_get_info(device)
+    most = min(free + torch.cuda.memory_reserved(device), total * torch.cuda.get_per_process_memory_fraction(device))
+    return most - torch.cuda.memory_allocated(device) - graph_bytes
+
+
+def existing_graphs(backbone: nn.Module | TextBackbone) -> TrainingGraphs | None:
+    """None before the model's first training step."""
+    return vars(backbone).get(TRAINING_ATTRIBUTE)
+
+
+def run_graphed(
+    backbone: TextBackbone, hidden: Tensor, cos: Tensor, sin: Tensor, mask: Tensor | None, metadata: BatchMetadata
+) -> Tensor | None:
+    """The output of the decoder layers in a training step, or None if the caller has to run them."""
+    graphs = existing_graphs(backbone)
+    if graphs is None:
+        graphs = vars(backbone)[TRAINING_ATTRIBUTE] = TrainingGraphs()
+    offsets = None if metadata.sequences is None else metadata.sequences.cu_seqlens
+    return graphs.run(backbone, LayerInputs(hidden, cos, sin, offsets), mask, metadata)
