@@ -10,13 +10,13 @@ import torch
 from torch import nn
 from transformers import PreTrainedConfig
 
+from qwen_gdn import kernels
 from qwen_gdn.checkpoint.quantizer import stored_settings
 from qwen_gdn.finetuning.config import FinetuneConfig
 from qwen_gdn.modeling import QwenGDNForCausalLM, QwenGDNForConditionalGeneration, lora_targets
 from qwen_gdn.quantization.formats import weight_schemes
 
 _FP32 = 4
-_LOGITS_BYTES = 2**31  # the most that the fused loss holds at a time
 _QUANTIZED_BYTES = {"fp8": 1.0, "int4": 4.5 / 8}  # of a weight, with its share of the scales
 
 
@@ -94,7 +94,8 @@ def estimate(shape: Shape, config: FinetuneConfig, step: Step) -> Estimate:
         working += size * max(shape.experts * 2 // 3, shape.language.projections // 5) // layers
     recomputed = max(saved) if config.gradient_checkpointing else 0
 
-    logits = min(step.tokens * text.vocab_size * size, _LOGITS_BYTES) + 3 * step.tokens * text.hidden_size * _FP32
+    block = min(step.tokens, kernels.decoder.loss_block_rows(step.tokens, text.vocab_size * size, not config.lora))
+    logits = block * text.vocab_size * size + 3 * step.tokens * text.hidden_size * _FP32
     head_gradient = 0 if config.lora else embedding * _FP32  # the loss sums it in fp32, and then makes a scaled copy
     head_copy = 0 if config.lora else embedding * wide
     # Autocast keeps a 16-bit copy of each weight that it has converted.

@@ -22,6 +22,9 @@ from qwen_gdn.kernels.autograd.registry import register
 
 # About 4,096 tokens of Qwen's vocabulary: with fewer, dhidden has too few tiles to fill an H100.
 _BLOCK_BYTES = 2**31
+# Each block of a trained head passes over the whole of dweight. A frozen head has no such cost, and takes a batch in
+# about four blocks, so that its logits stay small beside the checkpoints of the layers.
+_FROZEN_BLOCKS, _FEWEST_ROWS = 4, 512
 # dloss is scaled up to this, which lifts probabilities of one in a million into fp16's normal range.
 _GRADIENT_SCALE = 2.0**14
 
@@ -61,8 +64,7 @@ def _by_blocks(
     elif for_hidden or for_weight:
         dlosses = ~ignored * _GRADIENT_SCALE
     labels, weight = labels.masked_fill(ignored, 0).long(), weight.to(dtype)
-    most = max(_BLOCK_BYTES // (vocabulary * dtype.itemsize), 1)
-    blocks = places.split(1 << (most.bit_length() - 1))
+    blocks = places.split(block_rows(len(places), vocabulary * dtype.itemsize, for_weight))
     buffer = hidden.new_empty((len(blocks[0]), vocabulary), dtype=dtype)
     for number, block in enumerate(blocks):
         rows = hidden.index_select(0, block).to(dtype)
@@ -74,6 +76,14 @@ def _by_blocks(
         if for_weight:
             _matmul(dweight, logits.T, rows, add=number > 0)
     return losses.masked_fill_(ignored, 0), dhidden, dweight
+
+
+def block_rows(tokens: int, row_bytes: int, for_weight: bool) -> int:
+    """The most tokens whose logits exist at a time: a power of two."""
+    most = max(_BLOCK_BYTES // row_bytes, 1)
+    if not for_weight:
+        most = min(most, max(tokens // _FROZEN_BLOCKS, _FEWEST_ROWS))
+    return 1 << (most.bit_length() - 1)
 
 
 def _places(labels: Tensor, labels_cpu: Tensor | None, ignore_index: int, vocabulary: int) -> Tensor:

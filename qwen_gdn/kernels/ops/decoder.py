@@ -8,9 +8,10 @@ from torch import Tensor
 
 from qwen_gdn.kernels import dispatch
 from qwen_gdn.kernels.autograd import decoder
+from qwen_gdn.kernels.autograd.loss import block_rows as loss_block_rows
 from qwen_gdn.kernels.ops.loss import matmul_dtype
 
-__all__ = ["add_norm", "gated", "matmul_dtype", "norm_rotate"]
+__all__ = ["add_norm", "gated", "loss_block_rows", "matmul_dtype", "norm_rotate"]
 
 
 def add_norm(x: Tensor, update: Tensor | None, weight: Tensor, eps: float, dtype: torch.dtype) -> tuple[Tensor, Tensor]:
