@@ -1,6 +1,6 @@
 """A GRPO step on the 0.8B shape in bf16 with random weights: ours beside stock Transformers with FLA and FlashQLA.
 
-    python scripts/bench_grpo.py                  # run warm_peers.py --tables model before
+    python scripts/bench_grpo.py                  # run warm_peers.py --tables steps before
     python scripts/bench_grpo.py --peers stock    # beside Transformers with no kernel package
     python scripts/bench_grpo.py --peers          # ours alone
 

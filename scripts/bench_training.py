@@ -7,8 +7,8 @@
 
 The baselines are stock Transformers with FLA, FlashQLA and Liger: "liger" without Liger's fused loss, "liger-fused"
 with it. On an MoE both take Liger's experts, and "liger-grouped" is "liger" with Transformers' `grouped_mm` instead.
-A step is forward and backward, without an optimizer, timed back to back; peak memory includes the weights.
-LoRA has PEFT's fp32 adapters under autocast, as in Trainer.
+A step is forward and backward, without an optimizer, timed back to back; peak memory is the first step's, with
+the weights. LoRA has PEFT's fp32 adapters under autocast, as in Trainer.
 
 Each job is first run on four layers, and its gradients are compared with those of the fp32 stock model, which takes
 each sequence alone; ours may be 1.5 times as far from them as stock in bf16 is. Stock cannot hold the long sequence,
@@ -177,7 +177,9 @@ def write_reference(job: str, args: argparse.Namespace, reference: Path) -> None
 def check(stack: str, job: str, args: argparse.Namespace, reference: Path) -> dict[str, Any]:
     model = build(stack, job, args, **first_layers(args))
     batch, (want, limits) = make_batch(model, job, args), torch.load(reference, map_location=DEVICE)
-    loss_of(model, job, batch).backward()
+    for _ in range(2 if stack == OURS else 1):  # the second step takes our graphs, if any does
+        model.zero_grad()
+        loss_of(model, job, batch).backward()
     errors = {name: relative_error(got, want[name]) for name, got in gradients(model).items()}
     allowed = {name: limit[stack != OURS] for name, limit in limits.items()}
     if any(errors[name] > allowed[name] for name in errors):
@@ -193,10 +195,13 @@ def measure(stack: str, job: str, args: argparse.Namespace) -> dict[str, Any]:
     if ON_GPU:
         torch.cuda.reset_peak_memory_stats()
     row: dict[str, Any] = {"loss": call().item()}
+    # Only the first step shows the activations: torch does not count the memory of graphs as allocated.
+    row["peak_gib"] = torch.cuda.max_memory_allocated() / 2**30 if ON_GPU else None
+    if stack == OURS and job != "long":
+        call()  # captures the graphs
     alone = seconds(call)
     row["alone_ms"] = alone * 1e3
     row["ms"] = alone * 1e3 if alone > 2 else eager_ms(call, calls=min(math.ceil(0.6 / alone), 6), rounds=3)
-    row["peak_gib"] = torch.cuda.max_memory_allocated() / 2**30 if ON_GPU else None
     if args.kernels and stack == OURS and job != "long":
         row["kernels"] = kernel_times(call, calls=1)
     return row

@@ -12,6 +12,7 @@ memory.md.
 
 import argparse
 import dataclasses
+import os
 import tempfile
 from pathlib import Path
 
@@ -24,6 +25,7 @@ from transformers.utils import logging
 from harness import models
 from harness.measure import ON_GPU
 from harness.report import Report, cell, make_parser, table
+from qwen_gdn import env
 from qwen_gdn.finetuning import job, weights
 from qwen_gdn.finetuning.config import FinetuneConfig
 from qwen_gdn.finetuning.preparing import Prepared
@@ -82,6 +84,7 @@ def main() -> None:
     if not 8 <= args.max_length <= args.batch_tokens:
         parser.error("--max-length must be from 8 to --batch-tokens.")
     logging.disable_progress_bar()
+    os.environ[env.GRAPHS] = "0"  # the estimate says whether a job fits, and graphs exist only where there is room
     report, text_config = Report("memory", args.out), models.read_config(args.config)["text_config"]
     data, lines, wrong = random_data(args, text_config["vocab_size"]), [], []
     with tempfile.TemporaryDirectory() as folder:

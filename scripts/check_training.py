@@ -3,27 +3,34 @@
     python scripts/check_training.py
     python scripts/check_training.py --fp16   # for a V100 or T4
 
-Three runs share their initial weights and samples: stock, ours, and a control, which is ours with the gradients of the
-Gated DeltaNet layers' parameters zeroed. Fails unless our held-out loss is within 2% of stock's and the control's is
-not. On a GPU all three train under bf16 autocast. With --fp16, ours and the control train under fp16 autocast with
-loss scaling, and stock in fp32. Writes training.json and training.md.
+The runs share their initial weights and samples, whose length changes at every step: stock, ours, and a control, which
+is ours with the gradients of the Gated DeltaNet layers' parameters zeroed. Fails unless our held-out loss is within 2%
+of stock's and the control's is not.
+
+On a GPU they train under bf16 autocast, and a fourth run is ours without CUDA graphs. Our losses at each step must be
+closer to that run's, on average, than stock's are, which differ from them by rounding alone. With --fp16, our runs
+train under fp16 autocast with loss scaling, and stock in fp32. Writes training.json and training.md.
 """
 
 import copy
 import math
+import os
+import statistics
 import time
 
 import torch
 from torch import Tensor, nn
 
 from harness import models, small
-from harness.backend import forbid_fallback, observe_backend
+from harness.backend import forbid_fallback, observe_backend, require_training_graphs
 from harness.measure import DEVICE, ON_GPU
 from harness.report import Report, make_parser, table
 
 LIMIT = 0.02
 LEARNING_RATE = 3e-3
 LENGTH = 160  # two and a half chunks, so that gradients cross chunk edges and the last chunk is partial
+SHORTEST = 130
+NO_GRAPHS = "ours without graphs"
 
 
 def loss_of(model: nn.Module, tokens: Tensor, dtype: torch.dtype) -> Tensor:
@@ -40,9 +47,9 @@ def train(model: nn.Module, batches: Tensor, control: bool, dtype: torch.dtype) 
     scaler = torch.amp.GradScaler(DEVICE.type, enabled=dtype == torch.float16)
     losses = []
     model.train()
-    for tokens in batches:
+    for step, tokens in enumerate(batches):
         optimizer.zero_grad()
-        loss = loss_of(model, tokens, dtype)
+        loss = loss_of(model, tokens[:, : LENGTH - 7 * step % (LENGTH - SHORTEST + 1)], dtype)
         scaler.scale(loss).backward()
         scaler.unscale_(optimizer)
         for parameter in zeroed:
@@ -72,6 +79,7 @@ def build_runs(seed: int) -> dict[str, nn.Module]:
     ours = QwenGDNForCausalLM.from_config(small.small_config())
     ours.load_state_dict(stock.state_dict())
     runs: dict[str, nn.Module] = {"stock": stock, "ours": ours, "control": copy.deepcopy(ours)}
+    runs |= {NO_GRAPHS: copy.deepcopy(ours)} if ON_GPU else {}
     return {name: model.to(DEVICE) for name, model in runs.items()}
 
 
@@ -85,10 +93,16 @@ def find_misses(gaps: dict[str, float]) -> list[str]:
     return misses
 
 
+def distance(report: Report, name: str) -> float:
+    """The mean difference between a run's loss and that of ours without graphs, over all steps."""
+    pairs = zip(report.get("losses", run=name), report.get("losses", run=NO_GRAPHS), strict=True)
+    return statistics.mean(abs(first - second) for first, second in pairs)
+
+
 def main() -> None:
     parser = make_parser(__doc__)
     parser.add_argument("--steps", type=int, default=200)
-    parser.add_argument("--rows", type=int, default=8, help=f"samples of {LENGTH} bytes in a step")
+    parser.add_argument("--rows", type=int, default=8, help=f"samples of up to {LENGTH} bytes in a step")
     parser.add_argument("--seed", type=int, default=0, help="for the initial weights")
     parser.add_argument("--fp16", action="store_true", help="ours in fp16 with loss scaling, against stock in fp32")
     args = parser.parse_args()
@@ -103,7 +117,11 @@ def main() -> None:
     for name, model in runs.items():
         start = time.perf_counter()
         own_dtype = torch.float32 if args.fp16 and name == "stock" else dtype
+        if name == NO_GRAPHS:
+            os.environ["QWEN_GDN_GRAPHS"] = "0"
         losses = train(model, batches, name == "control", own_dtype)
+        if name == "ours" and ON_GPU:
+            require_training_graphs(model)
         held_out = held_out_loss(model, unseen.to(DEVICE), args.rows, own_dtype)
         gap = held_out / (report.get("held_out", run="stock") or held_out) - 1
         report.add(run=name, held_out=held_out, gap=gap, seconds=time.perf_counter() - start, losses=losses)
@@ -113,9 +131,15 @@ def main() -> None:
     rows = [[form.format(**row) for form in forms] for row in report.rows]
     report.add(backend=backend)
     precision = "fp16 autocast with loss scaling against fp32" if args.fp16 else "bf16 autocast" if ON_GPU else "fp32"
-    title = f"{args.steps} steps of {args.rows} x {LENGTH} bytes, {precision}:"
-    report.finish(table(title, ["", "First loss", "Held-out loss", "Against stock"], rows), f"Backend: {backend}.")
-    if misses := find_misses({name: report.get("gap", run=name) for name in runs}):
+    title = f"{args.steps} steps of {args.rows} x {SHORTEST} to {LENGTH} bytes, {precision}:"
+    sections = [table(title, ["", "First loss", "Held-out loss", "Against stock"], rows), f"Backend: {backend}."]
+    misses = find_misses({name: report.get("gap", run=name) for name in runs})
+    if ON_GPU:
+        ours, stock = distance(report, "ours"), distance(report, "stock")
+        sections.append(f"Mean difference from the losses without graphs: ours {ours:.1e}, stock's {stock:.1e}.")
+        misses += [] if ours <= stock else ["The graphs change our losses by more than rounding does."]
+    report.finish(*sections)
+    if misses:
         raise SystemExit("\n".join(misses))
 
 

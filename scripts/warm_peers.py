@@ -31,7 +31,7 @@ from harness.deferred import defer_tilelang, defer_triton
 from harness.measure import DEVICE
 from harness.report import summarize
 
-TABLES = ("rule", "mixer", "model", "experts")
+TABLES = ("rule", "mixer", "model", "steps", "experts")
 STAGES = ("compile", "tune")
 TUNING_TOKENS = "1x8192"  # FLA tunes on the first length that it meets, so that is one of medium size
 START = time.perf_counter()
@@ -56,6 +56,18 @@ def call_model(config: Path) -> None:
     models.train_step(model, models.random_tokens(model, *models.TRAINING_BATCH))
     for length in models.PROMPTS:
         models.generate(model, models.random_tokens(model, 1, length), 3)
+
+
+def call_steps(config: Path) -> None:
+    """The batches of bench_steps.py, and the padded ones of bench_grpo.py."""
+    peers.equip_transformers()
+    smaller = models.one_layer_of_each_kind(vocabulary=1024)
+    model = models.random_model(models.read_config(config)["text_config"] | smaller, ours=False)
+    for rows, width in (*models.STEP_SIZES, (8, 768)):
+        for length in (width, width * 3 // 4 + 1, width - 1, width + 1, width * 5 // 4):
+            with torch.autocast(DEVICE.type, torch.bfloat16):
+                models.train_step(model, models.random_tokens(model, rows, length))
+    models.generate(model, models.random_tokens(model, 64, 256), 3)
 
 
 def experts_workload(config: Path) -> Callable[[], None]:
@@ -88,6 +100,8 @@ def list_workloads(tables: list[str], heads: list[str], config: Path) -> Workloa
             workloads[f"{op.__name__} {shape}"] = functools.partial(call_op, make_case, shape, op)
     if "model" in tables:
         workloads["model"] = functools.partial(call_model, config)
+    if "steps" in tables:
+        workloads["steps"] = functools.partial(call_steps, config)
     if "experts" in tables and models.has_experts(config):
         workloads["experts"] = experts_workload(config)
     return workloads

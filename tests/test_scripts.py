@@ -200,6 +200,14 @@ def test_batching_benchmark(tmp_path, tiny_config):
 
 
 @pytest.mark.full
+def test_benchmark_of_whole_steps(tmp_path, quantizable_configs, tiny_config):
+    memory = ["--configs", quantizable_configs, "--shapes", "9B"]
+    run("bench_steps.py", "--config", tiny_config, *memory, "--shrink", 32, "--steps", 2, "--peers", "--out", tmp_path)
+    timed = [row for row in rows_of(tmp_path / "steps.json") if row.get("ms", 0) > 0]
+    assert len(timed) == 3 * 2 * 5  # ours twice and once without graphs; fixed and varied lengths; the sizes
+
+
+@pytest.mark.full
 def test_grpo_benchmark(tmp_path, untied_config):
     sizes = ["--prompts", 2, "--prompt", 12, "--tokens", 8, "--steps", 1]
     output = run("bench_grpo.py", "--config", untied_config, *sizes, "--peers", "stock", "--out", tmp_path)

@@ -22,6 +22,15 @@ def forbid_slow_paths() -> None:
     warnings.simplefilter("error", SlowPathWarning)
 
 
+def require_training_graphs(model: torch.nn.Module) -> None:
+    """Makes it an error that the last training step of `model` ran layer by layer."""
+    from qwen_gdn.training.graphs import existing_graphs
+
+    graphs = next(filter(None, map(existing_graphs, model.modules())))
+    if graphs.fallback is not None:
+        raise RuntimeError(f"The training step took no CUDA graphs: {graphs.fallback}")
+
+
 def fill_kernel_cache() -> None:
     """Inference does not wait for TileLang, so on an empty cache it would be timed on Triton."""
     from qwen_gdn.kernels import dispatch

@@ -28,6 +28,7 @@ if TYPE_CHECKING:  # the choice of baseline must be made before Transformers is 
 RELEASED_CONFIG = Path(__file__).with_name("Qwen3.5-0.8B.json")
 PROMPTS = (512, 8192)
 TRAINING_BATCH = (2, 4096)
+STEP_SIZES = ((1, 512), (1, 2048), TRAINING_BATCH)
 
 
 def hide_peers() -> None:
