@@ -59,7 +59,8 @@ ALLOWED = {
     "kernels.launch": {"kernels.spec"},
     "kernels.spec": {"kernels.descriptors"},
 }
-ALLOWED["layers"].add("kernels.autograd")  # for the type of an autograd function's context
+for _package in ("layers", "training"):
+    ALLOWED[_package].add("kernels.autograd")  # for the type of an autograd function's context
 
 
 def package_of(parts):

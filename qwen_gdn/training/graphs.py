@@ -79,10 +79,15 @@ class TrainingGraphs:
 
     def make_way(self) -> None:
         """Before a forward without gradients, which may count on the activations' memory."""
-        if self._workspace is not None and self.nbytes > _NEGLIGIBLE * spare_bytes(self._workspace.device, self.nbytes):
+        if self._workspace is None or _is_captured(self._workspace.device):
+            return
+        if self.nbytes > _NEGLIGIBLE * spare_bytes(self._workspace.device, self.nbytes):
             self.release()
 
     def release(self) -> None:
+        """Frees the graphs, and starts to count the qualifying steps again."""
+        if self._workspace is not None and _is_captured(self._workspace.device):
+            return
         if self._replays < _REPLAYS_TO_PAY * len(self.shapes):
             self._patience *= 2
         self._streak = 0
@@ -147,6 +152,11 @@ def _settings(layers: Sequence[nn.Module], snapshot: Snapshot, inputs: LayerInpu
         (cuda.matmul.fp32_precision, torch.are_deterministic_algorithms_enabled()),
         (cuda.cudnn_sdp_enabled(), cuda.flash_sdp_enabled(), cuda.mem_efficient_sdp_enabled(), cuda.math_sdp_enabled()),
     ]
+
+
+def _is_captured(device: torch.device) -> bool:
+    """Whether the caller is capturing a graph of its own, which freeing ours would spoil."""
+    return device.type == "cuda" and torch.cuda.is_current_stream_capturing()
 
 
 def spare_bytes(device: torch.device, graph_bytes: int) -> float:

@@ -422,3 +422,34 @@ def test_train_reaches_every_module_when_the_model_is_in_that_mode_already():
     assert all(module.training for module in model.train().modules())
     assert not any(module.training for module in model.eval().modules())
     assert calls == [True, False]
+
+
+@pytest.mark.gpu
+def test_a_caller_can_capture_a_whole_step_after_steps_that_took_our_graphs():
+    model, batch, stream = trainable(), dense(1, 128), torch.cuda.Stream()
+    graph, weight = torch.cuda.CUDAGraph(), model.model.layers[0].mlp.up_proj.weight
+    stream.wait_stream(torch.cuda.current_stream())
+    with torch.cuda.stream(stream):
+        want = [outcome(model, step(batch)) for _ in range(3)][-1]
+    assert graphs_of(model).shapes
+    model.zero_grad()
+    with torch.cuda.graph(graph, stream=stream):
+        step(batch)(model)
+    graph.replay()
+    assert error(weight.grad, want["model.layers.0.mlp.up_proj.weight"]) < TOLERANCE
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("checkpointing", [False, True])
+def test_shapes_share_their_memory_and_release_memory_returns_it(checkpointing):
+    model = warm(trainable(checkpointing=checkpointing), torch.float16)
+    sizes = []
+    for width in (8192, 7000, 6000, 5000):
+        outcome(model, step(dense(1, width), torch.float16))
+        sizes.append(graphs_of(model).nbytes)
+    assert 0 < sizes[-1] < 2 * sizes[0]
+    torch.cuda.empty_cache()
+    before = torch.cuda.memory_reserved()
+    qwen_gdn.release_memory(model)
+    torch.cuda.empty_cache()
+    assert before - torch.cuda.memory_reserved() >= sizes[-1]
