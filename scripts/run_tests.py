@@ -29,6 +29,7 @@ VERSION_DEPENDENT = (
     "tests/engine/test_manager.py",
     "tests/generation/test_generate.py",
     "tests/generation/test_never_wrong.py",
+    "tests/modeling/test_mtp.py",
     "tests/modeling/test_parity.py",
     "tests/modeling/test_training.py",
     "tests/modeling/test_classes.py",

@@ -123,7 +123,7 @@ class Quantizer(HfQuantizer):
         self.weights = self._plan.weights
         self.settings = settings_of(self._plan, stored) if isinstance(how, str) else how
         for planned in self.weights:
-            _adopt(model, planned, stacks.empty(planned, torch.device("meta")))
+            adopt(model, planned, stacks.empty(planned, torch.device("meta")))
 
     def _process_model_after_weight_loading(self, model: PreTrainedModel, **kwargs: object) -> PreTrainedModel:
         model.config.quantization_config = dict(self.settings)
@@ -158,7 +158,7 @@ class Quantizer(HfQuantizer):
             place = _place_of(planned, config.device_map or {"": "cpu"})
             device = torch.device("cpu" if place == "disk" else place)
             matrices = stacks.read_matrices(planned, source, rounds, tensors.__getitem__, device)
-            module = _adopt(model, planned, stacks.join(planned, matrices, device))
+            module = adopt(model, planned, stacks.join(planned, matrices, device))
             names.update(f"{planned.module}.{name}" for name in _parameter_names(planned))
             if place == "disk":
                 _offload(module, planned, config.disk_offload_folder, offloaded)
@@ -201,7 +201,8 @@ class Quantizer(HfQuantizer):
 AUTO_QUANTIZER_MAPPING[METHOD] = Quantizer
 
 
-def _adopt(model: nn.Module, planned: Planned, weight: Weight) -> nn.Module:
+def adopt(model: nn.Module, planned: Planned, weight: Weight) -> nn.Module:
+    """Puts `weight` in its planned place, and returns the module that now holds it."""
     module = model.get_submodule(planned.module)
     (QuantizedLinear if planned.name == "weight" else QuantizedExperts).adopt(module, planned.name, weight)
     return module

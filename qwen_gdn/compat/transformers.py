@@ -32,6 +32,10 @@ def attention_implementation(config: PreTrainedConfig) -> str:
     return config._attn_implementation
 
 
+def set_attention_implementation(config: PreTrainedConfig, name: str) -> None:
+    config._attn_implementation = name
+
+
 def experts_implementation(config: PreTrainedConfig) -> str:
     return config._experts_implementation
 

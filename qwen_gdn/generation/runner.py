@@ -21,6 +21,7 @@ from qwen_gdn.generation.prefill import PrefillGraphs, prefill_rows
 from qwen_gdn.generation.stages import Stage
 from qwen_gdn.generation.support import find_support
 from qwen_gdn.kernels.descriptors import PAGE_TOKENS, RowMetadata
+from qwen_gdn.layers.mtp import KEPT_HEAD
 from qwen_gdn.layers.types import TextBackbone
 
 _SPARE_BYTES = 2**30  # of free pools, kept for the next call of their size
@@ -171,7 +172,7 @@ def runner_of(backbone: TextBackbone) -> GraphRunner:
 
 
 def release_memory(model: nn.Module) -> None:
-    """Free the graphs and buffers that `model` keeps between calls. The next call builds what it needs again.
+    """Free the graphs, buffers and MTP head that `model` keeps between calls. The next call builds what it needs.
 
     A cache that the caller holds stays valid. `torch.cuda.empty_cache()` then hands the memory back to the driver.
     """
@@ -179,3 +180,4 @@ def release_memory(model: nn.Module) -> None:
         raise TypeError(f"release_memory takes a loaded model, not a {type(model).__name__}.")
     for module in model.modules():
         vars(module).pop(_ATTRIBUTE, None)
+        vars(module).pop(KEPT_HEAD, None)

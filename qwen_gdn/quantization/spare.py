@@ -19,7 +19,7 @@ def expand_spare(tensors: Mapping[str, Tensor], settings: Settings, dtype: torch
     result = dict(tensors)
     for matrix, names in by_matrix(tensors).items():
         parts = {part: tensors[name] for part, name in names.items()}
-        headers = {part: Header(_NAMES.get(x.dtype, str(x.dtype)), tuple(x.shape)) for part, x in parts.items()}
+        headers = {part: header_of(x) for part, x in parts.items()}
         codes = next((part for part in ("weight", "weight_packed", "qweight") if part in parts), None)
         if codes is None or parts[codes].ndim < 2 or not is_quantized(headers):
             continue
@@ -32,6 +32,10 @@ def expand_spare(tensors: Mapping[str, Tensor], settings: Settings, dtype: torch
             del result[names[part]]
         result[names.get("weight", f"{matrix}.weight")] = expand(weight, dtype).contiguous()
     return result
+
+
+def header_of(tensor: Tensor) -> Header:
+    return Header(_NAMES.get(tensor.dtype, str(tensor.dtype)), tuple(tensor.shape))
 
 
 def _shape(part: str, codes: Tensor, settings: Settings) -> tuple[int, ...]:

@@ -106,6 +106,8 @@ def test_the_settings_of_attention_and_experts():
     assert compat.attention_implementation(stock.config) == "eager"
     assert compat.experts_implementation(stock.config) == "batched_mm"
     assert compat.has_default_gate(stock.model.layers[0].mlp.experts)
+    compat.set_attention_implementation(stock.config, "sdpa")
+    assert compat.attention_implementation(stock.config) == "sdpa"
 
 
 def test_what_checkpoints_rely_on(checkpoints):
