@@ -27,6 +27,7 @@ VERSION_DEPENDENT = (
     "tests/distributed/test_engines.py",
     "tests/engine/test_generate_batch.py",
     "tests/engine/test_manager.py",
+    "tests/finetuning/test_train_mtp.py",
     "tests/generation/test_generate.py",
     "tests/generation/test_never_wrong.py",
     "tests/modeling/test_mtp.py",

@@ -27,8 +27,8 @@ def check_head(head: MTPHead, headers: Mapping[str, Header], settings: Settings,
     headers = {name: headers[stored] for name, stored in head_names(headers).items()}
     if not headers:
         raise ValueError(
-            f"{source} has no MTP head: none of its tensors is named mtp.*. Stock Transformers leaves them out when "
-            f"it saves a model. Use a checkpoint that has them, as the released ones do, or go without the head."
+            f"{source} has no MTP head: its safetensors weights list no mtp.* tensor. Stock Transformers leaves "
+            f"those out when it saves a model. Use a checkpoint that has them, or go without the head."
         )
     plan = plan_quantized(nn.ModuleDict({"mtp": head}), headers, settings, lambda name: False, source)
     coded = {f"{weight.module}.{weight.name}" for weight in plan.weights}

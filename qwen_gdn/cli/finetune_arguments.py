@@ -42,6 +42,11 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--split", "the split of a Hub or saved data set (default: train)", metavar="NAME")
     add("--subset", "the subset of a Hub data set that has several", metavar="NAME")
     add("--train-vision", "train the vision tower too, on chats with images (default: frozen)", action="store_true")
+    add(
+        "--train-mtp",
+        "train the checkpoint's MTP head too, so that it drafts for the tuned model (default: it is copied)",
+        action="store_true",
+    )
     add("--lora", "train a LoRA adapter of this rank (default: train every weight)", metavar="RANK", type=types.count)
     add("--quantize", f"with --lora, {types.QUANTIZE_HELP} (QLoRA)", choices=types.FORMATS)
     add("--epochs", "passes over DATA (default: 1)", metavar="N", type=types.count)

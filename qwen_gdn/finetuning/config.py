@@ -34,6 +34,7 @@ class FinetuneConfig:
     quantize: Literal["fp8", "int4"] | None = None
     report_to: list[str] | None = None
     context_parallel: int = 1
+    train_mtp: bool = False
 
     def __post_init__(self) -> None:
         if self.epochs is not None and self.steps is not None:

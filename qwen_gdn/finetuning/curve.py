@@ -16,6 +16,10 @@ def draw(log: Log, path: Path) -> None:
     axes.plot(range(1, len(losses) + 1), losses, marker="." if len(losses) == 1 else "", linewidth=1, label="Training")
     if held_out:
         axes.plot([entry["step"] for entry in held_out], [entry["loss"] for entry in held_out], "o-", label="Held-out")
+    if head_losses := log.get("mtp_loss"):
+        axes.plot(range(1, len(head_losses) + 1), head_losses, linewidth=1, label="MTP head, training")
+    if measured := {entry["step"]: entry["mtp_loss"] for entry in held_out if "mtp_loss" in entry}:
+        axes.plot(list(measured), list(measured.values()), "o-", label="MTP head, held-out")
     axes.xaxis.set_major_locator(MaxNLocator(integer=True))
     axes.grid(alpha=0.3)
     axes.legend(loc="upper right")

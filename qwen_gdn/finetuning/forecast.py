@@ -1,5 +1,6 @@
 """Says whether a run should fit in memory, and which flags would make it fit. It never stops a run."""
 
+import copy
 import dataclasses
 import itertools
 import os
@@ -9,11 +10,13 @@ from typing import NamedTuple
 
 import psutil
 import torch
+from transformers import PreTrainedConfig
 
 from qwen_gdn.checkpoint.config import load_config
 from qwen_gdn.distributed.context_parallel import group_sizes
 from qwen_gdn.finetuning.config import FinetuneConfig
 from qwen_gdn.finetuning.memory import Estimate, Shape, Step, estimate
+from qwen_gdn.finetuning.mtp import DRAFT_WEIGHTS
 from qwen_gdn.finetuning.preparing import Prepared
 
 _USABLE = 0.9  # of the free memory; the rest is for the allocator's fragmentation and the estimate's error
@@ -64,7 +67,10 @@ class Forecast:
     @classmethod
     def of(cls, config: FinetuneConfig, prepared: Prepared, machine: Machine, batch_tokens: int) -> "Forecast":
         """Of the model, this reads only the config."""
-        shape, samples = Shape.of(load_config(config.model, {}), prepared.images is not None), prepared.training
+        model_config, samples = load_config(config.model, {}), prepared.training
+        shape = Shape.of(_lengthened(model_config, int(config.train_mtp)), prepared.images is not None)
+        if config.train_mtp:  # the head has about the weights of one attention layer, and runs once for each draft
+            shape = shape._replace(text=_lengthened(model_config, len(DRAFT_WEIGHTS)).get_text_config())
         return cls(config, shape, machine, min(batch_tokens, samples.tokens), int(samples.lengths.max()))
 
     @property
@@ -167,6 +173,15 @@ class Forecast:
             if (value := getattr(other, name)) != getattr(self.config, name):
                 flags.append(f"--{name.replace('_', '-')}{'' if value is True else f' {value}'}")
         return " ".join(flags)
+
+
+def _lengthened(config: PreTrainedConfig, layers: int) -> PreTrainedConfig:
+    """A copy of `config` with so many more attention layers."""
+    config = copy.deepcopy(config)
+    text = config.get_text_config()
+    text.num_hidden_layers += layers
+    text.layer_types = [*text.layer_types, *["full_attention"] * layers]
+    return config
 
 
 def _size(count: float) -> str:

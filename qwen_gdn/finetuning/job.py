@@ -20,7 +20,8 @@ from qwen_gdn.finetuning.batches import plan_steps
 from qwen_gdn.finetuning.config import FinetuneConfig
 from qwen_gdn.finetuning.forecast import Forecast, Machine
 from qwen_gdn.finetuning.inputs import SECONDS_BETWEEN_LINES, Inputs, is_main_process, process_count, say
-from qwen_gdn.finetuning.log import CHECKSUM, Log, check_same_settings, settings_of
+from qwen_gdn.finetuning.log import CHECKSUM, HeldOutLoss, Log, check_same_settings, settings_of
+from qwen_gdn.finetuning.mtp import check_trainable_head
 from qwen_gdn.finetuning.preparing import Prepared, prepare
 from qwen_gdn.finetuning.samples import Samples
 from qwen_gdn.finetuning.trackers import Track, tracking
@@ -38,6 +39,8 @@ def finetune(config: FinetuneConfig, inputs: Inputs) -> None:
         say(*prepared.report, *forecast.report())
         # The process group starts last: a process that waits in it for a download would time out.
         source = fetch(config.model)
+        if config.train_mtp:  # only now are the tensors of a Hub model known
+            check_trainable_head(source, config.model)
         accelerator = _make_accelerator(precision)
 
         tokens = _batch_tokens(config, log, accelerator.num_processes)
@@ -166,12 +169,14 @@ def _take_steps(
             start = time.perf_counter()
             torch.manual_seed(config.seed + number * accelerator.num_processes + accelerator.process_index)  # dropout
             rate = learning_rate(config.peak_rate, number, len(steps))
-            loss = trainer.step(steps[number], rate)
+            losses = trainer.step(steps[number], rate)
             speed = steps[number].tokens / (time.perf_counter() - start)
-            status = f"loss {loss:.4f}, {speed:,.0f} tokens/s"
+            status = f"loss {losses}, {speed:,.0f} tokens/s"
             log["step"] = done = number + 1
-            log["loss"].append(loss)
-            track({"train/loss": loss, "train/learning_rate": rate, "train/tokens_per_second": speed}, done)
+            log["loss"].append(losses.model)
+            if losses.head is not None:
+                log.setdefault("mtp_loss", []).append(losses.head)
+            track(losses.named("train/") | {"train/learning_rate": rate, "train/tokens_per_second": speed}, done)
             bar.set_postfix_str(status, refresh=False)
             bar.update()
             due = done % config.save_every == 0 or done == len(steps)
@@ -195,10 +200,13 @@ def _take_steps(
 
 def _evaluate(trainer: Trainer, held: Samples, log: Log, track: Track) -> None:
     if held:
-        loss = trainer.evaluate(held)
-        log["held_out_loss"].append({"step": log["step"], "loss": loss})
-        track({"eval/loss": loss}, log["step"])
-        say(f"Held-out loss at step {log['step']:,}: {loss:.4f}")
+        losses = trainer.evaluate(held)
+        entry = HeldOutLoss(step=log["step"], loss=losses.model)
+        if losses.head is not None:
+            entry["mtp_loss"] = losses.head
+        log["held_out_loss"].append(entry)
+        track(losses.named("eval/"), log["step"])
+        say(f"Held-out loss at step {log['step']:,}: {losses}")
 
 
 @contextlib.contextmanager

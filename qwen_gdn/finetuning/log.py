@@ -10,9 +10,13 @@ CHECKSUM = "the checksum of DATA and --held-out"
 Settings = dict[str, str | int | float | None]
 
 
-class HeldOutLoss(TypedDict):
+class _HeldOutLoss(TypedDict):
     step: int
     loss: float
+
+
+class HeldOutLoss(_HeldOutLoss, total=False):
+    mtp_loss: float  # with --train-mtp
 
 
 class _Progress(TypedDict):
@@ -24,6 +28,7 @@ class _Progress(TypedDict):
 
 class Log(_Progress, total=False):
     scaler: dict[str, float] | None  # the state of fp16's loss scaler
+    mtp_loss: list[float]  # with --train-mtp
 
 
 def settings_of(config: FinetuneConfig, batch_tokens: int, checksum: str, steps: int) -> Settings:
@@ -38,7 +43,11 @@ def settings_of(config: FinetuneConfig, batch_tokens: int, checksum: str, steps:
         CHECKSUM: checksum,
         "the number of steps": steps,
     }
-    later: Settings = {"--train-vision": config.train_vision, "--quantize": config.quantize}
+    later: Settings = {
+        "--train-vision": config.train_vision,
+        "--quantize": config.quantize,
+        "--train-mtp": config.train_mtp,
+    }
     return settings | {name: value for name, value in later.items() if value}
 
 

@@ -22,6 +22,7 @@ from qwen_gdn.finetuning.batches import hold_out
 from qwen_gdn.finetuning.config import FinetuneConfig
 from qwen_gdn.finetuning.images import ImageProcessor
 from qwen_gdn.finetuning.inputs import Inputs, process_count
+from qwen_gdn.finetuning.mtp import check_trainable_head
 from qwen_gdn.finetuning.samples import Sample, Samples
 from qwen_gdn.finetuning.tokenizing import Tokenized
 from qwen_gdn.quantization.formats import REMEDY, check_settings, is_ours
@@ -56,6 +57,8 @@ def prepare(config: FinetuneConfig, inputs: Inputs, tokenize: Tokenize = tokeniz
     """Of the model, this reads the config, the tokenizer and the image processor, and no weights."""
     tokenizer, model_config = load_tokenizer(config.model), load_config(config.model, {})
     _check_trainable(config, stored_settings(model_config))
+    if config.train_mtp and (folder := Path(config.model).expanduser()).is_dir():
+        check_trainable_head(folder, config.model)
     check_group_size(model_config, config.context_parallel, process_count(config))
     if tokenizer.eos_token is None:
         raise ValueError(f"The tokenizer of {config.model} has no eos_token. Set it in tokenizer_config.json.")

@@ -1,16 +1,20 @@
 """A model and its optimizer, on one process or many: a step, a held-out loss, and the state to resume from."""
 
 import contextlib
+import functools
 import math
 from collections.abc import Sequence
+from typing import NamedTuple
 
 import torch
 from accelerate import Accelerator
 from torch import Tensor, nn
+from torch.nn.utils import clip_grad_norm_
 
 from qwen_gdn.finetuning.batches import collate, fill, pack
 from qwen_gdn.finetuning.config import FinetuneConfig
 from qwen_gdn.finetuning.images import ImageProcessor
+from qwen_gdn.finetuning.mtp import count_head_labels
 from qwen_gdn.finetuning.samples import Sample, Samples
 from qwen_gdn.finetuning.weights import trained_parameters
 
@@ -25,6 +29,20 @@ def learning_rate(peak: float, step: int, steps: int) -> float:
         return peak * (step + 1) / warmup
     fallen = (1 - math.cos(math.pi * (step + 1 - warmup) / (steps - warmup))) / 2
     return peak * (1 - (1 - _FINAL_RATE) * fallen)
+
+
+class Losses(NamedTuple):
+    """The mean losses of some samples. The MTP head has one only if it is trained."""
+
+    model: float
+    head: float | None = None
+
+    def __str__(self) -> str:
+        return f"{self.model:.4f}" + ("" if self.head is None else f" (MTP head {self.head:.4f})")
+
+    def named(self, prefix: str) -> dict[str, float]:
+        """For a tracker."""
+        return {f"{prefix}loss": self.model} | ({} if self.head is None else {f"{prefix}mtp_loss": self.head})
 
 
 class Trainer:
@@ -61,52 +79,67 @@ class Trainer:
             "optimizer": {name: self._optimizer.state[parameter] for name, parameter in self._parameters.items()},
         }
 
-    def step(self, batch: Samples, rate: float) -> float:
-        """Take one optimizer step on the mean loss of the trained tokens, and return that loss."""
-        accelerator, samples, targets = self._accelerator, list(batch), batch.trained_tokens
-        total = torch.zeros((), device=accelerator.device)
+    def step(self, batch: Samples, rate: float) -> Losses:
+        """Take one optimizer step on the mean losses of the trained tokens, and return them."""
+        accelerator, samples, counts = self._accelerator, list(batch), self._label_counts(batch)
+        total = torch.zeros(len(counts), device=accelerator.device)
         self._model.train()
         rows = self._own_rows(samples)
         for number, row in enumerate(rows, 1):
             # Under FSDP, putting off the reduction would keep every gradient whole on every process.
             waits = number < len(rows) and not accelerator.is_fsdp2
             with accelerator.no_sync(self._model) if waits else contextlib.nullcontext():
-                loss = self._loss(row, samples, targets)
-                accelerator.backward(loss * self._groups)  # gradients are averaged over the processes
-            total += loss.detach()
-        norm = accelerator.clip_grad_norm_(self._model.parameters(), _MAX_GRADIENT_NORM)
-        mean = self._sum_over_groups(total)
+                losses = self._losses(row, samples, counts)
+                accelerator.backward(losses.sum() * self._groups)  # gradients are averaged over the processes
+            total += losses.detach()
+        norm = self._clip_gradients()
+        means = self._sum_over_groups(total)
         # A loss scaler expects gradients to overflow now and then, and skips those steps.
-        if not math.isfinite(mean) or (accelerator.scaler is None and not math.isfinite(norm.item())):
+        if not math.isfinite(sum(means)) or (accelerator.scaler is None and not math.isfinite(norm.item())):
             raise FloatingPointError
         self._optimizer.param_groups[0]["lr"] = rate
         self._optimizer.step()
         self._optimizer.zero_grad()
-        return mean
+        return Losses(*means)
 
     @torch.no_grad()
-    def evaluate(self, samples: Samples) -> float:
-        """The mean loss of the trained tokens."""
-        accelerator, targets = self._accelerator, samples.trained_tokens
-        total = torch.zeros((), device=accelerator.device)
+    def evaluate(self, samples: Samples) -> Losses:
+        """The mean losses of the trained tokens."""
+        counts = self._label_counts(samples)
+        total = torch.zeros(len(counts), device=self._accelerator.device)
         self._model.eval()
         for batch in fill(samples, 8 * self._config.max_length * self._groups):
             group = list(batch)
             for row in self._own_rows(group):
-                total += self._loss(row, group, targets)
-        return self._sum_over_groups(total)
+                total += self._losses(row, group, counts)
+        return Losses(*self._sum_over_groups(total))
 
-    def _sum_over_groups(self, own: Tensor) -> float:
-        return self._accelerator.reduce(own, "sum").item() / self._config.context_parallel
+    def _label_counts(self, samples: Samples) -> list[float]:
+        """What the model's summed loss is divided by, and then the MTP head's."""
+        return [samples.trained_tokens, *([count_head_labels(samples) or 1] if self._config.train_mtp else [])]
+
+    def _clip_gradients(self) -> Tensor:
+        """The MTP head's are clipped apart, so that they never shorten the model's step. Returns the norms' sum."""
+        if not self._config.train_mtp:
+            return self._accelerator.clip_grad_norm_(self._model.parameters(), _MAX_GRADIENT_NORM)
+        self._accelerator.unscale_gradients()  # Accelerate's clipping does so at each call, which a scaler refuses
+        head = [parameter for name, parameter in self._parameters.items() if name.startswith("mtp.")]
+        others = [parameter for name, parameter in self._parameters.items() if not name.startswith("mtp.")]
+        return clip_grad_norm_(others, _MAX_GRADIENT_NORM) + clip_grad_norm_(head, _MAX_GRADIENT_NORM)
+
+    def _sum_over_groups(self, own: Tensor) -> list[float]:
+        return [total / self._config.context_parallel for total in self._accelerator.reduce(own, "sum").tolist()]
 
     def _own_rows(self, samples: Sequence[Sample]) -> list[list[Sample]]:
         group, groups = self._accelerator.process_index // self._config.context_parallel, self._groups
         return pack(samples, self._config.max_length, groups, self._config.packing)[group::groups]
 
-    def _loss(self, row: list[Sample], samples: Sequence[Sample], targets: int) -> Tensor:
-        """The row's part of the mean. A process with an empty row still has to join in each forward and backward."""
+    def _losses(self, row: list[Sample], samples: Sequence[Sample], counts: list[float]) -> Tensor:
+        """The row's part of each mean. A process with an empty row still has to join in each forward and backward."""
         shown = row or [min(samples, key=lambda sample: len(sample.ids))]
         if self._blank_image is not None and not any(sample.images for sample in shown):
             shown = [*shown, self._blank_image]
         inputs = collate(shown, self._accelerator.device, self._images)
-        return self._model(**inputs, num_items_in_batch=targets, use_cache=False, return_logits=False).loss * bool(row)
+        forward = functools.partial(self._model, num_items_in_batch=counts[0], use_cache=False, return_logits=False)
+        losses = forward(**inputs, head_labels=counts[1]) if self._config.train_mtp else [forward(**inputs).loss]
+        return torch.stack(losses) * bool(row)

@@ -17,8 +17,11 @@ from qwen_gdn.checkpoint.quantizer import stored_settings
 from qwen_gdn.finetuning import output
 from qwen_gdn.finetuning.config import FinetuneConfig
 from qwen_gdn.finetuning.log import Log
+from qwen_gdn.finetuning.mtp import ModelWithHead
 from qwen_gdn.finetuning.preparing import Prepared
+from qwen_gdn.layers.mtp import MTPHead
 from qwen_gdn.modeling import QwenGDNForCausalLM, QwenGDNForConditionalGeneration, enable_context_parallel, lora_targets
+from qwen_gdn.modeling.mtp import read_head, store_head
 from qwen_gdn.quantization.config import QuantizationConfig
 
 if TYPE_CHECKING:
@@ -39,11 +42,18 @@ def load_for_training(source: Path, config: FinetuneConfig, prepared: Prepared, 
     # Widened on the device, or by Accelerate as it shards: on the host, each process would hold a copy of its own.
     if not config.lora and not (accelerator.is_fsdp2 and compute != torch.float32):
         model.to(accelerator.device, torch.float32)
-    if config.gradient_checkpointing:  # Transformers renamed the call
+    head = read_head(model, model.device, compute if config.lora else torch.float32) if config.train_mtp else None
+    if config.gradient_checkpointing:  # Transformers renamed the call, which reaches the layers of any submodule
+        model.add_module("mtp", head)
         getattr(model, "activation_checkpointing_enable", model.gradient_checkpointing_enable)()
+        del model.mtp
     enable_context_parallel(model, config.context_parallel)
     torch.manual_seed(config.seed)
-    return _with_adapter(model, config) if config.lora else model
+    adapted = _with_adapter(model, config) if config.lora else model
+    if head is None:
+        return adapted
+    _make_trainable(head, config)
+    return ModelWithHead(adapted, head)
 
 
 def is_quantized(source: Path, config: FinetuneConfig) -> bool:
@@ -59,12 +69,18 @@ def export(source: Path, config: FinetuneConfig, prepared: Prepared, log: Log, d
 
     One process does it, on the host, so it is the same however the run was sharded. An adapter is never merged into
     quantized weights: it is written beside them, where `from_pretrained` finds it. `device` is where they were rounded.
+    The MTP head is not quantized, so its adapter is always merged.
     """
     model, merges = _load(source, config, prepared, "auto", device).cpu(), not is_quantized(source, config)
     stop_at_end_of_turn(model.generation_config, prepared.tokenizer)
     adapted = _with_adapter(model, config) if config.lora else None
-    weights = {name: parameter.detach() for name, parameter in trained_parameters(adapted or model).items()}
+    head = read_head(model, model.device, torch.float32) if config.train_mtp else None
+    adapted_head = None if head is None else _make_trainable(head, config)
+    trained = (adapted or model) if head is None else ModelWithHead(adapted or model, head)
+    weights = {name: parameter.detach() for name, parameter in trained_parameters(trained).items()}
     output.load_checkpoint(config.out, {"weights": weights}, alone=True)
+    if head is not None:
+        store_head(model, head if adapted_head is None else adapted_head.merge_and_unload())
     with output.finishing(config.out, log) as scratch:
         copy_companions(source, scratch)
         if adapted is not None:
@@ -101,3 +117,15 @@ def _with_adapter(model: PreTrainedModel, config: FinetuneConfig) -> "PeftModel"
         tower = model.get_submodule(_TOWER).named_modules(prefix=_TOWER)
         targets += [name for name, module in tower if isinstance(module, nn.Linear)]
     return get_peft_model(model, LoraConfig(task_type="CAUSAL_LM", r=rank, lora_alpha=2 * rank, target_modules=targets))
+
+
+def _make_trainable(head: MTPHead, config: FinetuneConfig) -> "PeftModel | None":
+    """Unfreezes `head`, or with --lora puts an adapter into its projections and returns PEFT's wrapper of it."""
+    if not config.lora:
+        head.requires_grad_()
+        return None
+    from peft import LoraConfig, get_peft_model
+
+    linears = [name for name, module in head.named_modules() if isinstance(module, nn.Linear)]
+    targets = [name for name in linears if name.endswith(("fc", "_proj"))]
+    return get_peft_model(head, LoraConfig(r=config.lora, lora_alpha=2 * config.lora, target_modules=targets))

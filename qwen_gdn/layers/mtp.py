@@ -47,7 +47,7 @@ class MTPHead(nn.Module):
     ) -> Tensor:
         """m [B, T, H]. Without `metadata`, each row is one whole sequence. A cache in it is used at layer 0."""
         output = layer_call(self.layers[0])(
-            self.layer_input(embeddings, hidden),
+            self.layer_input(embeddings, hidden).to(hidden.dtype),  # autocast must not narrow the residual stream
             position_embeddings=position_embeddings,
             attention_mask=attention_mask,
             metadata=BatchMetadata(None, None) if metadata is None else metadata,

@@ -48,10 +48,10 @@ def load_head(model: nn.Module) -> MTPHead:
             "memory, or go without the head."
         )
     settings = like.device, like.dtype, experts_implementation(backbone.config)
-    kept = vars(backbone).get(KEPT_HEAD)
+    kept = getattr(backbone, KEPT_HEAD, None)
     if kept is None or kept.tensors is not carried or kept.settings != settings:
-        kept = vars(backbone)[KEPT_HEAD] = None  # frees the old one first
-        kept = vars(backbone)[KEPT_HEAD] = _Kept(read_head(model, like.device, like.dtype), carried, settings)
+        kept = _Kept(read_head(model, like.device, like.dtype), carried, settings)
+        setattr(backbone, KEPT_HEAD, kept)
     return kept.head
 
 

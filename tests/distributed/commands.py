@@ -38,6 +38,10 @@ def lora():
     shared("fsdp", "lora", dist.get_world_size())
 
 
+def head():
+    shared("fsdp", "head", 2)
+
+
 def images():
     shared("ddp", "images", 2)
 

@@ -9,18 +9,20 @@ from tests.distributed.shared_sequences import HEADS
 from tests.finetuning.conftest import cli, fresh_accelerate, in_fp32, models, thinking_model  # noqa: F401
 from tests.finetuning.helpers import assert_same_change, make_tokenizer, pairs, read_log, write_image, write_jsonl
 from tests.modeling import tiny
+from tests.modeling.mtp_heads import write_with_head
 
 SIZES = ["--batch-tokens", "150", "--max-length", "64", "--learning-rate", "1e-3", "--steps", "3", "--held-out", "0.3"]
 RUNS = {  # the model, the data and the flags
     "full": ("text", "texts.jsonl"),
     "lora": ("text", "texts.jsonl", "--lora", "4"),
+    "head": ("text", "texts.jsonl", "--train-mtp"),
     "images": ("vision", "images.jsonl", "--train-vision", "--held-out", "0"),
 }
 
 
 @pytest.fixture
 def folder(tmp_path):
-    tiny.make_stock(**HEADS).save_pretrained(tmp_path / "text")
+    write_with_head(tmp_path / "text", **HEADS)
     make_tokenizer().save_pretrained(tmp_path / "text")
     write_jsonl(tmp_path / "texts.jsonl", pairs(10))
     return tmp_path
@@ -41,6 +43,7 @@ def test_it_trains_as_one_process_does(processes, folder, cli, in_fp32, thinking
         assert_same_change(*map(tiny.stored_tensors, (*outs, folder / source)))
         got, want = map(read_log, outs)
         assert got["loss"] == pytest.approx(want["loss"], rel=tiny.TOLERANCE)
+        assert got.get("mtp_loss", []) == pytest.approx(want.get("mtp_loss", []), rel=tiny.TOLERANCE)
         assert got["held_out_loss"] == [pytest.approx(entry, rel=tiny.TOLERANCE) for entry in want["held_out_loss"]]
 
 

@@ -11,6 +11,7 @@ from qwen_gdn.checkpoint.extra import GATES
 from tests.finetuning.helpers import (
     ROOT,
     assert_same_change,
+    make_tokenizer,
     pairs,
     read_log,
     user_environment,
@@ -18,6 +19,7 @@ from tests.finetuning.helpers import (
     write_jsonl,
 )
 from tests.modeling import tiny
+from tests.modeling.mtp_heads import write_with_head
 from tests.modeling.tiny import assert_same_tensors, stored_tensors
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="needs torchrun and gloo")
@@ -46,6 +48,9 @@ def saved(jobs, models, thinking_model, tmp_path):
         (tmp_path / "vision").symlink_to(thinking_model)
         write_image(tmp_path / "a.png", 16, 16)
         write_jsonl(tmp_path / "images.jsonl", [*pairs(2), {"prompt": "a", "completion": "b", "image": "a.png"}])
+    if jobs == "heads":
+        for name, kind in {"dense": "text", "moe": "moe_text"}.items():
+            make_tokenizer().save_pretrained(write_with_head(tmp_path / name, kind, tied=name == "dense"))
     launch("--config_file", config, ROOT / "tests" / "finetuning" / "two_processes.py", tmp_path, jobs)
     return lambda name: stored_tensors(tmp_path / name)
 
@@ -89,6 +94,18 @@ def test_two_processes_with_trl_lora_and_resuming(saved, tmp_path):
     for name in ("halves-no", "halves-bf16"):
         assert_gates_train_and_stay_in_fp32(saved(name), source)
         assert_same_tensors(saved(f"{name}-resumed"), saved(name))
+
+
+@pytest.mark.full
+@pytest.mark.parametrize("jobs", ["heads"])
+def test_two_processes_train_the_mtp_head_as_one_does(saved, tmp_path):
+    for names in (("full-two", "full-alone", "dense"), ("lora-two", "lora-alone", "moe")):
+        assert_same_change(*map(saved, names))
+        assert_same_change(*({key: x for key, x in saved(name).items() if key.startswith("mtp.")} for name in names))
+        got, want = (read_log(tmp_path / name)["mtp_loss"] for name in names[:2])
+        assert got == pytest.approx(want, rel=tiny.TOLERANCE)
+    got, want = (read_log(tmp_path / name)["held_out_loss"] for name in ("halves-two", "halves-alone"))
+    assert got[1]["mtp_loss"] - got[0]["mtp_loss"] == pytest.approx(want[1]["mtp_loss"] - want[0]["mtp_loss"], rel=0.05)
 
 
 @pytest.mark.full

@@ -1,6 +1,6 @@
 """What `test_distributed` runs under `accelerate launch`: each way to train on two processes, and on one.
 
-    two_processes.py FOLDER essentials|others
+    two_processes.py FOLDER essentials|others|heads
 
 FOLDER holds the inputs, and each job writes a folder of its own name there. They share one launch, which takes longer
 than any of them.
@@ -64,7 +64,7 @@ def command(mode, name, *flags, source="fp32", data="data.jsonl", precision="no"
     assert AcceleratorState().is_fsdp2 == (mode == "fsdp")
 
 
-def interrupted_and_resumed():
+def interrupted_and_resumed(name, *flags, **inputs):
     """One process gets the signal. The first step is under FSDP2, the second under DDP, the rest under FSDP2."""
     step = finetuning.Trainer.step
 
@@ -74,10 +74,10 @@ def interrupted_and_resumed():
         return step(self, *args)
 
     with mock.patch.object(finetuning.Trainer, "step", signalled):
-        command("fsdp", "command-two", status=130)
+        command("fsdp", name, *flags, **inputs, status=130)
     with mock.patch.object(finetuning.Trainer, "step", signalled):
-        command("ddp", "command-two", "--resume", "--gradient-checkpointing", status=130)
-    command("fsdp", "command-two", "--resume")
+        command("ddp", name, *flags, "--resume", "--gradient-checkpointing", **inputs, status=130)
+    command("fsdp", name, *flags, "--resume", **inputs)
 
 
 def trainer(mode, name, source="fp32", precision="no", resume=None, **changes):
@@ -151,7 +151,7 @@ def essentials():
         trainer("alone", "trainer-alone")
     else:
         command("alone", "command-alone")
-    interrupted_and_resumed()
+    interrupted_and_resumed("command-two")
     by_hand("hand-fsdp", sharded=True)
     trainer("fsdp", "trainer-fsdp")
 
@@ -175,8 +175,22 @@ def others():
     resumed_in_halves("bf16")
 
 
+def heads():
+    """--train-mtp. The MoE model stays in fp32, as rounding to bf16 changes which experts its tokens take."""
+    lora, halves = ("--train-mtp", "--lora", "4"), {"source": "dense", "precision": "bf16"}
+    longer = "--steps", "12", "--learning-rate", "3e-3"  # so that the loss falls by far more than bf16 rounds it
+    if RANK == 0:
+        command("alone", "full-alone", "--train-mtp", source="dense")
+        command("alone", "halves-alone", *lora, *longer, **halves)
+    else:
+        command("alone", "lora-alone", *lora, source="moe")
+    interrupted_and_resumed("full-two", "--train-mtp", source="dense")
+    command("fsdp", "lora-two", *lora, source="moe")
+    command("fsdp", "halves-two", *lora, *longer, **halves)
+
+
 if __name__ == "__main__":
     allow_fsdp_on_the_cpu()
     Accelerator.end_training = lambda self: None  # the process group has to last for the next job
-    {"essentials": essentials, "others": others}[sys.argv[2]]()
+    {"essentials": essentials, "others": others, "heads": heads}[sys.argv[2]]()
     dist.destroy_process_group()
