@@ -276,6 +276,42 @@ def test_packed_training_parity(tmp_path):
     assert "Ours, packed" in run("check_packing.py", "--steps", "16", "--samples", "3", "--out", tmp_path)
 
 
+SMALL_SPECULATIVE = ["check_speculative.py", "--layers", 2, "--samples", 2, "--prompts", 1, "--tokens", 12]
+
+
+@pytest.mark.full
+def test_the_speculative_check_reports_the_acceptance_of_each_drafter(run_here, tmp_path):
+    run_here(*SMALL_SPECULATIVE, "--steps", 30, "--out", tmp_path)
+    rows = [row for row in rows_of(tmp_path / "speculative.json") if "drafter" in row]
+    assert len(rows) == 8
+    for row in rows:
+        assert row["speed_up"] > 0
+        assert row["drafter"] != "None" or (row["speed_up"], row["tokens_per_round"]) == (1, None)
+        assert "MTP" not in row["drafter"] or 1 <= row["tokens_per_round"] <= 4
+
+
+@pytest.mark.full
+def test_the_speculative_check_fails_if_the_head_gains_too_little(run_here, tmp_path):
+    with pytest.raises(SystemExit, match=r"fewer than 4\.5 tokens a round"):
+        run_here(*SMALL_SPECULATIVE, "--steps", 1, "--least-acceptance", 4.5, "--out", tmp_path)
+
+
+@pytest.mark.full
+def test_the_speculative_check_fails_if_a_drafter_changes_a_token(run_here, tmp_path, monkeypatch):
+    from transformers import GenerationMixin
+
+    generate = GenerationMixin.generate
+
+    def wrong(self, *args, **options):
+        tokens = generate(self, *args, **options).clone()
+        tokens[0, -1] += "prompt_lookup_num_tokens" in options
+        return tokens
+
+    monkeypatch.setattr(GenerationMixin, "generate", wrong)
+    with pytest.raises(SystemExit, match=r"Prompt lookup.*token 11 after prompt 0"):
+        run_here(*SMALL_SPECULATIVE, "--steps", 1, "--out", tmp_path)
+
+
 @pytest.mark.full
 def test_cold_start(tmp_path, tiny_config):
     sizes = ["--prompt", 70, "--batch", 2, 70]
