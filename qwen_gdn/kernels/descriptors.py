@@ -8,7 +8,11 @@ from torch import Tensor
 PAGE_TOKENS = 256  # the tokens in one page of the KV cache
 MAX_LORA_RANK = 256  # the decode kernels hold a tile of this width in registers
 FEW_ROWS = 64  # a batch of up to so many rows takes small tiles, and a linear layer decodes its codes in the GEMM
+FEW_TOKENS = 8  # a round of speculative decoding with up to so many tokens may take GEMVs in place of GEMMs
 VECTOR = 16  # the quantized weights of one row that a thread of a Triton kernel decodes at a time
+
+MOST_TOKENS = 16  # that a row verifies in one round of speculative decoding: its newest token and the drafts
+EOS_IDS = 8  # the most that the device looks for in a round
 
 SEGMENT_TOKENS = 128  # the sampler draws a segment of the vocabulary, and then a token in it
 IN_PROMPT, TOO_EARLY, SUPPRESSED, GENERATED = 1, 2, 4, 8  # the parts of an entry in a sampler's history
@@ -115,3 +119,42 @@ class SamplingTables(NamedTuple):
     integers: Tensor
     history: Tensor  # int32 [slots, vocabulary]: the flags above, plus GENERATED for each time that a token was chosen
     tokens: Tensor  # int64 [slots], the last token that was chosen
+
+    @classmethod
+    def zeros(cls, slots: int, vocabulary: int, device: torch.device) -> "SamplingTables":
+        """Greedy search in every slot. `history` is not in use, and so not initialized."""
+        return cls(
+            torch.zeros((slots, 6), dtype=torch.float32, device=device),
+            torch.zeros((slots, 4), dtype=torch.int64, device=device),
+            torch.empty((slots, vocabulary), dtype=torch.int32, device=device),
+            torch.zeros(slots, dtype=torch.int64, device=device),
+        )
+
+
+class TokenMetadata(NamedTuple):
+    """Beside a `RowMetadata`, for a step of `width` consecutive tokens a row. The step's buffers go row by row."""
+
+    width: int
+    counts: Tensor  # int32 [rows], how many of the row's tokens are real; 0 for an inactive row
+    active: Tensor  # bool [rows width]
+    lengths: Tensor  # int64 [rows width], the tokens before the row's last real one
+
+
+class Records(NamedTuple):
+    """What a step of several tokens a row keeps of each token, so that the accepted ones can enter the states later."""
+
+    inputs: Tensor  # [layers, tokens, channels], of the convolution and in the dtype of its state
+    updates: Tensor  # fp32 [layers, tokens, Hv, K + V + RECORD_TAIL]: k, then u / |k|, then the summed log decay
+
+
+RECORD_TAIL = 16  # more than the one number needs, so that every record is aligned
+
+
+class Progress(NamedTuple):
+    """How far each slot's sequence has come. Rounds advance it on the device, so the host need not wait for them."""
+
+    # int64 [slots, 5 + EOS_IDS]: the tokens in the cache; the number at which the sequence ends; its three rotary
+    # positions less that first number; and its EOS ids, filled up with -1.
+    counters: Tensor
+    texts: Tensor | None  # int32 [slots, capacity], the tokens so far, for prompt lookup
+    hidden: Tensor | None  # [slots, H], the last hidden state of the newest cached token, for the MTP head

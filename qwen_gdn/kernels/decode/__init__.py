@@ -5,41 +5,64 @@ They are not public. Those of the step write into the caller's buffers, so their
 
 from qwen_gdn.kernels.decode.attention import Rotary, attend, attention_scratch
 from qwen_gdn.kernels.decode.checksum import checksums, spans_of
+from qwen_gdn.kernels.decode.commit import commit
+from qwen_gdn.kernels.decode.few_tokens import project_tokens, takes_few_tokens
 from qwen_gdn.kernels.decode.gdn import advance
 from qwen_gdn.kernels.decode.linear import Convolution, project, project_gated, project_onto
+from qwen_gdn.kernels.decode.lookup import look_up
 from qwen_gdn.kernels.decode.moe import Routing, contract, expand, route
 from qwen_gdn.kernels.decode.moe_grouped import Groups, combine, contract_grouped, expand_grouped, group
+from qwen_gdn.kernels.decode.mtp import join, project_chosen
 from qwen_gdn.kernels.decode.norm import Norm, normalize
 from qwen_gdn.kernels.decode.prefill_attention import attend_chunks
 from qwen_gdn.kernels.decode.regroup import regroup
-from qwen_gdn.kernels.decode.sampling import sample
+from qwen_gdn.kernels.decode.rounds import RoundInputs, accept, begin_round
+from qwen_gdn.kernels.decode.sampling import sample, sample_after_drafts, sample_draft
 from qwen_gdn.kernels.decode.split_k import SplitScratch, split_scratch
+from qwen_gdn.kernels.decode.verify_attention import append, attend_tokens
+from qwen_gdn.kernels.decode.verify_conv import convolve_tokens
+from qwen_gdn.kernels.decode.verify_gdn import verify
 
 __all__ = [
     "Convolution",
     "Groups",
     "Norm",
     "Rotary",
+    "RoundInputs",
     "Routing",
     "SplitScratch",
+    "accept",
     "advance",
+    "append",
     "attend",
     "attend_chunks",
+    "attend_tokens",
     "attention_scratch",
+    "begin_round",
     "checksums",
     "combine",
+    "commit",
     "contract",
     "contract_grouped",
+    "convolve_tokens",
     "expand",
     "expand_grouped",
     "group",
+    "join",
+    "look_up",
     "normalize",
     "project",
+    "project_chosen",
     "project_gated",
     "project_onto",
+    "project_tokens",
     "regroup",
     "route",
     "sample",
+    "sample_after_drafts",
+    "sample_draft",
     "spans_of",
     "split_scratch",
+    "takes_few_tokens",
+    "verify",
 ]

@@ -5,6 +5,9 @@ segment of the vocabulary. In the second a program owns a row. It finds the lowe
 keep by bisection, and reads only the segments that reach the score in question. Then it draws a segment and a token in
 that segment, each with the Gumbel-max trick. The noise depends on the seed and the position alone.
 
+In a round of speculative decoding several rows of logits belong to one sequence. Each follows some of its drafts, which
+its penalties count, and nothing is noted until they are accepted.
+
 `engine/sampler.py` has the same computation in PyTorch.
 """
 
@@ -23,28 +26,38 @@ TILE = tl.constexpr(32)  # segments that a program holds at a time
 IN_PROMPT, TOO_EARLY = tl.constexpr(descriptors.IN_PROMPT), tl.constexpr(descriptors.TOO_EARLY)
 SUPPRESSED, GENERATED = tl.constexpr(descriptors.SUPPRESSED), tl.constexpr(descriptors.GENERATED)
 INCREMENT, FIRST_MULTIPLIER, SECOND_MULTIPLIER = map(tl.constexpr, descriptors.SPLITMIX)
+MOST_TOKENS = tl.constexpr(descriptors.MOST_TOKENS)
 INF = tl.constexpr(float("inf"))
 LOWEST = tl.constexpr(-1e30)  # a threshold that keeps every token that can be drawn; finite, so that it can be halved
 
 
-@triton.jit
+@triton.jit(do_not_specialize=["width", "depth"])
 def _score(
-    logits, slots, positions, reals, integers, history, scores, summaries,
+    logits, slots, positions, reals, integers, history, scores, summaries, drafts, width, depth,
     VOCABULARY: tl.constexpr, TILES: tl.constexpr,
 ):  # fmt: skip
     row = (tl.program_id(0) // TILES).to(tl.int64)
     segments = tl.program_id(0) % TILES * TILE + tl.arange(0, TILE)
     ids = segments[:, None] * SEGMENT + tl.arange(0, SEGMENT)[None, :]
-    slot = tl.load(slots + row).to(tl.int64)
+    sequence = row
+    if drafts is not None:
+        sequence, depth = row // width, depth + row % width
+    slot = tl.load(slots + sequence).to(tl.int64)
     reals, integers = reals + slot * 6, integers + slot * 4
     tile = tl.load(logits + row * VOCABULARY + ids, mask=ids < VOCABULARY, other=-INF).to(tl.float32)
     if tl.load(integers + 3) != 0:
         entries = tl.load(history + slot * VOCABULARY + ids, mask=ids < VOCABULARY, other=0)
         counts, repetition = entries // GENERATED, tl.load(reals + 3)
+        if drafts is not None:
+            for index in range(depth):
+                counts += (ids == tl.load(drafts + sequence * MOST_TOKENS + 1 + index)).to(tl.int32)
         penalized = tl.where(tile < 0, tile * repetition, tile / repetition)
         tile = tl.where(((entries & IN_PROMPT) | counts) != 0, penalized, tile)
         tile -= tl.where(counts > 0, tl.load(reals + 4) + tl.load(reals + 5) * counts, 0.0)
-        bans = tl.where(tl.load(positions + row) + 1 < tl.load(integers + 2), SUPPRESSED + TOO_EARLY, SUPPRESSED)
+        position = tl.load(positions + sequence)
+        if drafts is not None:
+            position += depth
+        bans = tl.where(position + 1 < tl.load(integers + 2), SUPPRESSED + TOO_EARLY, SUPPRESSED)
         tile = tl.where((entries & bans) != 0, -INF, tile)
     temperature = tl.load(reals)
     if temperature > 0:
@@ -113,13 +126,16 @@ def _gumbel(seed, position, indices):
     return -tl.log(-tl.log((((state >> 41) & (2**23 - 1)).to(tl.float32) + 0.5) * (1.0 / 2**23)))
 
 
-@triton.jit
+@triton.jit(do_not_specialize=["width", "depth"])
 def _draw(
-    scores, summaries, order, slots, positions, reals, integers, history, tokens, report,
+    scores, summaries, order, slots, positions, reals, integers, history, tokens, report, drafts, width, depth,
     VOCABULARY: tl.constexpr, SEGMENTS: tl.constexpr, BS: tl.constexpr,
 ):  # fmt: skip
     row, segments = tl.program_id(0).to(tl.int64), tl.arange(0, BS)
-    slot, position = tl.load(slots + row).to(tl.int64), tl.load(positions + row)
+    sequence = row if drafts is None else row // width
+    slot, position = tl.load(slots + sequence).to(tl.int64), tl.load(positions + sequence)
+    if drafts is not None:
+        position += depth + row % width
     reals, integers = reals + slot * 6, integers + slot * 4
     scores, order, summaries = scores + row * (SEGMENTS * SEGMENT), order + row * BS, summaries + row * (2 * SEGMENTS)
     masses = summaries + SEGMENTS
@@ -155,11 +171,16 @@ def _draw(
     if samples:
         candidates = tl.where(candidates >= low, candidates - top + _gumbel(seed, position, ids), -INF)
     token = segment * SEGMENT + tl.argmax(candidates, 0)  # 0 where the row is not valid
-    tl.store(tokens + slot, token)
-    tl.store(report + 2 * row, tl.where(valid, token, -1).to(tl.float32))
-    tl.store(report + 2 * row + 1, tl.load(scores + token) - top - tl.log(total))
-    if tl.load(integers + 3) != 0:
-        tl.atomic_add(history + slot * VOCABULARY + token, GENERATED, sem="relaxed")
+    if drafts is None:
+        tl.store(tokens + slot, token)
+    if report is None:
+        tl.store(drafts + sequence * MOST_TOKENS + depth + 1, token)
+    else:
+        tl.store(report + 2 * row, tl.where(valid, token, -1).to(tl.float32))
+        tl.store(report + 2 * row + 1, tl.load(scores + token) - top - tl.log(total))
+    if drafts is None:  # noqa: SIM102
+        if tl.load(integers + 3) != 0:
+            tl.atomic_add(history + slot * VOCABULARY + token, GENERATED, sem="relaxed")
 
 
 def sample(logits: Tensor, slots: Tensor, positions: Tensor, tables: SamplingTables) -> Tensor:
@@ -168,19 +189,45 @@ def sample(logits: Tensor, slots: Tensor, positions: Tensor, tables: SamplingTab
     `positions` are those of the tokens that gave the logits. Returns fp32 [rows, 2]: each token, or -1 where the scores
     are no distribution, and its log-probability.
     """
+    report = logits.new_empty((len(logits), 2), dtype=torch.float32)
+    _sample(logits, slots, positions, tables, report, (None, None, None))
+    return report
+
+
+def sample_after_drafts(
+    logits: Tensor, slots: Tensor, positions: Tensor, tables: SamplingTables, ids: Tensor, report: Tensor
+) -> None:
+    """As `sample` into `report`, for the logits of the first few of each row's `ids` [rows, MOST_TOKENS].
+
+    `positions` are those of the first of them. `tables` stay as they are.
+    """
+    _sample(logits, slots, positions, tables, report, (ids, len(logits) // len(ids), 0))
+
+
+def sample_draft(
+    logits: Tensor, slots: Tensor, positions: Tensor, tables: SamplingTables, ids: Tensor, depth: int
+) -> None:
+    """Fills column `depth` + 1 of `ids` from a drafter's logits, with the noise that the model's own token will get."""
+    _sample(logits, slots, positions, tables, None, (ids, 1, depth))
+
+
+def _sample(
+    logits: Tensor, slots: Tensor, positions: Tensor, tables: SamplingTables, report: Tensor | None,
+    drafts: tuple[Tensor, int, int] | tuple[None, None, None],
+) -> None:  # fmt: skip
     rows, vocabulary = logits.shape
     tiles = cdiv(vocabulary, TILE.value * SEGMENT_TOKENS)
     segments = tiles * TILE.value
-    scores, summaries, report = (
-        logits.new_empty((rows, width), dtype=torch.float32) for width in (segments * SEGMENT_TOKENS, 2 * segments, 2)
+    scores, summaries = (
+        logits.new_empty((rows, width), dtype=torch.float32) for width in (segments * SEGMENT_TOKENS, 2 * segments)
     )
     order = logits.new_empty((rows, padded(segments)), dtype=torch.int32)
     launch(
-        _score, rows * tiles, logits.contiguous(), slots, positions, *tables[:3], scores, summaries,
+        _score, rows * tiles, logits.contiguous(), slots, positions, *tables[:3], scores, summaries, *drafts,
         VOCABULARY=vocabulary, TILES=tiles, **sampler_options(logits.device),
     )  # fmt: skip
     launch(
-        _draw, rows, scores, summaries, order, slots, positions, *tables, report,
-        VOCABULARY=vocabulary, SEGMENTS=segments, BS=padded(segments), **sampler_options(logits.device),
+        _draw, rows, scores, summaries, order, slots, positions, *tables, report, *drafts,
+        VOCABULARY=vocabulary, SEGMENTS=segments, BS=padded(segments),
+        **sampler_options(logits.device, is_light=drafts[0] is None),
     )  # fmt: skip
-    return report
