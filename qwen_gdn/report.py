@@ -28,10 +28,11 @@ from qwen_gdn.layers.quantized import Quantized
 from qwen_gdn.modeling.backbone import Backbone
 from qwen_gdn.modeling.batching import batching_refusal
 from qwen_gdn.modeling.foreign import foreign_modules
-from qwen_gdn.modeling.generate import Generation, defaults_fallback, loop_fallback
+from qwen_gdn.modeling.generate import Generation, defaults_fallback, loop_fallback, text_model_of
 from qwen_gdn.modeling.hybrids.backbone import HybridBackbone, packing_refusal
 from qwen_gdn.modeling.hybrids.layers import HybridGatedDeltaNet, OlmoGatedDeltaNet, QwenLikeGatedDeltaNet
 from qwen_gdn.modeling.loss import FusedLoss, loss_fallback
+from qwen_gdn.modeling.speculative import describe_drafting
 
 _PACKAGES = ("qwen-gdn", "torch", "transformers", "triton", "tilelang")
 _MODEL_OPS: tuple[Op, ...] = ("gated_delta_mixer", "norm", "fused_linear_cross_entropy", "dequantize")
@@ -88,6 +89,8 @@ def _model(model: nn.Module) -> list[str]:
             lines += [f"generate() takes Transformers' slower loop: {fallback}"] if fallback else []
             if refusal := batching_refusal(module):
                 lines.append(f"generate_batch() refuses this model: {refusal}")
+            if isinstance(backbone := text_model_of(module), Backbone):
+                lines.append(describe_drafting(backbone, module.lm_head, fallback))
             if fallback := defaults_fallback(module.generation_config):
                 lines.append(f"With the model's generation_config, generate() takes no CUDA graph: {fallback}")
         if isinstance(module, FusedLoss):

@@ -1,12 +1,19 @@
-"""Reads a small tensor on the host without waiting for the work that was queued in the meantime."""
+"""Moves small tensors between the host and the device without waiting for the work that is queued."""
 
 import functools
 from collections.abc import Callable
 
+import numpy as np
 import torch
 from torch import Tensor
 
 from qwen_gdn.compat.modes import call_observer
+
+
+def upload(target: Tensor, values: np.ndarray) -> None:
+    """Queues a copy of `values` into `target`."""
+    host = torch.from_numpy(values)
+    target.copy_(host.pin_memory() if target.is_cuda else host, non_blocking=True)
 
 
 def fetch(tensor: Tensor) -> Callable[[], Tensor] | None:

@@ -106,6 +106,13 @@ class CacheLayers(NamedTuple):
                 layer.lazy_initialization(keys, values)
             layer.keys, layer.values = keys, values
 
+    def clear(self) -> None:
+        """Leaves the cache without a token."""
+        for state_layer in self.linear:
+            state_layer.reset()
+        for layer in self.attention:
+            layer.keys, layer.values = (cast(Tensor, x)[:, :, :0].clone() for x in (layer.keys, layer.values))
+
 
 class Pool:
     """Room on one device for `rows` sequences of `capacity` tokens in some decoder layers, and each row's metadata.

@@ -67,6 +67,8 @@ def answer_rest(
         f"tokens/s. {cut_by_flag:,} of them were cut off by --max-new-tokens {args.max_new_tokens}"
         + (f", and {cut_by_context:,} by the end of the model's context." if cut_by_context else ".")
     )
+    if (acceptance := requests.manager.acceptance) is not None:
+        say(str(acceptance))
 
 
 def _encode(encoder: Encoder, prompt: Prompt) -> list[int]:

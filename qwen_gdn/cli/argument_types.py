@@ -11,6 +11,8 @@ FIELDS = f"{', '.join(NAMES)} or ignore"
 MODEL_HELP = "a Hub name, such as Qwen/Qwen3.5-0.8B, or the folder of a checkpoint"
 FORMATS = ("fp8", "int4")
 QUANTIZE_HELP = "quantize the weights of a 16-bit checkpoint as they load"
+DRAFTERS = ("mtp", "lookup", "none")
+DRAFT_HELP = "speculative decoding with the checkpoint's MTP head, or with prompt lookup (default: %(default)s)"
 
 _Number = TypeVar("_Number", int, float)
 

@@ -86,6 +86,8 @@ class _Chat:
             if result.error:
                 raise ValueError(result.error)
             say(streamer.summary(result.cached_tokens) + self._ending(result))
+            if result.acceptance is not None:
+                say(str(result.acceptance))
         except KeyboardInterrupt:
             if not self._on_terminal:
                 raise

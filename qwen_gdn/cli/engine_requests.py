@@ -8,7 +8,7 @@ from typing import cast
 from transformers import ContinuousBatchingConfig, PreTrainedTokenizerBase
 
 from qwen_gdn.checkpoint.end_of_turn import stop_at_end_of_turn
-from qwen_gdn.cli.models import check_weights, load_model, short_of_memory
+from qwen_gdn.cli.models import check_weights, load_model, set_drafter, short_of_memory
 from qwen_gdn.engine.manager import Manager
 from qwen_gdn.engine.request import RequestOutput
 from qwen_gdn.modeling.batching import ContinuousBatching
@@ -54,6 +54,7 @@ def running(args: argparse.Namespace, tokenizer: PreTrainedTokenizerBase, rows: 
     with short_of_memory("Free some memory, or use a smaller model."):
         model = load_model(args.model, quantize=args.quantize)
         check_weights(model, args.model)
+        set_drafter(model, args.draft)
         config = ContinuousBatchingConfig(max_requests_per_batch=rows, disable_nccl_graph_mixing=False)
         with cast(ContinuousBatching, model).continuous_batching_context_manager(
             continuous_batching_config=config, warmup=False

@@ -39,6 +39,7 @@ def _add_shared(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
     add("model", metavar="MODEL", help=f"{types.MODEL_HELP} or of a PEFT adapter")
     add("--quantize", choices=types.FORMATS, help=types.QUANTIZE_HELP)
+    add("--draft", choices=types.DRAFTERS, default="none", help=types.DRAFT_HELP)
     add("--system", metavar="TEXT", help="a system message")
     add("--thinking", action=argparse.BooleanOptionalAction, help="reason before answering (default: the template's)")
     add("--max-new-tokens", metavar="N", type=types.count, default=1024, help="default: %(default)s")

@@ -10,7 +10,7 @@ from transformers import PreTrainedModel
 
 from qwen_gdn.checkpoint.end_of_turn import stop_at_end_of_turn
 from qwen_gdn.cli.encoding import Encoder, check_utf8
-from qwen_gdn.cli.models import CausalLM, check_weights, input_device, load_model, short_of_memory
+from qwen_gdn.cli.models import CausalLM, check_weights, input_device, load_model, set_drafter, short_of_memory
 from qwen_gdn.cli.streamer import Streamer
 
 
@@ -25,10 +25,13 @@ def run(args: argparse.Namespace) -> None:
     with short_of_memory("Shorten the prompt, or use a smaller model."):
         model, streamer = load_model(args.model, quantize=args.quantize), Streamer(encoder.tokenizer)
         check_weights(model, args.model)
+        set_drafter(model, args.draft)
         eos_ids = stop_at_end_of_turn(model.generation_config, encoder.tokenizer)
         answer = _generate(model, torch.tensor([ids], device=input_device(model)), streamer, args)
     is_cut = len(answer) == args.max_new_tokens and answer[-1] not in eos_ids
     print(streamer.summary() + ("; stopped by --max-new-tokens" if is_cut else ""), file=sys.stderr)
+    if model.last_acceptance is not None:
+        print(model.last_acceptance, file=sys.stderr)
 
 
 def _generate(model: CausalLM, ids: Tensor, streamer: Streamer, args: argparse.Namespace) -> list[int]:

@@ -8,8 +8,11 @@ import torch
 from transformers import PreTrainedModel
 
 from qwen_gdn.checkpoint.hub import half_precision
+from qwen_gdn.generation.speculative.acceptance import Acceptance
 from qwen_gdn.modeling import QwenGDNForCausalLM, QwenGDNForConditionalGeneration
 from qwen_gdn.quantization.config import QuantizationConfig
+
+_LOOKUP_DRAFTS = 7
 
 if TYPE_CHECKING:
 
@@ -17,6 +20,7 @@ if TYPE_CHECKING:
         """`PreTrainedModel` itself does not declare `generate`."""
 
         generate: Callable
+        last_acceptance: Acceptance | None
 
 else:
     CausalLM = PreTrainedModel
@@ -43,6 +47,14 @@ def load_model(name: str, with_images: bool = False, quantize: Literal["fp8", "i
             f"that its adapter_config.json belongs to its weights and names the right base model."
         )
     return model
+
+
+def set_drafter(model: PreTrainedModel, drafter: str) -> None:
+    """Makes `--draft` the model's setting, in place of any in its generation config."""
+    config = model.generation_config
+    config.use_mtp, config.prompt_lookup_num_tokens = drafter == "mtp" or None, None
+    if drafter == "lookup":
+        config.prompt_lookup_num_tokens = _LOOKUP_DRAFTS
 
 
 def check_weights(model: PreTrainedModel, name: str) -> None:

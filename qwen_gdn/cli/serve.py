@@ -8,7 +8,7 @@ import sys
 
 from qwen_gdn.checkpoint.config import load_config
 from qwen_gdn.checkpoint.hub import load_tokenizer
-from qwen_gdn.cli.models import check_weights, load_model, short_of_memory
+from qwen_gdn.cli.models import check_weights, load_model, set_drafter, short_of_memory
 from qwen_gdn.serving.config import ServerConfig
 
 
@@ -24,6 +24,7 @@ def run(args: argparse.Namespace) -> None:
         with_images = not args.text_only and hasattr(load_config(args.model, {}), "vision_config")
         model = load_model(args.model, with_images, args.quantize)
         check_weights(model, args.model)
+        set_drafter(model, args.draft)
         # Uvicorn raises the signal again once the requests have finished. That is a clean end.
         previous = signal.signal(signal.SIGTERM, lambda *_: sys.exit(0))
         try:

@@ -34,6 +34,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
     add("model", metavar="MODEL", help=f"{types.MODEL_HELP} or of a PEFT adapter")
     add("--quantize", choices=types.FORMATS, help=types.QUANTIZE_HELP)
+    add("--draft", choices=types.DRAFTERS, default="none", help=types.DRAFT_HELP)
     add("--host", metavar="H", default=ServerConfig.host, help="the address to listen on (default: %(default)s)")
     add("--port", metavar="N", type=_port, default=ServerConfig.port, help="0 takes a free one (default: %(default)s)")
     add(

@@ -11,6 +11,9 @@ from transformers import ContinuousBatchingConfig, PreTrainedConfig
 from qwen_gdn.cache.pool import Stores
 from qwen_gdn.engine.pages import pages_for
 from qwen_gdn.generation.prefill import MAX_TOKENS
+from qwen_gdn.generation.speculative.policy import ROUND_TOKENS
+from qwen_gdn.generation.speculative.settings import Drafting
+from qwen_gdn.generation.speculative.step import new_records
 from qwen_gdn.generation.stages import Stage
 from qwen_gdn.kernels.descriptors import PAGE_TOKENS
 
@@ -43,6 +46,7 @@ def plan_capacity(
     fused: bool,
     options: ContinuousBatchingConfig,
     lengths: Sequence[Lengths] | None,
+    drafting: Drafting | None = None,
 ) -> Capacity:
     """`lengths` are those of all requests, if they are known. They then get no more than they need."""
     _check(options)
@@ -64,6 +68,9 @@ def plan_capacity(
     expected = min(expected, longest, wanted / slots)
 
     budgets = _budgets(config, stages, dtype, fused, chunk_tokens, options.max_memory_percent)
+    if drafting is not None:
+        fixed, slot, page = _drafting_bytes(config, dtype, drafting, rows, longest * PAGE_TOKENS)
+        budgets = [(room - fixed, slot_bytes + slot, page_bytes + page) for room, slot_bytes, page_bytes in budgets]
     for room, slot_bytes, page_bytes in budgets:
         # Slot 0 and page 0 are for padding.
         shared_out = (room - slot_bytes - page_bytes) // (slot_bytes + expected * page_bytes)
@@ -109,6 +116,21 @@ def _budgets(
         room = int(free_memory(device) * (share or (0.9 if device.type == "cuda" else 0.6)))
         budgets.append((room - chunk_tokens * token_bytes, slot_bytes, sum(part.kv.nbytes for part in parts)))
     return budgets
+
+
+def _drafting_bytes(
+    config: PreTrainedConfig, dtype: torch.dtype, drafting: Drafting, rows: int, max_length: int
+) -> tuple[int, int, int]:
+    """What speculative decoding takes once, and what it adds to a slot and to a page."""
+    like = torch.empty(0, dtype=dtype, device="meta")
+    stores = Stores.empty(config, range(config.num_hidden_layers), 1, 1, PAGE_TOKENS, like)
+    # The graphs keep their logits and scores, and each number of rows and of drafts has buffers of its own.
+    scores, buffers = config.vocab_size * 12, 4 * _TOKEN_ACTIVATIONS * config.hidden_size * dtype.itemsize
+    token = sum(tensor.nbytes for tensor in new_records(stores, 1)) + scores + buffers
+    fixed = min(rows * (drafting.most + 1), ROUND_TOKENS) * token
+    if drafting.kind == "lookup":
+        return fixed, scores + 4 * max_length, 0
+    return fixed, scores + 4 * config.hidden_size, stores.kv[:2].nbytes
 
 
 def free_memory(device: torch.device) -> int:

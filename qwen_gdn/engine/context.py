@@ -9,6 +9,7 @@ from torch import Tensor
 from qwen_gdn.engine.budget import Capacity
 from qwen_gdn.engine.storage import Storage
 from qwen_gdn.generation.cuda_graph import CapturedGraph, GraphMemory
+from qwen_gdn.layers.mtp import MTPHead
 from qwen_gdn.layers.types import TextBackbone
 
 
@@ -18,6 +19,7 @@ class StepContext(NamedTuple):
     capacity: Capacity
     autocast: torch.dtype | None
     memory: GraphMemory
+    head: MTPHead | None  # the MTP head, if it drafts
 
     @property
     def device(self) -> torch.device:

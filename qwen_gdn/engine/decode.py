@@ -92,13 +92,13 @@ class Decoder:
         count, width = len(requests), self._width(requests)
         if self._runner is None:
             return self._run_layers(requests, width, last_tokens)
-        result = self._replay(self._runner, _round_rows(count), width, requests, last_tokens)
+        result = self._replay(self._runner, round_rows(count), width, requests, last_tokens)
         return result[:count] if isinstance(result, Tensor) else StepOutput(*(tensor[:count] for tensor in result))
 
     def warm_up(self, last_tokens: Tensor) -> None:
         """Captures the graph of every number of rows, for rows of one page if the step depends on their length."""
         if self._runner is not None:
-            for rows in sorted(set(map(_round_rows, range(1, self._context.capacity.rows + 1))), reverse=True):
+            for rows in sorted(set(map(round_rows, range(1, self._context.capacity.rows + 1))), reverse=True):
                 self._replay(self._runner, rows, self._width([]), [], last_tokens)
 
     def _width(self, requests: Sequence[Request]) -> int:
@@ -147,7 +147,7 @@ class Decoder:
         return StepOutput(hidden[:, 0], rows.slots, rows.lengths)
 
 
-def _round_rows(rows: int) -> int:
+def round_rows(rows: int) -> int:
     """Powers of two, and above 32 the sizes halfway between them. An unused row costs only its share of the GEMMs."""
     step = 1 << max((rows - 1).bit_length() - (0 if rows <= 32 else 2), 0)
     return -(-rows // step) * step

@@ -12,16 +12,19 @@ from dataclasses import dataclass
 from typing import cast
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 from transformers import ContinuousBatchingConfig
 
 from qwen_gdn.engine.budget import Lengths, plan_capacity
 from qwen_gdn.engine.executor import Executor, Head, Queued, storage_stages
 from qwen_gdn.engine.request import FinishReason, Request
 from qwen_gdn.engine.scheduler import Scheduler
+from qwen_gdn.engine.speculative import Drafter, Speculator
 from qwen_gdn.engine.weights import WeightWatch
 from qwen_gdn.generation.cuda_graph import persistent_buffers, serialized
 from qwen_gdn.generation.runner import runner_of
+from qwen_gdn.generation.speculative.acceptance import Acceptance
+from qwen_gdn.generation.speculative.settings import Drafting
 from qwen_gdn.layers.types import TextBackbone
 
 _NAN = "The logits are NaN or infinite, or every token is banned. Check the weights; in float16, try bfloat16."
@@ -59,13 +62,17 @@ class Engine:
         options: ContinuousBatchingConfig,
         autocast: torch.dtype | None,
         lengths: Sequence[Lengths] | None = None,
+        drafter: Drafter | None = None,
     ) -> None:
         self._backbone, self._head, self._options, self._autocast = backbone, head, options, autocast
         self._is_open_ended, self._stages = lengths is None, storage_stages(backbone)
         self._weight_dtype = backbone.norm.weight.dtype
         fused, dtype = runner_of(backbone).support.fused is None, autocast or self._weight_dtype
-        self.capacity = plan_capacity(backbone.config, self._stages, dtype, fused, options, lengths)
+        self._drafter, self._drafting = drafter, None if drafter is None else drafter.settings
+        drafting = self._drafting if fused else None
+        self.capacity = plan_capacity(backbone.config, self._stages, dtype, fused, options, lengths, drafting)
         self.loaded: _Loaded | None = None
+        self.acceptance = None if drafter is None else Acceptance()  # of all requests so far
         self._arrived: dict[Request, None] = {}  # those that the scheduler does not have yet
         self._queued: list[Queued] = []
         self._updated: list[Request] = []
@@ -79,15 +86,20 @@ class Engine:
     def _has_requests(self) -> bool:
         return bool(self._arrived or (self.loaded and (self.loaded.scheduler.running or self.loaded.scheduler.waiting)))
 
-    def suits(self, options: ContinuousBatchingConfig, autocast: torch.dtype | None) -> bool:
+    def suits(self, options: ContinuousBatchingConfig, autocast: torch.dtype | None, drafting: Drafting | None) -> bool:
         """Whether it was planned for these settings, and for the devices and the dtype that the model has now."""
-        planned = self._options, self._autocast, self._stages, self._weight_dtype
-        return planned == (options, autocast, storage_stages(self._backbone), self._backbone.norm.weight.dtype)
+        planned, backbone = (
+            (self._options, self._autocast, self._drafting, self._stages, self._weight_dtype),
+            self._backbone,
+        )
+        return planned == (options, autocast, drafting, storage_stages(backbone), backbone.norm.weight.dtype)
 
     def add(self, request: Request) -> None:
         """Takes a request whose `max_length` is within the capacity."""
         self._was_idle |= not self._has_requests
         self._arrived[request] = None
+        if self._drafter is not None:
+            request.acceptance = Acceptance()
 
     def finish(self, request: Request, reason: FinishReason, error: str | None = None) -> None:
         """Ends a request, unless it has ended already."""
@@ -147,9 +159,10 @@ class Engine:
                 queued = executor.prefill(chunks)
                 scheduler.after_prefill(chunks)
                 return queued
-            rows = scheduler.next_decode()
-            queued = executor.decode(rows) if rows else []
-            scheduler.after_decode(rows)
+            drafts = executor.choose_drafts(scheduler.decoding)
+            rows = scheduler.next_decode(drafts)
+            queued = executor.decode(rows, drafts) if rows else []
+            scheduler.after_decode(rows, drafts)
             return queued
 
     def _refresh(self) -> _Loaded:
@@ -179,7 +192,8 @@ class Engine:
 
     def _load(self) -> _Loaded:
         options, backbone = self._options, self._backbone
-        executor = Executor(backbone, self._head, self.capacity, self._autocast, options.use_cuda_graph is not False)
+        graphs = options.use_cuda_graph is not False
+        executor = Executor(backbone, self._head, self.capacity, self._autocast, graphs, self._drafter)
         scheduler = Scheduler(self.capacity, executor.storage, options.allow_block_sharing, self._is_open_ended)
         return _Loaded(executor, scheduler, self._new_watch(executor))
 
@@ -191,7 +205,10 @@ class Engine:
 
     def _read(self) -> None:
         queued, self._queued = self._queued, []
-        for requests, wait in queued:
+        for requests, wait, drafts in queued:
+            if drafts is not None:
+                self._read_round(requests, wait(), drafts)
+                continue
             for request, (token, logprob) in zip(requests, wait().tolist(), strict=True):
                 if request.finish_reason is not None:
                     continue
@@ -201,3 +218,19 @@ class Engine:
                     self.finish(request, reason)
                 if request.streaming or request.finish_reason is not None:
                     self._updated.append(request)
+
+    def _read_round(self, requests: Sequence[Request], report: Tensor, drafts: int) -> None:
+        loaded = cast(_Loaded, self.loaded)
+        for request, outcome in zip(requests, cast(Speculator, loaded.executor.speculator).read(report), strict=True):
+            if request.finish_reason is not None:
+                continue
+            loaded.scheduler.after_reading(request, drafts, outcome.tokens)
+            if outcome.drafted:
+                request.acceptance = outcome.acceptance.plus(request.acceptance or Acceptance())
+                self.acceptance = outcome.acceptance.plus(self.acceptance or Acceptance())
+            for token, logprob in zip(outcome.tokens, outcome.logprobs, strict=True):
+                if reason := "error" if token < 0 else request.add_token(token, logprob):
+                    self.finish(request, reason, _NAN if token < 0 else None)
+                    break
+            if request.streaming or request.finish_reason is not None:
+                self._updated.append(request)

@@ -38,9 +38,3 @@ class StepInputs:
             name: array[self._spans[name]].view(_DTYPES[x]).reshape(shape) for name, (x, shape) in self._fields.items()
         }
         self._buffer.copy_(host, non_blocking=True)
-
-
-def upload(target: Tensor, values: np.ndarray) -> None:
-    """Queues a copy of `values` into `target`."""
-    host = torch.from_numpy(values)
-    target.copy_(host.pin_memory() if target.is_cuda else host, non_blocking=True)

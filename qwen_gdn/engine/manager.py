@@ -22,6 +22,7 @@ from qwen_gdn.engine.engine import Engine
 from qwen_gdn.engine.options import RequestFactory, check_length, sequence_names
 from qwen_gdn.engine.outputs import Handler, Outputs
 from qwen_gdn.engine.request import Request, RequestOutput
+from qwen_gdn.generation.speculative.acceptance import Acceptance
 
 
 @contextlib.contextmanager
@@ -78,6 +79,11 @@ class Manager(ContinuousBatchingManager):
     def max_request_tokens(self) -> int:
         """The most tokens that a request may have, with its answer: the model's context, or all that fits."""
         return self.engine.capacity.max_length
+
+    @property
+    def acceptance(self) -> Acceptance | None:
+        """How many drafts all of its requests have accepted, or None if it has no drafter."""
+        return self.engine.acceptance
 
     def reconfigure(self, generation_config: GenerationConfig, factory: RequestFactory) -> None:
         """Makes a stopped manager take requests again, with other defaults."""

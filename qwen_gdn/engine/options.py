@@ -23,13 +23,13 @@ _SETTINGS = (
     "min_p", "repetition_penalty", "suppress_tokens", "eos_token_id", "stop_strings", "num_return_sequences",
 )  # fmt: skip
 OWN_OPTIONS = ("presence_penalty", "frequency_penalty", "seed", "stop", "tokenizer")
-# These choose how `generate` runs, or matter only beside a setting that is refused. None changes a token.
+# These choose how the tokens are computed, or matter only beside a setting that is refused. None changes a token.
 _WITHOUT_EFFECT = (
     "use_cache", "cache_implementation", "cache_config", "max_cache_len", "compile_config", "disable_compile",
     "low_memory", "prefill_chunk_size", "continuous_batching_config", "pad_token_id", "bos_token_id",
     "decoder_start_token_id", "return_dict_in_generate", "renormalize_logits", "early_stopping", "length_penalty",
     "num_assistant_tokens", "num_assistant_tokens_schedule", "assistant_confidence_threshold", "assistant_lookbehind",
-    "target_lookbehind", "max_matching_ngram_size", "transformers_version",
+    "target_lookbehind", "max_matching_ngram_size", "use_mtp", "prompt_lookup_num_tokens", "transformers_version",
 )  # fmt: skip
 
 Options = Mapping[str, object]

@@ -5,6 +5,7 @@ from collections.abc import Sequence
 
 import numpy as np
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from qwen_gdn.batch.metadata import BatchMetadata, SequenceInfo
@@ -14,6 +15,7 @@ from qwen_gdn.engine.pages import pages_for
 from qwen_gdn.engine.scheduler import MOST_CHUNKS, Chunk
 from qwen_gdn.engine.storage import PagedCache, places_of
 from qwen_gdn.generation.cuda_graph import CapturedGraph
+from qwen_gdn.generation.speculative.head_cache import head_entries
 from qwen_gdn.kernels.descriptors import PAGE_TOKENS
 from qwen_gdn.layers.attention import attend_after
 
@@ -55,8 +57,22 @@ class _PackedBatch:
         inputs = self.inputs
         sequences = SequenceInfo(inputs["cu_seqlens"], (), self._tokens, None, True)
         metadata = BatchMetadata(self._cache, sequences, paged=self._attend)
-        hidden = self._context.backbone.run_layers(hidden, inputs["positions"][None], None, metadata)[0]
-        return hidden.index_select(0, inputs["last_tokens"].to(hidden.device))
+        outputs = self._context.backbone.run_layers(hidden, inputs["positions"][None], None, metadata)[0]
+        last = outputs.index_select(0, inputs["last_tokens"].to(outputs.device))
+        self._fill_head(hidden, outputs, last)
+        return last
+
+    def _fill_head(self, embeddings: Tensor, outputs: Tensor, last: Tensor) -> None:
+        """Stores the MTP head's keys and values, if it drafts. A chunk's first token follows its slot's state."""
+        inputs, head, storage = self.inputs, self._context.head, self._context.storage.head
+        if head is None or storage is None:
+            return
+        slots, before = inputs["slots"].long(), F.pad(outputs.to(storage.hidden.dtype), (0, 0, 1, 0))
+        before.index_copy_(0, inputs["cu_seqlens"][:-1].long(), storage.hidden[slots])
+        entries = head_entries(self._context.backbone, head, embeddings, before[None, :-1], inputs["positions"][None])
+        for stored, new in zip(storage.stores.kv, entries, strict=True):
+            stored[0].index_copy_(1, inputs["places"], new[0].transpose(0, 1).to(stored))
+        storage.hidden.index_copy_(0, slots, last.to(storage.hidden.dtype))
 
     def _attend(self, queries: Tensor, keys: Tensor, values: Tensor, index: int, scale: float) -> Tensor:
         inputs, device = self.inputs, queries.device

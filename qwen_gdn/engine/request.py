@@ -8,6 +8,8 @@ from typing import Literal, NamedTuple
 from transformers.generation.continuous_batching.requests import GenerationOutput, RequestStatus
 
 from qwen_gdn.engine.stop_strings import StopStrings
+from qwen_gdn.generation.speculative.acceptance import Acceptance
+from qwen_gdn.kernels.descriptors import EOS_IDS
 
 TOKEN_BYTES = 4  # in a request's key
 FinishReason = Literal["stop", "length", "cancelled", "error"]
@@ -28,10 +30,11 @@ class Sampling(NamedTuple):
 
 @dataclasses.dataclass
 class RequestOutput(GenerationOutput):
-    """Transformers' result, with why it ended and how many of its prompt's tokens came from the prefix cache."""
+    """Transformers' result, with why it ended, its prompt's tokens from the prefix cache, and its accepted drafts."""
 
     finish_reason: FinishReason | None = None
     cached_tokens: int = 0
+    acceptance: Acceptance | None = None  # if the engine drafts
 
 
 @dataclasses.dataclass(eq=False)
@@ -56,13 +59,20 @@ class Request:
         self.finish_reason: FinishReason | None = None
         self.error: str | None = None
         self.created, self.started, self.ended = time.perf_counter(), -1.0, -1.0
+        self.acceptance: Acceptance | None = None
         # The scheduler keeps the rest.
         self.slot, self.pages = 0, list[int]()
         self.computed = 0  # the tokens that its state will cover once the queued work has run
+        self.unread_drafts = 0  # those in queued rounds, by which it may cover more
         self.decoding = False
         self.checkpoints: list[int] = []  # the lengths at which its state is still to be cached, the next one last
         self.cached_tokens = 0
         self.epoch = 0  # that of the prefix cache when it was admitted
+
+    @property
+    def listed_eos_ids(self) -> list[int]:
+        """Those at which a round of speculative decoding stops on the device. The host finds any others."""
+        return sorted(self.eos_ids)[:EOS_IDS]
 
     def add_token(self, token: int, logprob: float) -> FinishReason | None:
         """Returns why the request ends with this token, if it does."""
@@ -93,6 +103,7 @@ class Request:
             timestamps=None if self.timestamps is None else list(self.timestamps),
             finish_reason=self.finish_reason,
             cached_tokens=self.cached_tokens,
+            acceptance=self.acceptance,
         )
 
 

@@ -12,7 +12,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from qwen_gdn.engine.inputs import upload
+from qwen_gdn.batch.transfer import upload
 from qwen_gdn.engine.request import Request
 from qwen_gdn.kernels.descriptors import (
     GENERATED,
@@ -30,12 +30,7 @@ class SlotSampler:
 
     def __init__(self, slots: int, vocabulary: int, device: torch.device, fused: bool) -> None:
         self._vocabulary, self._fused, self.device = vocabulary, fused, device
-        self.tables = SamplingTables(
-            torch.zeros((slots, 6), dtype=torch.float32, device=device),
-            torch.zeros((slots, 4), dtype=torch.int64, device=device),
-            torch.empty((slots, vocabulary), dtype=torch.int32, device=device),
-            torch.zeros(slots, dtype=torch.int64, device=device),
-        )
+        self.tables = SamplingTables.zeros(slots, vocabulary, device)
 
     def start(self, request: Request) -> None:
         """Puts a request's settings, and the tokens that it has so far, in its slot."""

@@ -63,7 +63,8 @@ class Scheduler:
             self.cache.withdraw(request.key)
             return
         gain = request.computed - request.cached_tokens
-        keeps = self._keeps_replies and gain >= SHORTEST_GAIN and not request.error
+        is_known = not request.unread_drafts and request.computed <= len(request.tokens)  # what its state covers
+        keeps = self._keeps_replies and gain >= SHORTEST_GAIN and is_known and not request.error
         if not (keeps and self._cache_state(request, request.slot)):
             self.free_slots.append(request.slot)
         self._leave(request)
@@ -75,11 +76,16 @@ class Scheduler:
             self._evict()
 
     @property
+    def decoding(self) -> int:
+        """The most rows that the next decode step can have."""
+        return len(self.running) - len(self._prefilling)
+
+    @property
     def prefill_is_due(self) -> bool:
         """Prefills alternate with decode steps, so that a long prompt does not stall the running requests."""
         if not self._prefilling and not (self.waiting and len(self.running) < self._capacity.rows):
             return False
-        decoding = len(self.running) - len(self._prefilling)
+        decoding = self.decoding
         return not decoding or self._steps > (0 if self._is_behind else decoding // _ROWS_PER_WAIT)
 
     def next_prefill(self) -> list[Chunk]:
@@ -109,13 +115,14 @@ class Scheduler:
                 request.checkpoints.pop()
                 self._save_checkpoint(request)
 
-    def next_decode(self) -> list[Request]:
-        """The rows of one decode step, each with a page for its token. Call `after_decode` once it is queued."""
+    def next_decode(self, drafts: int = 0) -> list[Request]:
+        """The rows of one decode step, with pages for a token and its drafts. Call `after_decode` once it is queued."""
         rows = []
         for request in list(self.running):
             if not request.decoding or request.computed + 1 == request.max_length:  # its last token is on its way
                 continue
-            if request.computed == len(request.pages) * PAGE_TOKENS:
+            last = request.computed + request.unread_drafts + drafts
+            if last >= len(request.pages) * PAGE_TOKENS < request.max_length - 1:
                 while request.decoding and not self.pages.available:
                     self._preempt(next(reversed(self.running)))
                 if not request.decoding:
@@ -125,9 +132,20 @@ class Scheduler:
         self._steps += 1
         return rows
 
-    def after_decode(self, rows: list[Request]) -> None:
+    def after_decode(self, rows: list[Request], drafts: int = 0) -> None:
         for request in rows:
             request.computed += 1
+        for request in rows if drafts else ():
+            request.unread_drafts += drafts
+
+    def after_reading(self, request: Request, drafts: int, tokens: list[int]) -> None:
+        """Takes the `tokens` that a round with so many `drafts` has given a request, before the request does."""
+        if not request.decoding:  # it was preempted meanwhile
+            return
+        request.computed, request.unread_drafts = request.computed + len(tokens) - 1, request.unread_drafts - drafts
+        length = len(request.tokens) + len(tokens)
+        if length == request.max_length or tokens[-1] in request.listed_eos_ids:  # a later round leaves it alone
+            request.computed, request.unread_drafts = length - 1, 0
 
     def _candidates(self) -> list[Request]:
         """The first waiting requests, the oldest last."""
@@ -229,6 +247,7 @@ class Scheduler:
         self._prefilling.pop(request, None)
         self.pages.release(request.pages, running=True)
         request.slot, request.pages, request.computed, request.decoding, request.checkpoints = 0, [], 0, False, []
+        request.unread_drafts = 0
 
     def requeue(self) -> list[Request]:
         """Preempts every running request, and returns all requests, the oldest first."""

@@ -9,6 +9,7 @@ from torch import Tensor
 from qwen_gdn.cache.pool import Stores
 from qwen_gdn.cache.protocol import NoRollback, States
 from qwen_gdn.engine.budget import Capacity
+from qwen_gdn.generation.speculative.context import HeadStorage
 from qwen_gdn.generation.stages import Stage
 from qwen_gdn.kernels.descriptors import PAGE_TOKENS
 from qwen_gdn.layers.types import DecoderLayerModule, TextBackbone
@@ -17,30 +18,39 @@ from qwen_gdn.layers.types import DecoderLayerModule, TextBackbone
 class Storage:
     """Each stage has all slots and pages of its own layers. Page p is the tokens from 256 p on, in every key head.
 
-    The memory is not initialized, and nothing reads a token that was not written.
+    The memory is not initialized, and nothing reads a token that was not written. The MTP head's keys and values are
+    part of each page, and the hidden state that it continues from is part of each slot.
     """
 
-    def __init__(self, backbone: TextBackbone, stages: Sequence[Stage], capacity: Capacity, dtype: torch.dtype) -> None:
+    def __init__(
+        self, backbone: TextBackbone, stages: Sequence[Stage], capacity: Capacity, dtype: torch.dtype, has_head: bool
+    ) -> None:
         config, tokens = backbone.config, (capacity.pages + 1) * PAGE_TOKENS
         self.stages, self.dtype, self.stores, self.by_layer = stages, dtype, [], dict[int, tuple[Tensor, Tensor]]()
         for stage in stages:
             like = torch.empty(0, dtype=dtype, device=stage.device)
             self.stores.append(Stores.empty(config, stage.layers, capacity.slots + 1, 1, tokens, like))
             self.by_layer |= self.stores[-1].by_layer(config.layer_types, stage.layers)
+        self.head = HeadStorage.beside(self.stores[-1], backbone.norm.weight) if has_head else None
         self.clear_state(0)
 
     def clear_state(self, slot: int) -> None:
         for conv, states, _ in self.stores:
             conv[:, slot].zero_()
             states[:, slot].zero_()
+        if self.head is not None:
+            self.head.hidden[slot].zero_()
 
     def copy_state(self, source: int, target: int) -> None:
         for conv, states, _ in self.stores if source != target else ():
             conv[:, target].copy_(conv[:, source])
             states[:, target].copy_(states[:, source])
+        if self.head is not None and source != target:
+            self.head.hidden[target].copy_(self.head.hidden[source])
 
     def copy_page(self, source: int, target: int) -> None:
-        for _, _, kv in self.stores if source != target else ():
+        stores = self.stores if self.head is None else [*self.stores, self.head.stores]
+        for _, _, kv in stores if source != target else ():
             kv.narrow(3, target * PAGE_TOKENS, PAGE_TOKENS).copy_(kv.narrow(3, source * PAGE_TOKENS, PAGE_TOKENS))
 
 

@@ -1,7 +1,7 @@
 """The buffers and graphs that decode batches of one rounded size and length."""
 
 from collections.abc import Sequence
-from typing import Protocol
+from typing import TYPE_CHECKING, Protocol
 
 import torch
 from torch import Tensor
@@ -9,6 +9,9 @@ from torch import Tensor
 from qwen_gdn.cache.pool import CacheBinding, CacheLayers, Pool
 from qwen_gdn.generation.cuda_graph import CapturedGraph, serialized
 from qwen_gdn.generation.sampler import Sampler
+
+if TYPE_CHECKING:
+    from qwen_gdn.generation.speculative.pool_rounds import PoolRounds
 
 
 class Step(Protocol):
@@ -53,8 +56,13 @@ class DecodeBucket:
         self.key = key  # rows, capacity and autocast dtype
         self.stages, self.inputs, self.outputs = stages, stages[0].residual, outputs
         self.pools = [stage.pool for stage in stages]
-        self.capacity, self.nbytes = self.pools[0].capacity, sum(pool.nbytes for pool in self.pools)
+        self.capacity = self.pools[0].capacity
         self.samplers: dict[object, Sampler] = {}
+        self.drafting: dict[str, PoolRounds] = {}  # by the kind of drafter
+
+    @property
+    def nbytes(self) -> int:
+        return sum(pool.nbytes for pool in self.pools) + sum(rounds.nbytes for rounds in self.drafting.values())
 
     @property
     def free(self) -> bool:

@@ -33,6 +33,8 @@ class FusedStep:
     stage normalizes it into `output`.
     """
 
+    first_key = 0  # attention skips the tokens before this one
+
     def __init__(
         self,
         backbone: TextBackbone,
@@ -47,6 +49,7 @@ class FusedStep:
 
         self._kernels, self._layers, self._final_norm = decode, layers, final_norm
         self._stores, self._metadata, self._residual, self._output = stores, metadata, residual, output
+        self._active = metadata.active  # of each row of `residual`
         self._dtype, self._buffers = stores.kv.dtype, dict[tuple[object, ...], Tensor]()
         rotary, heads = backbone.rotary_emb, backbone.config.num_attention_heads
         height, width = cast(list[int], rotary.mrope_section)[1:] if backbone.rotary_axes else (0, 0)
@@ -54,7 +57,9 @@ class FusedStep:
             rotary.inv_freq.to(residual.device), float(rotary.attention_scaling), height, width
         )
         if len(stores.kv):
-            self._splits = decode.attention_scratch(stores.kv[0], metadata, heads)
+            self._splits = decode.attention_scratch(
+                stores.kv[0], metadata, heads, len(residual) // len(metadata.active)
+            )
 
     def run(self) -> None:
         convs, states, kv = (iter(store) for store in self._stores)
@@ -116,12 +121,12 @@ class FusedStep:
         kernels.project(self._residual, norm, weights.inputs, self._low, projected, None, first)
         parts = kernels.attend(
             projected, weights.q_norm.weight, weights.k_norm.weight, weights.q_norm.eps, weights.scale, self._rotary,
-            keys, values, self._metadata, self._splits, weights.output, self._low, attended,
+            keys, values, self._metadata, self._splits, weights.output, self._low, attended, self.first_key,
         )  # fmt: skip
         self._project_onto(attended, weights.output, parts)
 
     def _mlp(self, dense: MLPWeights, experts: ExpertsWeights | None, norm: "Norm") -> None:
-        kernels, residual, active = self._kernels, self._residual, self._metadata.active
+        kernels, residual, active = self._kernels, self._residual, self._active
         gated = self._buffer("gated", dense.up.outputs, dtype=self._dtype)
         kernels.project_gated(residual, norm, dense.gate, dense.up, self._low, gated)
         if experts is None:

@@ -19,6 +19,10 @@ class Fallback(NamedTuple):
     def __str__(self) -> str:
         return f"{self.cause}. {self.remedy}." if self.remedy else f"{self.cause}."
 
+    def or_remedy(self, remedy: str) -> "Fallback":
+        """With `remedy` if it has none, for where it is a cause for a warning all the same."""
+        return self if self.remedy else self._replace(remedy=remedy)
+
     def warn_once(self, what: str) -> None:
         """Says that `what` happens, and why."""
         if self.remedy and self not in _reported:

@@ -5,7 +5,7 @@ while the GPU works. Those callbacks still get each token once, in the order tha
 """
 
 import contextlib
-from typing import NamedTuple, cast
+from typing import cast
 
 import torch
 from torch import Tensor, nn
@@ -14,11 +14,12 @@ from transformers.generation import BaseStreamer, LogitsProcessorList
 
 from qwen_gdn.cache.pool import CacheLayers
 from qwen_gdn.generation.bucket import DecodeBucket
-from qwen_gdn.generation.cuda_graph import CapturedGraph, autocast_to, persistent_buffers, serialized, using_rng
+from qwen_gdn.generation.cuda_graph import CapturedGraph, autocast_to, persistent_buffers, serialized
 from qwen_gdn.generation.guards import Snapshot
+from qwen_gdn.generation.host_loop import Generated, HostLoop, checked, stopped
 from qwen_gdn.generation.plan import GenerationPlan
 from qwen_gdn.generation.runner import GraphRunner
-from qwen_gdn.generation.sampler import INVALID, Sampler, SamplerKind, draw
+from qwen_gdn.generation.sampler import INVALID, Sampler, SamplerKind
 from qwen_gdn.layers.types import TextBackbone
 
 _ROOM = 512  # tokens; a cache that needs more moves to a larger pool later
@@ -26,13 +27,7 @@ _MOST_SAMPLERS = 8  # in one bucket
 _FEW_ROWS = 32  # up to here, multiplying by an fp32 head takes less time than converting it for autocast
 
 
-class Generated(NamedTuple):
-    sequences: Tensor
-    scores: tuple[Tensor, ...] | None
-    logits: tuple[Tensor, ...] | None
-
-
-class Loop:
+class Loop(HostLoop):
     """One call of `generate`, from the logits of its prefill on."""
 
     def __init__(
@@ -44,11 +39,8 @@ class Loop:
         autocast: torch.dtype | None,
         streamer: BaseStreamer | None,
     ) -> None:
-        self._runner, self._backbone, self._head, self._plan = runner, backbone, head, plan
-        self._autocast, self._streamer = autocast, streamer
-        self._device = runner.support.stages[-1].device  # the sampler's
-        self._scores: tuple[Tensor, ...] | None = () if plan.keeps_scores else None
-        self._logits: tuple[Tensor, ...] | None = () if plan.keeps_logits else None
+        super().__init__(plan, streamer, runner.support.stages[-1].device)
+        self._runner, self._backbone, self._head, self._autocast = runner, backbone, head, autocast
         self._calls_back = bool(plan.host_processors or plan.host_criteria)  # these read the sequences at each token
 
     def run(
@@ -62,7 +54,7 @@ class Loop:
     ) -> Generated:
         """Continues `prompts`, which fill `cache`. The first new token takes `positions` [..., rows]."""
         plan, layers, self._sequences = self._plan, cast(CacheLayers, CacheLayers.of(cache)), prompts
-        running, vocabulary = self._first_token(logits, processors)
+        running, vocabulary = self._next_token(logits, processors)
         going = bool(running.any())
         if going and self._sequences.shape[1] < plan.max_length:
             self._place_head_and_embedding(len(prompts))
@@ -84,35 +76,7 @@ class Loop:
             finally:  # an interrupted call leaves a whole cache too
                 bucket.finish(binding, layers)
             positions = positions + (self._sequences.shape[1] - length)
-        return Generated(self._sequences, self._scores, self._logits)
-
-    def _first_token(self, logits: Tensor, processors: LogitsProcessorList) -> tuple[Tensor, int]:
-        """Takes it through all of Transformers' own processors. Returns which rows go on, and the number of scores."""
-        plan, scores = self._plan, self._process(logits, processors)
-        # All of a call's noise must come from one generator. `torch.manual_seed` gives each GPU's the same seed, so
-        # the second token's noise would otherwise repeat the first's.
-        scores = scores.to(self._device)
-        with using_rng():
-            tokens = draw(scores.softmax(-1)) if plan.params.sample else scores.argmax(-1, keepdim=True)
-        tokens = tokens.to(self._sequences.device)
-        self._sequences, on_host = torch.cat([self._sequences, tokens], 1), tokens[:, 0].cpu()
-        ids = _checked(on_host.tolist())
-        running = torch.tensor([token not in plan.params.eos_ids for token in ids], device="cpu")
-        for criterion in (*plan.stop_strings, *plan.host_criteria):
-            running &= ~_stopped(criterion(self._sequences, self._scores), running)
-        if self._streamer is not None:
-            self._streamer.put(on_host)
-        return running, scores.shape[1]
-
-    def _process(self, logits: Tensor, processors: LogitsProcessorList) -> Tensor:
-        logits = logits.to(self._sequences.device, torch.float32, copy=True)
-        with using_rng():
-            scores = processors(self._sequences, logits)  # type: ignore[arg-type]
-        if self._scores is not None:
-            self._scores += (scores,)
-        if self._logits is not None:
-            self._logits += (logits,)
-        return scores
+        return self._result()
 
     def _place_head_and_embedding(self, rows: int) -> None:
         """Decides which of the two the sampler's graph holds. The others are called as modules, from the host."""
@@ -152,7 +116,7 @@ class Loop:
                 bucket.step()  # if every row has just finished, none is active, and the step changes nothing
             report = sampler.report_copy.wait()
             *tokens, any_running = report.tolist()
-            new.append(_checked(tokens))
+            new.append(checked(tokens))
             going = bool(any_running)
             if self._streamer is not None:
                 self._streamer.put(report[:-1].clone())
@@ -183,7 +147,7 @@ class Loop:
                 tokens = tokens.masked_fill(tokens == INVALID, 0)
             self._sequences = torch.cat([self._sequences, tokens], 1)
         for criterion in plan.host_criteria:
-            sampler.running[:, 0] &= ~_stopped(criterion(self._sequences, self._scores), sampler.running[:, 0])
+            sampler.running[:, 0] &= ~stopped(criterion(self._sequences, self._scores), sampler.running[:, 0])
         if not self._graphs_embedding:
             self._note_running(bucket, sampler)
             if not is_last:
@@ -210,17 +174,3 @@ class Loop:
     def _outside_graph(self, autocast: torch.dtype | None) -> contextlib.AbstractContextManager[object]:
         """The autocast of the model's forward, which Accelerate's wrapper would have entered."""
         return contextlib.nullcontext() if self._autocast is None else autocast_to(self._device, autocast)
-
-
-def _stopped(answer: Tensor | bool, like: Tensor) -> Tensor:
-    """A criterion's answer, for each row or for all, as booleans on the device of `like`."""
-    return torch.full_like(like, answer) if isinstance(answer, bool) else torch.as_tensor(answer).to(like)
-
-
-def _checked(tokens: list[int]) -> list[int]:
-    if INVALID in tokens:
-        raise RuntimeError(
-            f"Cannot sample a token for row {tokens.index(INVALID)}: its probabilities contain nan or inf. Check the "
-            f"weights and the logits processors; in float16, try bfloat16."
-        )
-    return tokens

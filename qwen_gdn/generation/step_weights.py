@@ -13,6 +13,7 @@ from qwen_gdn.layers.attention import Attention
 from qwen_gdn.layers.decoder import MLP, DecoderLayer, is_silu
 from qwen_gdn.layers.gdn import GatedDeltaNet, InterleavedGatedDeltaNet
 from qwen_gdn.layers.moe import Experts, is_stock_forward
+from qwen_gdn.layers.mtp import MTPHead
 from qwen_gdn.layers.norm import RMSNorm, gated_norm_interception
 from qwen_gdn.layers.types import DecoderLayerModule, MoEModule
 from qwen_gdn.layers.weights import linear_weight, parameter_weight, unwrap_parameter_adapters
@@ -71,6 +72,16 @@ class LayerWeights(NamedTuple):
     experts: ExpertsWeights | None
 
 
+class HeadWeights(NamedTuple):
+    """Those of the MTP head."""
+
+    fc: Weight
+    layer: LayerWeights
+    embedding_norm: NormWeights
+    hidden_norm: NormWeights
+    norm: NormWeights
+
+
 def read_layer(layer: DecoderLayerModule, dtype: torch.dtype) -> LayerWeights:
     """Raises UnfusableError unless each module is the one that the kernels replace. The caller checks for hooks."""
     _expect(layer, DecoderLayer)
@@ -84,6 +95,13 @@ def read_layer(layer: DecoderLayerModule, dtype: torch.dtype) -> LayerWeights:
     return LayerWeights(
         read_norm(layer.input_layernorm), mixer, read_norm(layer.post_attention_layernorm), mlp, experts
     )
+
+
+def read_head(head: MTPHead, dtype: torch.dtype) -> HeadWeights:
+    """As `read_layer`."""
+    norms = map(read_norm, (head.pre_fc_norm_embedding, head.pre_fc_norm_hidden, head.norm))
+    layer = read_layer(cast(DecoderLayerModule, head.layers[0]), dtype)
+    return HeadWeights(_projections(dtype, head.fc)[0], layer, *norms)
 
 
 def read_norm(module: nn.Module) -> NormWeights:

@@ -42,6 +42,8 @@ from qwen_gdn.distributed.deepspeed import refuse_ulysses
 from qwen_gdn.generation.guards import Snapshot
 from qwen_gdn.generation.paths import Choice, ForwardBatch, Path, choose_path, chunk_tokens, sees_shapes
 from qwen_gdn.generation.runner import release_memory
+from qwen_gdn.generation.speculative.acceptance import Acceptance
+from qwen_gdn.generation.speculative.forwards import report_forward
 from qwen_gdn.kernels.dispatch import check_torch
 from qwen_gdn.layers.attention import has_flash, rotation
 from qwen_gdn.layers.decoder import layer_call
@@ -76,6 +78,7 @@ class Backbone(TextModel):
     rotary_axes = 3  # time, height and width; 0 for plain [B, T] positions
     was_quantized = False  # whether our quantizer loaded it
     context_parallel: ContextParallel | None = None
+    last_acceptance: Acceptance | None = None  # of the last call that drafted
 
     @capture_outputs
     def forward(
@@ -124,6 +127,8 @@ class Backbone(TextModel):
 
         batch = self._make_batch(hidden, attention_mask, position_ids, cache, use_cache, seq_idx, cu_seq_lens_q, kwargs)
         output = self._run(batch, kwargs)
+        if not torch.compiler.is_compiling():
+            report_forward(batch.cache, hidden, batch.positions, output)
         grows = isinstance(batch.cache, DynamicCache) and batch.ready_mask is None
         if input_ids is not None and grows and not call_observer(device=hidden.device):
             note_tokens(batch.cache, input_ids, int(batch.past), batch.padding)

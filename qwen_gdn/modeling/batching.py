@@ -2,6 +2,7 @@
 
 import contextlib
 import copy
+import functools
 from collections.abc import Iterable, Iterator, Mapping
 from typing import cast
 
@@ -17,11 +18,15 @@ from qwen_gdn.engine.executor import storage_stages
 from qwen_gdn.engine.manager import Manager, evaluating
 from qwen_gdn.engine.options import OWN_OPTIONS, RequestFactory, check_length
 from qwen_gdn.engine.request import Request, RequestOutput
+from qwen_gdn.engine.speculative import Drafter
 from qwen_gdn.generation.cuda_graph import autocast_dtype
 from qwen_gdn.generation.fallback import Fallback
 from qwen_gdn.generation.paths import choose_decode
+from qwen_gdn.generation.speculative.acceptance import Acceptance
+from qwen_gdn.generation.speculative.settings import drafting_of
 from qwen_gdn.kernels.dispatch import check_torch
 from qwen_gdn.modeling.generate import Generation, loop_fallback, text_model_of
+from qwen_gdn.modeling.mtp import load_head
 from qwen_gdn.modeling.registry import follow_stock
 
 
@@ -44,11 +49,12 @@ class ContinuousBatching(Generation):
         with evaluating(cast(PreTrainedModel, self)):
             _check_model(self)
             if kept := _take_kept(self):
-                if kept.engine.suits(options, _autocast(self)):
+                if kept.engine.suits(options, _autocast(self), drafting_of(settings)):
                     kept.reconfigure(settings, factory)
                     return kept
                 kept.destroy()
-            return Manager(cast(PreTrainedModel, self), settings, options, factory, _new_engine(self, options, None))
+            engine = _new_engine(self, settings, options, None)
+            return Manager(cast(PreTrainedModel, self), settings, options, factory, engine)
 
     @contextlib.contextmanager
     def continuous_batching_context_manager(
@@ -118,9 +124,12 @@ class ContinuousBatching(Generation):
                 _check_model(self)
                 if kept := _take_kept(self):
                     kept.destroy()  # it holds most of the memory
-                engine = _new_engine(self, options, [Lengths(len(x.prompt), x.max_length) for x in requests])
+                engine = _new_engine(self, settings, options, [Lengths(len(x.prompt), x.max_length) for x in requests])
                 _run(engine, requests, progress_bar)
                 engine.close()
+        if drafting_of(settings) is not None:
+            counted = (request.acceptance or Acceptance() for request in requests)
+            text_model_of(self).last_acceptance = functools.reduce(Acceptance.plus, counted)
         return {request.id: request.output() for request in requests}
 
 
@@ -171,8 +180,17 @@ def _options(given: ContinuousBatchingConfig | None) -> ContinuousBatchingConfig
     return ContinuousBatchingConfig(disable_nccl_graph_mixing=False) if given is None else copy.copy(given)
 
 
-def _new_engine(model: ContinuousBatching, options: ContinuousBatchingConfig, lengths: list[Lengths] | None) -> Engine:
-    return Engine(text_model_of(model), lambda: model.lm_head, options, _autocast(model), lengths)
+def _new_engine(
+    model: ContinuousBatching,
+    settings: GenerationConfig,
+    options: ContinuousBatchingConfig,
+    lengths: list[Lengths] | None,
+) -> Engine:
+    drafter = None
+    if (drafting := drafting_of(settings)) is not None:
+        drafter = Drafter(drafting, lambda: load_head(model) if drafting.kind == "mtp" else None)
+        drafter.head()  # refuses a model without one, and takes its memory before the rest is shared out
+    return Engine(text_model_of(model), lambda: model.lm_head, options, _autocast(model), lengths, drafter)
 
 
 def _autocast(model: ContinuousBatching) -> torch.dtype | None:

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 from transformers import Cache, GenerationConfig, PreTrainedTokenizerBase
 from transformers.generation import BaseStreamer, GenerateDecoderOnlyOutput, LogitsProcessorList, StoppingCriteriaList
+from transformers.generation.configuration_utils import GenerationMode
 from transformers.masking_utils import create_masks_for_generate
 
 from qwen_gdn.cache.history import check_embeddings_extend, check_extends, note_tokens
@@ -23,6 +24,7 @@ from qwen_gdn.compat.transformers import (
 from qwen_gdn.generation.cuda_graph import autocast_dtype, using_rng
 from qwen_gdn.generation.fallback import Fallback
 from qwen_gdn.generation.guards import INERT_HOOKS
+from qwen_gdn.generation.host_loop import Generated
 from qwen_gdn.generation.loop import Loop
 from qwen_gdn.generation.paths import (
     INNER_OUTPUTS,
@@ -33,13 +35,23 @@ from qwen_gdn.generation.paths import (
     mode_fallback,
 )
 from qwen_gdn.generation.plan import make_plan
+from qwen_gdn.generation.speculative.acceptance import Acceptance
+from qwen_gdn.generation.speculative.settings import MOST_DRAFTS, Drafting, drafting_of
+from qwen_gdn.generation.speculative.support import round_model
 from qwen_gdn.generation.stop_strings import stop_string_criterion
 from qwen_gdn.kernels.dispatch import check_torch
 from qwen_gdn.modeling.backbone import Backbone, reading_last_token, warn_of_slow_decode
+from qwen_gdn.modeling.mtp import load_head
+from qwen_gdn.modeling.speculative import Call, Drafts, generate_with_drafts, next_positions
 
 _STEPWISE_METHODS = ("prepare_inputs_for_generation", "_update_model_kwargs_for_generation")
 _PREFILLED = "_prefilled"  # among the model's arguments, the outputs of a prefill that has already run
 _NO_CACHE = Fallback("the call has no cache", "Pass use_cache=True")
+_MODE_ARGUMENTS = ("synced_gpus", "streamer", "assistant_model", "assistant_tokenizer", "tokenizer")
+_OTHER_DRAFTER = Fallback(
+    "the assistant has another tokenizer, exits early, or has other inputs or a weight in the choice of tokens",
+    "Use use_mtp=True, prompt_lookup_num_tokens or a plain assistant_model",
+)
 
 ModelKwargs = dict[str, Any]  # what `generate` passes to the forward
 Output = Tensor | GenerateDecoderOnlyOutput
@@ -113,16 +125,11 @@ class Generation(Mixin):
         else:
             warn_of_slow_decode(choice, device)
             plan, logits = make_plan(logits_processor, stopping_criteria, config), model_kwargs.pop(_PREFILLED).logits
-            positions = model_kwargs["position_ids"][..., -1] + 1
-            positions = positions[-3:] if positions.ndim == 2 else positions  # of four axes, the first counts tokens
+            positions = next_positions(model_kwargs["position_ids"])
             logits = logits[:, -1].clone() if logits.shape[1] > 1 else logits[:, 0]
             loop = Loop(choice.runner, backbone, self.lm_head, plan, autocast, streamer)
             result = loop.run(input_ids, logits, logits_processor, cache, positions, model_kwargs.get("attention_mask"))
-            if streamer is not None:
-                streamer.end()
-            output = result.sequences
-            if config.return_dict_in_generate:
-                output = GenerateDecoderOnlyOutput(**result._asdict(), **{CACHE_KEYWORD: cache})  # type: ignore[arg-type]
+            output = _output(result, cache, config, streamer)
         _note_output(cache, output, mask, config)
         return output
 
@@ -130,9 +137,14 @@ class Generation(Mixin):
         self, device: torch.device, config: GenerationConfig, synced_gpus: bool, model_kwargs: ModelKwargs
     ) -> Fallback | None:
         """Why graphs cannot do all that the stock loop and the forwards above the backbone would in this call."""
+        fallback = mode_fallback(device) or loop_fallback(self)
+        return fallback or self._arguments_fallback(config, synced_gpus, model_kwargs)
+
+    def _arguments_fallback(
+        self, config: GenerationConfig, synced_gpus: bool, model_kwargs: ModelKwargs
+    ) -> Fallback | None:
+        """Why only Transformers' own loops serve a call with these arguments."""
         cache, mask, positions = (model_kwargs.get(name) for name in (CACHE_KEYWORD, "attention_mask", "position_ids"))
-        if fallback := mode_fallback(device) or loop_fallback(self):
-            return fallback
         if synced_gpus or config.is_assistant:
             return Fallback("the call keeps in step with other processes, or drafts for another model")
         if not model_kwargs.get("use_cache") or cache is None:
@@ -192,22 +204,87 @@ class Generation(Mixin):
         with using_rng():
             return super()._beam_search(*args, **kwargs)
 
-    def _assisted_decoding(self, input_ids: Tensor, *args: Any, **kwargs: Any) -> Output:
-        cache = kwargs.get(CACHE_KEYWORD)
+    @property
+    def last_acceptance(self) -> Acceptance | None:
+        """How many drafts the last `generate` or `generate_batch` call with a drafter has accepted."""
+        return getattr(text_model_of(self), "last_acceptance", None)
+
+    def _validate_generation_mode(
+        self, generation_mode: GenerationMode, generation_config: GenerationConfig, *args: Any, **kwargs: Any
+    ) -> None:
+        if generation_mode == GenerationMode.ASSISTED_GENERATION and _own_drafting(generation_config, None):
+            generation_config = copy.copy(generation_config)
+            generation_config.num_return_sequences = 1  # our drafters take any batch
+        super()._validate_generation_mode(generation_mode, generation_config, *args, **kwargs)
+
+    def _assisted_decoding(
+        self,
+        input_ids: Tensor,
+        logits_processor: LogitsProcessorList,
+        stopping_criteria: StoppingCriteriaList,
+        generation_config: GenerationConfig,
+        **kwargs: Any,
+    ) -> Output:
+        config, streamer, synced_gpus = generation_config, kwargs.get("streamer"), bool(kwargs.get("synced_gpus"))
+        model_kwargs = {name: value for name, value in kwargs.items() if name not in _MODE_ARGUMENTS}
+        arguments, backbone = (input_ids, logits_processor, stopping_criteria, config), text_model_of(self)
+        cache, mask = cast(Cache, kwargs.get(CACHE_KEYWORD)), kwargs.get("attention_mask")
+        assistant = kwargs.get("assistant_model") if _suits_assistant(input_ids, config, kwargs) else None
+        if (drafting := _own_drafting(config, assistant)) is None:
+            return self._assist_as_upstream(*arguments, **kwargs)
+        head = load_head(self) if drafting.kind == "mtp" else None
+        is_ours, device = isinstance(backbone, Backbone), backbone.norm.weight.device
+        if refusal := self._arguments_fallback(config, synced_gpus, model_kwargs) if is_ours else loop_fallback(self):
+            if head is not None:
+                raise ValueError(f"generate() cannot draft with use_mtp=True, because {refusal}")
+            return self._assist_as_upstream(*arguments, reason=refusal, **kwargs)
+
+        unlooped = mode_fallback(device) or loop_fallback(self)
+        fused = unlooped or round_model(backbone, self.lm_head, head)
+        if isinstance(fused, Fallback):
+            if drafting.kind == "assistant":
+                return self._assist_as_upstream(*arguments, reason=fused, **kwargs)
+            if unlooped is None and choose_decode(backbone, None, None).runner is not None:  # faster than any forward
+                fused.or_remedy("Turn drafting off").warn_once("generate() decodes without drafts")
+                backbone.last_acceptance = Acceptance()
+                return self._sample(*arguments, synced_gpus, streamer, **model_kwargs)
+            if device.type == "cuda":
+                fused.warn_once("generate() verifies drafts without a CUDA graph")
+        autocast = wrapper_autocast(self, device.type) or autocast_dtype(device)
+        assistant = assistant if drafting.kind == "assistant" else None
+        drafts = Drafts(drafting, head, assistant, None if isinstance(fused, Fallback) else fused, autocast)
+        result = generate_with_drafts(self, backbone, Call(*arguments, streamer, model_kwargs), drafts)
+        output = _output(result, cache, config, streamer)
+        _note_output(cache, output, mask, config)
+        return output
+
+    def _assist_as_upstream(
+        self,
+        input_ids: Tensor,
+        logits_processor: LogitsProcessorList,
+        stopping_criteria: StoppingCriteriaList,
+        config: GenerationConfig,
+        reason: Fallback = _OTHER_DRAFTER,
+        **kwargs: Any,
+    ) -> Output:
+        cache, backbone = kwargs.get(CACHE_KEYWORD), text_model_of(self)
         self._check_prompt(kwargs)
         if _is_filled(cache):
             raise ValueError(
-                "Transformers feeds the whole prompt again when it drafts tokens (prompt_lookup_num_tokens or "
-                "assistant_model), so it cannot continue from a filled cache. Pass no cache, or do not draft."
+                "Transformers feeds the whole prompt again when it drafts tokens, as it does with an assistant_model, "
+                "so it cannot continue from a filled cache. Pass no cache, or do not draft."
             )
+        backbone.last_acceptance = None  # Transformers does not tell
+        if backbone.norm.weight.is_cuda:
+            reason.warn_once("generate() verifies drafts in Transformers' slower loop")
         try:
             with using_rng():
-                output = super()._assisted_decoding(input_ids, *args, **kwargs)
+                output = super()._assisted_decoding(input_ids, logits_processor, stopping_criteria, config, **kwargs)
         finally:  # a cache that went on recording would keep a state for every later step
             for layer in getattr(cache, "layers", ()):
                 if isinstance(layer, StateLayer):
                     layer.stop_recording()
-        _note_output(cache, output, kwargs.get("attention_mask"), kwargs["generation_config"])
+        _note_output(cache, output, kwargs.get("attention_mask"), config)
         return output
 
     @staticmethod
@@ -248,6 +325,29 @@ def defaults_fallback(config: GenerationConfig) -> Fallback | None:
     if config.output_attentions or config.output_hidden_states:
         return INNER_OUTPUTS
     return None if config.cache_implementation in (None, "dynamic", "hybrid") else OTHER_CACHE
+
+
+def _own_drafting(config: GenerationConfig, assistant: object) -> Drafting | None:
+    """The drafter of a call, in Transformers' order of precedence. None for one that only its own loop has."""
+    if config.assistant_early_exit is not None:
+        return None
+    return drafting_of(config) or (None if assistant is None else Drafting("assistant", MOST_DRAFTS))
+
+
+def _suits_assistant(input_ids: Tensor, config: GenerationConfig, kwargs: ModelKwargs) -> bool:
+    """Whether an assistant would draft the model's own tokens for one new prompt, and nothing else is asked of it."""
+    others = kwargs.get("assistant_tokenizer"), kwargs.get("inputs_embeds"), config.speculation_type
+    is_plain = all(other is None for other in (*others, config.assistant_ensemble_weight))
+    return is_plain and len(input_ids) == 1 and not _is_filled(kwargs.get(CACHE_KEYWORD))
+
+
+def _output(result: Generated, cache: Cache, config: GenerationConfig, streamer: BaseStreamer | None) -> Output:
+    """Ends the stream, and returns what `generate` does."""
+    if streamer is not None:
+        streamer.end()
+    if not config.return_dict_in_generate:
+        return result.sequences
+    return GenerateDecoderOnlyOutput(**result._asdict(), **{CACHE_KEYWORD: cache})  # type: ignore[arg-type]
 
 
 def _is_filled(cache: Cache | None) -> TypeGuard[Cache]:

@@ -6,6 +6,7 @@ from collections.abc import AsyncIterator, Collection, Iterator, Sequence
 from typing import NamedTuple
 
 from qwen_gdn.engine.request import RequestOutput
+from qwen_gdn.generation.speculative.acceptance import Acceptance
 from qwen_gdn.serving.detokenizer import Detokenizer
 from qwen_gdn.serving.errors import ApiError
 from qwen_gdn.serving.parsing import AnswerParser, Parsed
@@ -31,12 +32,14 @@ class Choice:
         self._detokenizer, self._parser, self._eos_ids = detokenizer, parser, eos_ids
         self._has_calls = self.is_finished = False
         self.token_count = self.cached_tokens = 0
+        self.acceptance: Acceptance | None = None
 
     def advance(self, index: int, output: RequestOutput) -> Delta:
         if output.error:
             raise ApiError(f"The model could not finish the answer. {output.error}", 500)
         tokens, logprobs = output.generated_tokens[self.token_count :], output.logprobs[self.token_count :]
         self.token_count, self.cached_tokens = len(output.generated_tokens), output.cached_tokens
+        self.acceptance = output.acceptance
         reason: str | None = output.finish_reason
         shown = tokens[:-1] if reason and tokens and tokens[-1] in self._eos_ids else tokens
         text = self._detokenizer.add(shown, reason is not None)
@@ -107,4 +110,12 @@ class Reply:
             "completion_tokens": generated,
             "total_tokens": self._prompt_tokens + generated,
             "prompt_tokens_details": {"cached_tokens": sum(min(cached[i : i + n]) for i in range(0, len(cached), n))},
+            **self._draft_usage(),
         }
+
+    def _draft_usage(self) -> dict[str, object]:
+        """With a drafter, its drafts count as OpenAI's predicted tokens."""
+        counts = [choice.acceptance for choice in self.choices if choice.acceptance is not None]
+        accepted, drafted = sum(count.accepted for count in counts), sum(count.drafted for count in counts)
+        details = {"accepted_prediction_tokens": accepted, "rejected_prediction_tokens": drafted - accepted}
+        return {"completion_tokens_details": details} if counts else {}

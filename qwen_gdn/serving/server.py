@@ -75,3 +75,5 @@ def serve(
             DrainingServer(app).run([listener])
         finally:
             gc.unfreeze()
+            if service.manager.acceptance is not None:
+                print(service.manager.acceptance, file=sys.stderr, flush=True)

@@ -25,7 +25,7 @@ from tests.modeling.tiny import KINDS, assert_close, greedy, make_ours, make_sto
 OVERRIDES = {
     "_adjust_missing_and_unexpected_keys": ["loading_info"],
     "_apply": [],
-    "_assisted_decoding": ["input_ids", "generation_config"],
+    "_assisted_decoding": ["input_ids", "logits_processor", "stopping_criteria", "generation_config"],
     "_beam_search": [],
     "_can_set_experts_implementation": [],
     "_finalize_model_loading": ["model"],
@@ -36,6 +36,7 @@ OVERRIDES = {
     "_prefill": ["input_ids", "generation_config", "model_kwargs", "is_first_iteration"],
     "_prepare_generation_config": ["generation_config"],
     "_sample": ["input_ids", "logits_processor", "stopping_criteria", "generation_config", "synced_gpus", "streamer"],
+    "_validate_generation_mode": ["generation_mode", "generation_config"],
     "_validate_model_kwargs": ["model_kwargs"],
 }
 
@@ -64,7 +65,7 @@ def test_each_override_has_its_method_upstream(kind):
 )
 def test_generate_calls_our_overrides(monkeypatch, options, method):
     names = [method, "_prepare_generation_config", "_validate_model_kwargs", "_get_stopping_criteria"]
-    names, called = names + ["_prefill"] * (method != "_assisted_decoding"), set()
+    names, called = [*names, "_validate_generation_mode", "_prefill"], set()
     for name in names:
         own = vars(Generation)[name]
         spy = mock.create_autospec(own, side_effect=lambda *a, own=own, **k: called.add(own.__name__) or own(*a, **k))

@@ -78,11 +78,10 @@ def test_a_cache_remembers_its_tokens_through_forwards_and_row_operations(kind):
     assert torch.equal(greedy(ours, want, cache=cache), greedy(ours, want))
 
 
-@pytest.mark.parametrize("draft", ["prompt_lookup_num_tokens", "assistant_model"])
-def test_drafting_from_a_filled_cache_is_refused(draft):
+def test_an_assistant_model_with_a_filled_cache_is_refused():
     ours, ids = make_ours(), tokens(1, 9)
     with pytest.raises(ValueError, match="cannot continue from a filled cache"):
-        greedy(ours, ids, cache=cache_of(ours(ids[:, :5])), **{draft: 3 if "lookup" in draft else make_ours()})
+        greedy(ours, ids, cache=cache_of(ours(ids[:, :5])), assistant_model=make_ours())
 
 
 @pytest.mark.parametrize("options", [{"top_k": 0}, {"top_k": 5, "top_p": 0.9, "eos_token_id": 1000}], ids=str)

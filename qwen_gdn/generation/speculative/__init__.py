@@ -1,0 +1,1 @@
+"""Speculative decoding: the drafters, the rounds that verify their drafts, and how many drafts a round takes."""

@@ -1,0 +1,56 @@
+"""Counts the accepted drafts, and warns of an MTP head that has next to none."""
+
+import warnings
+import weakref
+from typing import NamedTuple
+
+from qwen_gdn.layers.mtp import MTPHead
+
+_ENOUGH_ROUNDS, _NEXT_TO_NOTHING = 12, 1.1
+
+
+class Acceptance(NamedTuple):
+    """Summed over the rows. A step without drafts is not a round."""
+
+    rounds: int = 0
+    drafted: int = 0
+    accepted: int = 0
+
+    @property
+    def tokens_per_round(self) -> float:
+        """The accepted drafts and the model's own token."""
+        return 1 + self.accepted / max(self.rounds, 1)
+
+    @property
+    def rate(self) -> float:
+        """The share of the drafts that were accepted."""
+        return self.accepted / max(self.drafted, 1)
+
+    def plus(self, other: "Acceptance") -> "Acceptance":
+        return Acceptance(self.rounds + other.rounds, self.drafted + other.drafted, self.accepted + other.accepted)
+
+    def __str__(self) -> str:
+        if not self.rounds:
+            return "No drafts were verified."
+        return (
+            f"{self.accepted:,} of {self.drafted:,} drafts were accepted ({self.rate:.0%}), for "
+            f"{self.tokens_per_round:.2f} tokens a round."
+        )
+
+
+_totals: "weakref.WeakKeyDictionary[MTPHead, Acceptance | None]" = weakref.WeakKeyDictionary()  # None once warned of
+
+
+def judge_head(head: MTPHead, latest: Acceptance) -> None:
+    """Adds `latest` to all that `head` has drafted, and warns once if that total is poor."""
+    if (before := _totals.get(head, Acceptance())) is None:
+        return
+    total = _totals[head] = before.plus(latest)
+    if total.rounds >= _ENOUGH_ROUNDS and total.tokens_per_round < _NEXT_TO_NOTHING:
+        _totals[head] = None
+        warnings.warn(
+            f"The MTP head's drafts are almost never right: {total} The tokens are still the model's own, but they "
+            f"come no faster. If the model was tuned without its head, tune it with `qwen-gdn finetune --train-mtp`. "
+            f"Otherwise turn drafting off.",
+            stacklevel=2,
+        )

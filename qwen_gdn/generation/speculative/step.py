@@ -1,0 +1,105 @@
+"""The fused decode step for several consecutive tokens a row."""
+
+from collections.abc import Sequence
+from typing import TYPE_CHECKING
+
+from torch import Tensor
+
+from qwen_gdn.cache.pool import Stores
+from qwen_gdn.generation.decode import FusedStep
+from qwen_gdn.generation.step_weights import (
+    AttentionWeights,
+    ExpertsWeights,
+    GatedDeltaNetWeights,
+    LayerWeights,
+    MLPWeights,
+    NormWeights,
+)
+from qwen_gdn.kernels.descriptors import RECORD_TAIL, Records, RowMetadata, TokenMetadata, Weight
+from qwen_gdn.layers.types import TextBackbone
+
+if TYPE_CHECKING:
+    from qwen_gdn.kernels.decode import Norm
+
+
+def new_records(stores: Stores, tokens: int) -> Records:
+    """Room for a step of up to so many tokens."""
+    (layers, _, heads, key_dim, value_dim), channels = stores.states.shape, stores.conv.shape[2]
+    return Records(
+        stores.conv.new_empty((layers, tokens, channels)),
+        stores.states.new_empty((layers, tokens, heads, key_dim + value_dim + RECORD_TAIL)),
+    )
+
+
+class VerifyStep(FusedStep):
+    """The GEMMs and the MoE take each token as a row. The step fills `records` and leaves the states as they were."""
+
+    def __init__(
+        self,
+        backbone: TextBackbone,
+        layers: Sequence[LayerWeights],
+        final_norm: NormWeights | None,
+        stores: Stores,
+        metadata: RowMetadata,
+        tokens: TokenMetadata,
+        records: Records,
+        residual: Tensor,
+        output: Tensor,
+    ) -> None:
+        super().__init__(backbone, layers, final_norm, stores, metadata, residual, output)
+        self._tokens, self._active, self._records = tokens, tokens.active, records
+
+    def run(self) -> None:
+        self._layer_records = map(Records, *self._records)
+        super().run()
+
+    def _project(self, norm: "Norm", weights: Sequence[Weight], out: Tensor, first: bool) -> None:
+        if self._kernels.takes_few_tokens(self._residual, weights):
+            self._kernels.project_tokens(self._residual, norm, weights, out, "store", first=first)
+        else:
+            self._kernels.project(self._residual, norm, weights, self._low, out, None, first)
+
+    def _project_onto(self, x: Tensor, weight: Weight, parts: int = 0) -> None:
+        if self._kernels.takes_few_tokens(x, [weight]):
+            self._kernels.project_tokens(x, None, [weight], self._residual, "add")
+        else:
+            super()._project_onto(x, weight, parts)
+
+    def _mlp(self, dense: MLPWeights, experts: ExpertsWeights | None, norm: "Norm") -> None:
+        if experts is None and self._kernels.takes_few_tokens(self._residual, dense[:2]):
+            gated = self._buffer("gated", dense.up.outputs, dtype=self._dtype)
+            self._kernels.project_tokens(self._residual, norm, dense[:2], gated, "gate")
+            self._project_onto(gated, dense.down)
+        else:
+            super()._mlp(dense, experts, norm)
+
+    def _gated_delta_net(
+        self, weights: GatedDeltaNetWeights, norm: "Norm", conv: Tensor, states: Tensor, first: bool
+    ) -> None:
+        kernels, (active, slots, *_), size = self._kernels, self._metadata, sum(x.outputs for x in weights.inputs)
+        convolution, records = kernels.Convolution(weights.taps, conv, slots, active), next(self._layer_records)
+        projected = self._buffer("projected", size)
+        mixed = self._buffer("mixed", weights.output.inputs, dtype=self._dtype)
+        if weights.sources is None and len(slots) == 1 and kernels.takes_few_tokens(self._residual, weights.inputs):
+            kernels.project_tokens(
+                self._residual, norm, weights.inputs, projected, "convolve", convolution, records.inputs, first
+            )
+        else:
+            grouped = self._buffer("grouped", size)
+            self._project(norm, weights.inputs, grouped, first)
+            kernels.convolve_tokens(grouped, weights.sources, convolution, self._tokens, records.inputs, projected)
+        gates = weights.A_log, weights.dt_bias
+        kernels.verify(projected, states, *gates, *weights.norm, slots, self._tokens, records.updates, mixed)
+        self._project_onto(mixed, weights.output)
+
+    def _attention(self, weights: AttentionWeights, norm: "Norm", keys: Tensor, values: Tensor, first: bool) -> None:
+        kernels, rows = self._kernels, (self._metadata, self._tokens)
+        projected = self._buffer("heads", sum(weight.outputs for weight in weights.inputs))
+        queries, attended = (self._buffer(x, weights.output.inputs, dtype=self._dtype) for x in ("queries", "attended"))
+        self._project(norm, weights.inputs, projected, first)
+        norms = weights.q_norm.weight, *weights.k_norm
+        kernels.append(projected, *norms, self._rotary, queries, keys, values, *rows)
+        kernels.attend_tokens(
+            projected, queries, weights.scale, keys, values, *rows, self._splits, weights.output, self._low, attended
+        )
+        self._project_onto(attended, weights.output)
