@@ -3,7 +3,8 @@
 The input's gradient and each adapter's update are accumulated inside the GEMMs, not by passes of their own.
 """
 
-from typing import Any
+from collections.abc import Iterator, Sequence
+from typing import NamedTuple
 
 import torch
 import torch.nn.functional as F
@@ -12,50 +13,84 @@ from torch import Tensor, nn
 from qwen_gdn import kernels
 from qwen_gdn.compat.modes import is_eager
 from qwen_gdn.compat.torch import autocast_disabled, dispatch_mode_count
+from qwen_gdn.kernels.autograd.context import Context
 from qwen_gdn.kernels.descriptors import Adapter, Quantization, Weight
 from qwen_gdn.layers.quantized import expand
 from qwen_gdn.layers.weights import linear_weight
 
-_Settings = tuple[float, Quantization | None]  # the scale of a layer's adapter, and how its weight is quantized
+
+class _Settings(NamedTuple):
+    rank: int  # of a layer's adapter, or 0
+    scale: float
+    quantization: Quantization | None
 
 
 class _Projections(torch.autograd.Function):
-    """x weight^T + scale low up^T for each layer, whose tensors come in threes. `low` and `up` may be None.
+    """x weight^T + scale low up^T for each layer, whose tensors come in pairs: `weight`, and `up` or None.
 
-    A quantized weight comes as its codes, and the backward pass dequantizes it again.
+    The adapters' `low` [tokens, all their ranks] is either given, or is x down^T. A quantized weight comes as its
+    codes, and the backward pass dequantizes it again.
+
+    Where it can, the adapter's GEMM goes first and the weight's adds to its result, since only that one hides the read.
     """
 
     @staticmethod
-    def forward(ctx: Any, x: Tensor, settings: tuple[_Settings, ...], *tensors: Any) -> tuple[Tensor, ...]:
-        ctx.save_for_backward(x if any(ctx.needs_input_grad[2::3]) else None, *tensors)
-        ctx.settings, outputs = settings, []
-        for place, (scale, quantization) in zip(range(0, len(tensors), 3), settings, strict=True):
-            weight, low, up = tensors[place : place + 3]
-            output = F.linear(x, weight) if quantization is None else kernels.quantized.linear(x, weight, quantization)
-            if low is not None and dispatch_mode_count():  # selective checkpointing may keep `output`
-                output = output.add(F.linear(low, up).view_as(output), alpha=scale)
-            elif low is not None:
-                output.flatten(0, -2).addmm_(low, up.T, alpha=scale)
+    def forward(
+        ctx: Context, x: Tensor, settings: tuple[_Settings, ...], down: Tensor | None, low: Tensor | None,
+        *tensors: Tensor,
+    ) -> tuple[Tensor, ...]:  # fmt: skip
+        low = low if down is None else F.linear(x.flatten(0, -2), down)
+        ctx.save_for_backward(x if any(ctx.needs_input_grad[2::2]) else None, down, low, *tensors)
+        ctx.options, outputs = settings, []
+        for (_, scale, quantization), weight, up, own in _layers(settings, tensors, low):
+            if own is not None and quantization is None and not dispatch_mode_count():
+                output = x.new_empty((*x.shape[:-1], len(weight)))
+                output.flatten(0, -2).addmm_(own, up.T, beta=0, alpha=scale).addmm_(x.flatten(0, -2), weight.T)
+            else:
+                output = (
+                    F.linear(x, weight) if quantization is None else kernels.quantized.linear(x, weight, quantization)
+                )
+                if own is not None and dispatch_mode_count():  # selective checkpointing may keep `output`
+                    output = output.add(F.linear(own, up).view_as(output), alpha=scale)
+                elif own is not None:
+                    output.flatten(0, -2).addmm_(own, up.T, alpha=scale)
             outputs.append(output)
         return tuple(outputs)
 
     @staticmethod
-    def backward(ctx: Any, *outputs: Tensor) -> tuple[Tensor | None, ...]:
-        (x, *tensors), (for_x, _, *wanted) = ctx.saved_tensors, ctx.needs_input_grad
-        dx, grads = None, list[Tensor | None]()
+    def backward(ctx: Context, *outputs: Tensor) -> tuple[Tensor | None, ...]:
+        (x, down, low, *tensors), (for_x, _, for_down, for_low, *wanted) = ctx.saved_tensors, ctx.needs_input_grad
+        grads = [output.reshape(-1, output.shape[-1]) for output in outputs]  # batched gradients have no flatten
+        dx, ddown, dlow, results = None, None, None, list[Tensor | None]()
         with autocast_disabled():  # it would narrow only some of the GEMMs
-            for place, (scale, quantization), output in zip(
-                range(0, len(tensors), 3), ctx.settings, outputs, strict=True
-            ):
-                (weight, low, up), (for_weight, for_low, for_up) = tensors[place : place + 3], wanted[place : place + 3]
-                grad = output.reshape(-1, output.shape[-1])  # batched gradients have no flatten
+            if for_down and torch.is_grad_enabled():
+                low = F.linear(x.flatten(0, -2), down)  # for `create_graph=True`, since the saved one has no history
+            layers = list(zip(_layers(ctx.options, tensors, low), grads, strict=True))
+            if for_low or for_down:
+                adapted = [(own, grad, up, setting.scale) for (setting, _, up, own), grad in layers if own is not None]
+                dlow = _joined([torch.addmm(own, grad, up, beta=0, alpha=scale) for own, grad, up, scale in adapted], 1)
+                if for_down:
+                    ddown, dx = dlow.T @ x.flatten(0, -2), dlow @ down if for_x else None
+            for place, (((_, scale, quantization), weight, up, own), grad) in enumerate(layers):
                 if for_x:
                     weight = weight if quantization is None else expand(Weight(weight, None, quantization), grad.dtype)
                     dx = grad @ weight if dx is None else dx.addmm_(grad, weight)
-                grads.append(grad.T @ x.flatten(0, -2) if for_weight else None)
-                grads.append(torch.addmm(low, grad, up, beta=0, alpha=scale) if for_low else None)
-                grads.append(torch.addmm(up, grad.T, low, beta=0, alpha=scale) if for_up else None)
-        return None if dx is None else dx.view(*outputs[0].shape[:-1], dx.shape[-1]), None, *grads
+                for_weight, for_up = wanted[2 * place : 2 * place + 2]
+                results.append(grad.T @ x.flatten(0, -2) if for_weight else None)
+                results.append(
+                    torch.addmm(up, grad.T, own, beta=0, alpha=scale) if for_up and own is not None else None
+                )
+        dx = None if dx is None else dx.view(*outputs[0].shape[:-1], dx.shape[-1])
+        return dx, None, ddown, dlow if for_low else None, *results
+
+
+def _layers(
+    settings: Sequence[_Settings], tensors: Sequence[Tensor], low: Tensor | None
+) -> Iterator[tuple[_Settings, Tensor, Tensor, Tensor | None]]:
+    """Each layer's settings, `weight` and `up`, and its part of `low` if it has an adapter."""
+    parts = () if low is None else low.split([setting.rank for setting in settings], 1)
+    for place, setting in enumerate(settings):
+        yield setting, tensors[2 * place], tensors[2 * place + 1], parts[place] if setting.rank else None
 
 
 def project(x: Tensor, *layers: nn.Module) -> tuple[Tensor, ...]:
@@ -65,12 +100,13 @@ def project(x: Tensor, *layers: nn.Module) -> tuple[Tensor, ...]:
         found = [fusable_weight(layer, x.dtype) for layer in layers]
         weights = [weight for weight in found if not isinstance(weight, str)]
         if len(weights) == len(layers):
-            lows = _down_projections(x, [weight.adapter for weight in weights if weight.adapter])
-            tensors = list[Tensor | None]()
-            for data, adapter, _ in weights:
-                tensors += (data, lows.pop(0), adapter.up.to(x.dtype)) if adapter else (data, None, None)
-            settings = tuple((adapter.scale if adapter else 0.0, quantization) for _, adapter, quantization in weights)
-            return _Projections.apply(x, settings, *tensors)
+            down, low = _down_projections(x, [weight.adapter for weight in weights if weight.adapter])
+            tensors, settings = list[Tensor | None](), list[_Settings]()
+            for data, adapter, quantization in weights:
+                tensors += data, adapter.up.to(x.dtype) if adapter else None
+                rank, scale = (len(adapter.down), adapter.scale) if adapter else (0, 0.0)
+                settings.append(_Settings(rank, scale, quantization))
+            return _Projections.apply(x, tuple(settings), down, low, *tensors)
     return tuple(layer(x) for layer in layers)
 
 
@@ -88,14 +124,19 @@ def fusable_weight(layer: nn.Module, dtype: torch.dtype) -> Weight | str:
     return weight if may_round else "an adapter has another dtype than the model, and autocast is off"
 
 
-def _down_projections(x: Tensor, adapters: list[Adapter]) -> list[Tensor]:
-    """dropout(x) down^T for each adapter, as [tokens, rank]."""
+def _down_projections(x: Tensor, adapters: list[Adapter]) -> tuple[Tensor | None, Tensor | None]:
+    """`down` and `low` for `_Projections`, which takes the adapters' down matrices if they train without dropout."""
     if not adapters:
-        return []
-    rows, downs = x.flatten(0, -2), [adapter.down for adapter in adapters]
-    if len(adapters) == 1 or any(adapter.dropout for adapter in adapters):
-        return [F.linear(F.dropout(rows, adapter.dropout), adapter.down.to(x.dtype)) for adapter in adapters]
-    return list(F.linear(rows, torch.cat(downs).to(x.dtype)).split([down.shape[0] for down in downs], 1))
+        return None, None
+    if any(adapter.dropout for adapter in adapters):
+        rows = x.flatten(0, -2)
+        return None, _joined([F.linear(F.dropout(rows, each.dropout), each.down.to(x.dtype)) for each in adapters], 1)
+    down = _joined([adapter.down for adapter in adapters], 0).to(x.dtype)
+    return (down, None) if down.requires_grad and torch.is_grad_enabled() else (None, F.linear(x.flatten(0, -2), down))
+
+
+def _joined(parts: list[Tensor], axis: int) -> Tensor:
+    return parts[0] if len(parts) == 1 else torch.cat(parts, axis)
 
 
 def _is_plain_call(x: Tensor) -> bool:
