@@ -2,7 +2,7 @@
 
 import functools
 import inspect
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterator
 from typing import Any, Literal
 
 import torch
@@ -76,18 +76,6 @@ def parameter_of(module: nn.Module, name: str) -> torch.Tensor | None:
     """`getattr(module, name)`, without the microsecond that it takes to reach `Module.__getattr__`."""
     parameters = module._parameters
     return parameters[name] if name in parameters else getattr(module, name)
-
-
-def set_training(modules: Iterable[nn.Module | None], mode: bool) -> None:
-    """`module.train(mode)` for each. It takes a tenth of the time for modules that are in that mode already."""
-    for module in modules:
-        if module is None:
-            continue
-        if type(module).train is nn.Module.train and "train" not in vars(module) and module.training is mode:
-            if module._modules:
-                set_training(module._modules.values(), mode)
-        else:
-            module.train(mode)
 
 
 def is_replica(module: nn.Module) -> bool:

@@ -30,8 +30,8 @@ from qwen_gdn.cache.history import note_tokens
 from qwen_gdn.cache.protocol import LayerCache
 from qwen_gdn.cache.recompute import RecomputeCache
 from qwen_gdn.cache.state import open_cache
-from qwen_gdn.compat.hooks import set_training
 from qwen_gdn.compat.modes import call_observer
+from qwen_gdn.compat.module_tree import named_descendants, set_training
 from qwen_gdn.compat.transformers import (
     CACHE_KEYWORD,
     attention_implementation,
@@ -295,11 +295,17 @@ class Backbone(TextModel):
         return output
 
     def train(self, mode: bool = True) -> "Backbone":
-        """`Trainer` calls this at each step. With LoRA, torch's own would take nearly as long as a short step."""
         if mode is not self.training:
             return super().train(mode)
         set_training(self.children(), mode)
         return self
+
+    def named_modules(
+        self, memo: set[nn.Module] | None = None, prefix: str = "", remove_duplicate: bool = True
+    ) -> Iterator[tuple[str, nn.Module]]:
+        if torch.compiler.is_compiling():
+            return super().named_modules(memo, prefix, remove_duplicate)
+        return named_descendants(self, set() if memo is None else memo, prefix, remove_duplicate)
 
     def _apply(self, *args: Any, **kwargs: Any) -> Any:
         release_memory(self)  # a model that leaves its GPU takes its graphs along
