@@ -75,13 +75,3 @@ def borrow(tensor: Tensor) -> Tensor:
     owner = tensor.untyped_storage()
     storage = torch._C._construct_storage_from_data_pointer(owner.data_ptr(), tensor.device, owner.nbytes())
     return tensor.new_empty(0).set_(storage, tensor.storage_offset(), tensor.shape, tensor.stride())
-
-
-def foreach_clone(tensors: list[Tensor]) -> list[Tensor]:
-    """Copies of floating-point tensors, in a few launches for each dtype."""
-    copies = list(tensors)
-    for dtype in {tensor.dtype for tensor in tensors}:
-        places = [place for place, tensor in enumerate(tensors) if tensor.dtype == dtype]
-        for place, copy in zip(places, torch._foreach_mul([tensors[place] for place in places], 1), strict=True):
-            copies[place] = copy
-    return copies

@@ -8,6 +8,7 @@ Each node hands over its gradients as soon as it has them, so DDP reduces them w
 graphs never hold the gradients of more than one node.
 """
 
+import collections
 import contextlib
 from collections.abc import Iterator, Sequence
 
@@ -15,8 +16,8 @@ import torch
 from torch import Tensor, nn
 from torch.autograd.function import once_differentiable
 
-from qwen_gdn.compat.torch import borrow, foreach_clone, keeps_graph
-from qwen_gdn.generation.cuda_graph import CapturedGraph, GraphMemory, persistent_buffers, serialized
+from qwen_gdn.compat.torch import borrow, foreach_copy_, keeps_graph
+from qwen_gdn.generation.cuda_graph import CapturedGraph, GraphMemory, autocast_dtype, persistent_buffers, serialized
 from qwen_gdn.kernels.autograd.context import Context
 from qwen_gdn.training.padding import LayerInputs
 
@@ -105,7 +106,7 @@ class Segment:
         self._doutput.copy_(doutput)
         self._backward_graph.run(self._backward)
         dhidden, *grads = self._grads
-        copies = foreach_clone([grad for grad in grads if grad is not None])
+        copies = _copies([grad for grad in grads if grad is not None], [weight.dtype for weight in self.parameters])
         return [None if dhidden is None else dhidden.clone(), *copies]
 
 
@@ -195,14 +196,21 @@ def _differentiate(recorded: Sequence[Tensor], doutput: Tensor) -> list[Tensor |
 
 @contextlib.contextmanager
 def _aliased(layers: Sequence[nn.Module]) -> Iterator[list[nn.Parameter]]:
-    """Inside, the layers do no checkpointing, and hold other parameters with the same storage in place of the trained.
+    """Inside, the layers do no checkpointing, and hold stand-ins with the same values for the trained weights.
 
-    Autograd would run the hooks of the real ones, and wait for their stream, which a capture does not allow.
+    Autograd would run the hooks of the real ones, and wait for their stream, which a capture does not allow. The
+    weights that autocast would convert one by one are converted together, and their gradients stay in 16 bits.
     """
-    aliases = {parameter: nn.Parameter(parameter.detach()) for parameter in _trained(layers)}
+    trained, modules = _trained(layers), list(nn.ModuleList(layers).modules())
+    values: dict[Tensor, Tensor] = {weight: weight.detach() for weight in trained}
+    if trained and (dtype := autocast_dtype(trained[0].device)):
+        linear = {module.weight for module in modules if type(module) is nn.Linear}
+        wide = [weight for weight in trained if weight in linear and weight.dtype == torch.float32]
+        values |= zip(wide, _copies([values[weight] for weight in wide], [dtype] * len(wide)), strict=True)
+    aliases = {weight: nn.Parameter(value) for weight, value in values.items()}
     changes: list[tuple[nn.Module, str, object, object]] = [
         (module, name, parameter, aliases[parameter])
-        for module in nn.ModuleList(layers).modules()
+        for module in modules
         for name, parameter in module.named_parameters(recurse=False, remove_duplicate=False)
         if parameter in aliases
     ]
@@ -214,6 +222,17 @@ def _aliased(layers: Sequence[nn.Module]) -> Iterator[list[nn.Parameter]]:
     finally:
         for module, name, outside, _ in changes:
             setattr(module, name, outside)
+
+
+def _copies(tensors: Sequence[Tensor], dtypes: Sequence[torch.dtype]) -> list[Tensor]:
+    """Contiguous copies in `dtypes`, made in a few launches for each kind of conversion."""
+    copies = [tensor.new_empty(tensor.shape, dtype=dtype) for tensor, dtype in zip(tensors, dtypes, strict=True)]
+    kinds = collections.defaultdict[tuple[torch.dtype, torch.dtype], list[int]](list)
+    for place, tensor in enumerate(tensors):
+        kinds[tensor.dtype, dtypes[place]].append(place)
+    for places in kinds.values():
+        foreach_copy_([copies[place] for place in places], [tensors[place] for place in places])
+    return copies
 
 
 def _generator(device: torch.device) -> torch.Generator:

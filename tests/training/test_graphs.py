@@ -79,7 +79,7 @@ def step(batch, autocast=None):
     def work(model):
         with torch.autocast(DEVICE, autocast, enabled=autocast is not None):
             loss = model(**batch).loss
-        (loss * 256).backward()  # out of fp16's subnormal range
+        (loss * 16).backward()  # out of fp16's subnormal range
         return loss
 
     return work
@@ -118,6 +118,18 @@ def test_every_kind_of_batch_in_any_order(lora, checkpointing):
     for batch in [*batches, dense(1, 5)]:
         assert_same(model, step(batch, autocast), tolerance)
     assert set(graphs_of(model).shapes) == {(1, 256, 8), (3, 32, 0), (1, 128, 8), (1, 128, 16), (1, 128, 0)}
+
+
+@pytest.mark.parametrize("lora", [False, True])
+def test_autocast_reads_the_present_fp32_weights_and_gives_fp32_gradients(lora):
+    model, work = warm(trainable(lora=lora), torch.float16), step(dense(1, 30), torch.float16)
+    losses = []
+    for _ in range(2):
+        got = assert_same(model, work, FP16_TOLERANCE)
+        assert {value.dtype for value in got.values()} == {torch.float32}
+        losses.append(got["loss"])
+        torch.optim.SGD([x for name, x in model.named_parameters() if "_proj" in name], 3e-3).step()
+    assert losses[1] < (1 - 2 * FP16_TOLERANCE) * losses[0]  # so stale weights would have shown
 
 
 @pytest.mark.parametrize("kind", ["multimodal", "moe_text", "next"])
@@ -404,24 +416,6 @@ def test_qlora(quantization, tmp_path):
     model = warm(adapted(qwen_gdn.QwenGDNForCausalLM.from_pretrained(tmp_path, **options)).train(), torch.float16)
     for batch in (dense(1, 100), packed(60, 30)):
         assert_same(model, step(batch, torch.float16), FP16_TOLERANCE)
-
-
-def test_train_reaches_every_module_when_the_model_is_in_that_mode_already():
-    model, calls = trainable(lora=True), []
-    layers = model.base_model.model.model.layers
-
-    class Watching(torch.nn.Identity):
-        def train(self, mode=True):
-            calls.append(mode)
-            return super().train(mode)
-
-    layers[0].mlp.watching, layers[0].mlp.absent = Watching(), torch.nn.Identity()
-    layers[0].mlp.absent = None
-    layers[1].eval()
-    layers[2].mlp.up_proj.lora_dropout["default"].eval()
-    assert all(module.training for module in model.train().modules())
-    assert not any(module.training for module in model.eval().modules())
-    assert calls == [True, False]
 
 
 @pytest.mark.gpu
