@@ -3,14 +3,15 @@
     python scripts/bench_fp8.py
 
 The decoder layers' large projections are replaced by ones whose three GEMMs take e4m3 operands, with a scale for each
-row along the summed axis. `torch.compile` makes the casts. The step is that of bench_training.py, and the gradients
-are first compared with those in bf16. Needs an 80 GB Hopper GPU. Writes fp8.json and fp8.md.
+row along the summed axis. `torch.compile` makes the casts. The step is that of bench_training.py, and the three
+GEMMs are first compared with those in bf16. Needs an 80 GB Hopper GPU. Writes fp8.json and fp8.md.
 """
 
 from __future__ import annotations
 
 import argparse
 import functools
+import math
 from pathlib import Path
 
 import torch
@@ -19,12 +20,12 @@ from torch import Tensor, nn
 import bench_training
 from harness import models, peers
 from harness.contest import OURS
-from harness.measure import ON_GPU, eager_ms, kernel_times, relative_error
+from harness.measure import DEVICE, ON_GPU, eager_ms, kernel_times, relative_error
 from harness.report import Report, make_parser, table
 from harness.turns import take_turn
 from qwen_gdn.kernels.autograd.context import Context
 
-LIMIT = 0.3  # e4m3 rounds each operand by about 3%, so this only catches a wrong GEMM
+LIMIT = 0.05  # of one GEMM; e4m3 rounds each of its operands by 2.7%
 FEWEST_OUTPUTS = 1024  # the gates stay in bf16
 LARGEST_CODE = 448
 
@@ -64,6 +65,13 @@ def use_fp8(model: nn.Module) -> None:
             module.__class__ = FP8Linear
 
 
+def gemm_error(tokens: int, size: int) -> float:
+    x, weight, doutput = (torch.randn(rows, size, device=DEVICE).bfloat16() for rows in (tokens, size, tokens))
+    leaves = x.requires_grad_(), weight.requires_grad_()
+    got, want = ((y, *torch.autograd.grad(y, leaves, doutput)) for y in (Projection.apply(*leaves), x @ weight.T))
+    return max(map(relative_error, got, want))
+
+
 def gradient_error(args: argparse.Namespace) -> float:
     model, found = bench_training.build(OURS, "full", args, **bench_training.first_layers(args)), []
     for _ in range(2):
@@ -84,8 +92,10 @@ def main() -> None:
     peers.pin_caches()
     models.hide_peers()
     torch.compiler.config.recompile_limit = 64  # one for each shape of an operand
-    if not (error := gradient_error(args)) < LIMIT:
-        raise SystemExit(f"The gradients in FP8 have an error of {error:.2f}, where {LIMIT} is allowed.")
+    size = models.read_config(args.config)["text_config"]["hidden_size"]
+    if not (error := gemm_error(math.prod(args.batch), size)) < LIMIT:
+        raise SystemExit(f"A GEMM in FP8 has an error of {error:.3f}, where {LIMIT} is allowed.")
+    error = gradient_error(args)
     models.release()
     take_turn()
 
@@ -98,7 +108,7 @@ def main() -> None:
         report.add(stack=stack, ms=ms, casts=casts, kernels=kernels)
         use_fp8(model)
     rows = [[row["stack"], f"{row['ms']:.0f}", f"{row['casts']:.0f}"] for row in report.rows]
-    title = f"Forward and backward of the shape of {args.config.stem}. The gradients in FP8 are off by {error:.1e}."
+    title = f"Forward and backward of the shape of {args.config.stem}. FP8 moves the gradients by {error:.0%}."
     report.finish(table(title, ["", "Step, ms", "Of which casts, ms"], rows))
 
 

@@ -7,7 +7,8 @@
   speed   steps of the 0.8B shape under autocast with fused AdamW, through a plain loop and through `Trainer`, at one
           length and with a new length at every step, from 3/4 to 5/4 of that. Beside them are our steps without CUDA
           graphs, and the fastest baseline of bench_training.py. The times leave out the capture, which is given apart
-  memory  the peak of LoRA steps on 2,048 tokens with gradient checkpointing, in GB of 10^9 bytes
+  memory  the peak of LoRA steps on 2,048 tokens with gradient checkpointing, in GB of 10^9 bytes: by default, without
+          graphs, with the checkpoints on the host, and with bitsandbytes' 8-bit AdamW as well if it is installed
 
 The gradients of each size are first checked on four layers, as in bench_training.py. Writes steps.json and steps.md.
 """
@@ -16,6 +17,7 @@ from __future__ import annotations
 
 import argparse
 import contextlib
+import importlib.util
 import itertools
 import multiprocessing
 import os
@@ -51,6 +53,8 @@ SHAPES = ("0.8B", "4B", "9B", "27B", "35B-A3B")
 SIZES = {"full": models.STEP_SIZES[:2], "lora": models.STEP_SIZES}
 LEARNING_RATE = 1e-6
 MEMORY_TOKENS = 2048
+OFFLOADED, EIGHT_BITS = "checkpoints on the host", "that with 8-bit AdamW"
+MEMORY_SETTINGS = (OURS, NO_GRAPHS, OFFLOADED, EIGHT_BITS)
 
 
 class Series(NamedTuple):
@@ -124,8 +128,11 @@ def start_afresh(model: nn.Module, stack: str) -> None:
         torch.cuda.reset_peak_memory_stats()
 
 
-def adamw(model: nn.Module) -> torch.optim.Optimizer:
-    return torch.optim.AdamW([x for x in model.parameters() if x.requires_grad], LEARNING_RATE, fused=True)
+def adamw(model: nn.Module, eight_bits: bool = False) -> torch.optim.Optimizer:
+    trained = [x for x in model.parameters() if x.requires_grad]
+    if eight_bits:
+        return importlib.import_module("bitsandbytes.optim").AdamW8bit(trained, LEARNING_RATE)
+    return torch.optim.AdamW(trained, LEARNING_RATE, fused=True)
 
 
 def take_step(model: nn.Module, optimizer: torch.optim.Optimizer, batch: Batch) -> Tensor:
@@ -201,21 +208,22 @@ def measure_memory(shape: str, args: argparse.Namespace) -> Row:
     models.set_activation_checkpointing(base, True)
     model = get_peft_model(base, LoraConfig(r=bench_training.RANK, target_modules=lora_targets(base))).train()
     batch = dict.fromkeys(("input_ids", "labels"), models.random_tokens(base, 1, MEMORY_TOKENS // args.shrink))
-    optimizer, row = adamw(model), Row()
-    for stack in (NO_GRAPHS, OURS):
-        start_afresh(model, stack)
+    row = Row()
+    for setting in MEMORY_SETTINGS[: None if ON_GPU else 2]:  # offloading needs pinned memory
+        if setting == OFFLOADED:
+            models.set_activation_checkpointing(base, True, offload=True)
+        if setting == EIGHT_BITS and not importlib.util.find_spec("bitsandbytes"):
+            continue
+        optimizer = adamw(model, eight_bits=setting == EIGHT_BITS)
+        start_afresh(model, OURS if setting == OURS else NO_GRAPHS)
         losses = [take_step(model, optimizer, batch) for _ in range(2)]
         if ON_GPU:
             torch.cuda.reset_peak_memory_stats()
         if not take_step(model, optimizer, batch) < losses[0] + 0.1:
             raise RuntimeError("The loss has risen, or is not finite.")
-        graphs = existing_graphs(base.model)
-        if ON_GPU and graphs is not None:
-            row[stack] = [
-                (torch.cuda.max_memory_allocated() + graphs.nbytes) / 1e9,
-                torch.cuda.max_memory_reserved() / 1e9,
-            ]
-            row["graphed"] = graphs.fallback is None
+        if ON_GPU and (graphs := existing_graphs(base.model)):
+            in_use = torch.cuda.max_memory_allocated() + graphs.nbytes
+            row[setting] = [in_use / 1e9, torch.cuda.max_memory_reserved() / 1e9]
     return row
 
 
@@ -238,12 +246,9 @@ def speed_table(report: Report, args: argparse.Namespace) -> str:
 
 
 def memory_table(report: Report, args: argparse.Namespace) -> str:
-    lines = []
-    for shape in args.shapes:
-        peaks = [cell(report.get(stack, shape=shape) or [None], "{:.2f}") for stack in (OURS, NO_GRAPHS)]
-        lines.append([shape, *peaks, "yes" if report.get("graphed", shape=shape) else "no"])
+    lines = [[x, *(cell(report.get(y, shape=x) or [None], "{:.2f}") for y in MEMORY_SETTINGS)] for x in args.shapes]
     title = f"LoRA on {MEMORY_TOKENS // args.shrink:,} tokens with gradient checkpointing, peak GB in use / reserved:"
-    return table(title, ["Shape", "By default", "Without graphs", "Took graphs"], lines)
+    return table(title, ["Shape", *MEMORY_SETTINGS], lines)
 
 
 def check_gradients(pools: dict[str, ProcessPoolExecutor], report: Report, args: argparse.Namespace) -> None:

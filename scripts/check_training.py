@@ -7,26 +7,29 @@ The runs share their initial weights and samples, whose length changes at every 
 is ours with the gradients of the Gated DeltaNet layers' parameters zeroed. Fails unless our held-out loss is within 2%
 of stock's and the control's is not.
 
-On a GPU they train under bf16 autocast, and a fourth run is ours without CUDA graphs. Our losses at each step must be
-closer to that run's, on average, than stock's are, which differ from them by rounding alone. With --fp16, our runs
-train under fp16 autocast with loss scaling, and stock in fp32. Writes training.json and training.md.
+On a GPU they train under bf16 autocast, and a fourth run, ours without CUDA graphs, must end within 2% of ours.
+Rounding drives any two runs apart, so each step under graphs is also repeated without them, from the same weights.
+There the losses and the gradients may differ only by rounding. With --fp16, our runs train under fp16 autocast with
+loss scaling, and stock in fp32. Writes training.json and training.md.
 """
 
 import copy
 import math
 import os
-import statistics
 import time
+from collections.abc import Collection
+from unittest import mock
 
 import torch
 from torch import Tensor, nn
 
 from harness import models, small
 from harness.backend import forbid_fallback, observe_backend, require_training_graphs
-from harness.measure import DEVICE, ON_GPU
+from harness.measure import DEVICE, ON_GPU, relative_error
 from harness.report import Report, make_parser, table
 
 LIMIT = 0.02
+ROUNDING = {"loss": 2**-8, "gradients": 2**-5}  # relative: one rounding in bf16, and a few in each layer
 LEARNING_RATE = 3e-3
 LENGTH = 160  # two and a half chunks, so that gradients cross chunk edges and the last chunk is partial
 SHORTEST = 130
@@ -38,7 +41,32 @@ def loss_of(model: nn.Module, tokens: Tensor, dtype: torch.dtype) -> Tensor:
         return model(input_ids=tokens, labels=tokens, use_cache=False).loss
 
 
-def train(model: nn.Module, batches: Tensor, control: bool, dtype: torch.dtype) -> list[float]:
+class Shadow:
+    """A copy of a model that repeats each of its steps without graphs, and notes the largest differences."""
+
+    def __init__(self, model: nn.Module, dtype: torch.dtype) -> None:
+        self._model, self._copy, self._dtype = model, copy.deepcopy(model).train(), dtype
+        self.worst = dict.fromkeys(ROUNDING, 0.0)
+
+    def repeat(self, tokens: Tensor, loss: Tensor, scale: float) -> None:
+        self._copy.load_state_dict(self._model.state_dict())
+        self._copy.zero_grad()
+        with mock.patch.dict(os.environ, QWEN_GDN_GRAPHS="0"):
+            own = loss_of(self._copy, tokens, self._dtype)
+        (own * scale).backward()
+        got, want = (torch.cat([x.grad.flatten() for x in m.parameters()]) for m in (self._model, self._copy))  # type: ignore[union-attr]
+        if want.isfinite().all():  # a loss scaler skips the other steps
+            errors = {"loss": relative_error(loss, own), "gradients": relative_error(got, want)}
+            self.worst = {name: max(error, self.worst[name]) for name, error in errors.items()}
+
+
+def train(
+    model: nn.Module,
+    batches: Collection[Tensor] | Tensor,
+    control: bool,
+    dtype: torch.dtype,
+    shadow: Shadow | None = None,
+) -> list[float]:
     """Returns each step's loss. The rate falls to zero, so that no single step decides the final loss."""
     steps = len(batches)
     optimizer = torch.optim.AdamW(model.parameters(), LEARNING_RATE, betas=(0.9, 0.95), weight_decay=0)
@@ -47,10 +75,12 @@ def train(model: nn.Module, batches: Tensor, control: bool, dtype: torch.dtype) 
     scaler = torch.amp.GradScaler(DEVICE.type, enabled=dtype == torch.float16)
     losses = []
     model.train()
-    for step, tokens in enumerate(batches):
+    for tokens in batches:
         optimizer.zero_grad()
-        loss = loss_of(model, tokens[:, : LENGTH - 7 * step % (LENGTH - SHORTEST + 1)], dtype)
+        loss = loss_of(model, tokens, dtype)
         scaler.scale(loss).backward()
+        if shadow is not None:
+            shadow.repeat(tokens, loss, scaler.get_scale())
         scaler.unscale_(optimizer)
         for parameter in zeroed:
             parameter.grad = torch.zeros_like(parameter)
@@ -79,7 +109,6 @@ def build_runs(seed: int) -> dict[str, nn.Module]:
     ours = QwenGDNForCausalLM.from_config(small.small_config())
     ours.load_state_dict(stock.state_dict())
     runs: dict[str, nn.Module] = {"stock": stock, "ours": ours, "control": copy.deepcopy(ours)}
-    runs |= {NO_GRAPHS: copy.deepcopy(ours)} if ON_GPU else {}
     return {name: model.to(DEVICE) for name, model in runs.items()}
 
 
@@ -88,15 +117,11 @@ def find_misses(gaps: dict[str, float]) -> list[str]:
     misses = []
     if not abs(gaps["ours"]) <= LIMIT:
         misses.append(f"Our held-out loss is not within {LIMIT:.0%} of stock's.")
+    if NO_GRAPHS in gaps and not abs(gaps[NO_GRAPHS] - gaps["ours"]) <= LIMIT:
+        misses.append(f"Our held-out losses with and without graphs are not within {LIMIT:.0%} of each other.")
     if not LIMIT < gaps["control"] < math.inf:
         misses.append(f"The control is not over {LIMIT:.0%} worse than stock, so the comparison shows nothing.")
     return misses
-
-
-def distance(report: Report, name: str) -> float:
-    """The mean difference between a run's loss and that of ours without graphs, over all steps."""
-    pairs = zip(report.get("losses", run=name), report.get("losses", run=NO_GRAPHS), strict=True)
-    return statistics.mean(abs(first - second) for first, second in pairs)
 
 
 def main() -> None:
@@ -112,14 +137,17 @@ def main() -> None:
 
     report, runs = Report("training", args.out), build_runs(args.seed)
     seen, unseen = (torch.tensor(list(text.encode())) for text in small.split_text())
-    batches = small.windows(seen, args.steps * args.rows, LENGTH).view(args.steps, args.rows, LENGTH).to(DEVICE)
+    windows = small.windows(seen, args.steps * args.rows, LENGTH).view(args.steps, args.rows, LENGTH).to(DEVICE)
+    batches = [tokens[:, : LENGTH - 7 * step % (LENGTH - SHORTEST + 1)] for step, tokens in enumerate(windows)]
     backend = observe_backend(lambda: loss_of(runs["ours"].train(), batches[0], dtype).backward())
+    runs |= {NO_GRAPHS: copy.deepcopy(runs["ours"])} if ON_GPU else {}
+    shadow = Shadow(runs["ours"], dtype) if ON_GPU else None
     for name, model in runs.items():
         start = time.perf_counter()
         own_dtype = torch.float32 if args.fp16 and name == "stock" else dtype
         if name == NO_GRAPHS:
             os.environ["QWEN_GDN_GRAPHS"] = "0"
-        losses = train(model, batches, name == "control", own_dtype)
+        losses = train(model, batches, name == "control", own_dtype, shadow if name == "ours" else None)
         if name == "ours" and ON_GPU:
             require_training_graphs(model)
         held_out = held_out_loss(model, unseen.to(DEVICE), args.rows, own_dtype)
@@ -134,10 +162,9 @@ def main() -> None:
     title = f"{args.steps} steps of {args.rows} x {SHORTEST} to {LENGTH} bytes, {precision}:"
     sections = [table(title, ["", "First loss", "Held-out loss", "Against stock"], rows), f"Backend: {backend}."]
     misses = find_misses({name: report.get("gap", run=name) for name in runs})
-    if ON_GPU:
-        ours, stock = distance(report, "ours"), distance(report, "stock")
-        sections.append(f"Mean difference from the losses without graphs: ours {ours:.1e}, stock's {stock:.1e}.")
-        misses += [] if ours <= stock else ["The graphs change our losses by more than rounding does."]
+    for name, error in shadow.worst.items() if shadow else ():
+        sections.append(f"From the same weights, the graphs change the {name} by at most {error:.1e}.")
+        misses += [] if error <= ROUNDING[name] else [f"The graphs change the {name} by over {ROUNDING[name]:.1e}."]
     report.finish(*sections)
     if misses:
         raise SystemExit("\n".join(misses))

@@ -360,7 +360,9 @@ def test_the_tensor_list_is_the_released_one():
 @pytest.mark.full
 def test_training_parity(tmp_path):
     run("check_training.py", "--steps", 40, "--rows", 4, "--out", tmp_path)
-    assert [len(row["losses"]) for row in rows_of(tmp_path / "training.json") if "run" in row] == [40] * 3
+    assert [len(row["losses"]) for row in rows_of(tmp_path / "training.json") if "run" in row] == [40] * (
+        3 + torch.cuda.is_available()
+    )
 
 
 @pytest.mark.parametrize(("ours", "control"), [(0.03, 0.2), (-0.03, 0.2), (float("nan"), 0.2), (0, 0.01)])

@@ -120,11 +120,11 @@ def cache_keyword() -> str:
     return "cache" if "cache" in inspect.signature(create_causal_mask).parameters else "past_key_values"
 
 
-def set_activation_checkpointing(model: PreTrainedModel, enabled: bool) -> None:
+def set_activation_checkpointing(model: PreTrainedModel, enabled: bool, offload: bool = False) -> None:
     """Turns non-reentrant checkpointing on or off. Older versions of Transformers call it gradient checkpointing."""
     prefix = "activation" if hasattr(model, "activation_checkpointing_enable") else "gradient"
     if enabled:
-        getattr(model, f"{prefix}_checkpointing_enable")({"use_reentrant": False})
+        getattr(model, f"{prefix}_checkpointing_enable")({"use_reentrant": False}, offload=offload)
     else:
         getattr(model, f"{prefix}_checkpointing_disable")()
 
