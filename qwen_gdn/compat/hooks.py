@@ -83,6 +83,16 @@ def is_replica(module: nn.Module) -> bool:
     return vars(module).get("_is_replica", False)
 
 
+def is_fsdp_managed(module: nn.Module) -> bool:
+    """Whether FSDP, applied to `module` or to one above it, brings and frees its weights."""
+    return vars(module).get("_is_fsdp_managed_module", False)
+
+
+def compiled_calls(attributes: list[dict[str, object]]) -> list[object]:
+    """What `Module.compile` has left in the `vars` of some modules."""
+    return [own["_compiled_call_impl"] for own in attributes if "_compiled_call_impl" in own]
+
+
 def hook_tables(modules: list[nn.Module], backward: bool = False) -> list[dict[int, Callable[..., object]]]:
     """The live dictionaries that hold the global forward hooks and those of `modules`, and the `backward` ones too."""
     tables = [torch_module._global_forward_hooks, torch_module._global_forward_pre_hooks]

@@ -12,7 +12,15 @@ import torch
 from torch import Tensor, nn
 
 from qwen_gdn.compat.bitsandbytes import is_4_bit_linear, scale_addresses
-from qwen_gdn.compat.hooks import Kind, hook_kind, hook_tables, interception, is_library_code, member_tables
+from qwen_gdn.compat.hooks import (
+    Kind,
+    compiled_calls,
+    hook_kind,
+    hook_tables,
+    interception,
+    is_library_code,
+    member_tables,
+)
 from qwen_gdn.compat.peft import is_lora_layer, lora_state
 from qwen_gdn.generation.fallback import Fallback
 from qwen_gdn.layers.quantized import Quantized
@@ -58,7 +66,7 @@ class Snapshot:
         # Enabling gradient checkpointing adds an idle hook each time, which TRL does at each step.
         hooks = _chain(map(_VALUES, filter(None, self._hooks)))
         return [
-            list(map(id, _chain(map(_VALUES, filter(None, self._members))))),
+            self._member_ids(),
             [id(hook) for hook in hooks if hook_kind(hook) != "idle"],
             list(map(Tensor.data_ptr, self._plain)),
             list(map(scale_addresses, self._4_bit_layers)),
@@ -70,7 +78,16 @@ class Snapshot:
             [module.training and _dropout_rate(module) for module in self._dropouts],
             repr(list(map(lora_state, self._adapters))),
             list(map(routing_rule, self._routers)),
+            self._training and compiled_calls(self._attributes),
         ]
+
+    def _member_ids(self) -> list[int]:
+        return list(map(id, _chain(map(_VALUES, filter(None, self._members)))))
+
+    @property
+    def has_same_members(self) -> bool:
+        """Whether no module, parameter or buffer has been replaced. This is a small part of `holds`."""
+        return self._member_ids() == self.state[0]
 
     def holds(self, roots: Iterable[nn.Module]) -> bool:
         same_objects = list(roots) == self.roots and list(map(type, self.tensors)) == self._types

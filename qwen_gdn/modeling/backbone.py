@@ -50,7 +50,7 @@ from qwen_gdn.layers.attention import has_flash, rotation
 from qwen_gdn.layers.decoder import layer_call
 from qwen_gdn.layers.quantized import refuse_full_finetuning
 from qwen_gdn.modeling.registry import Upstream
-from qwen_gdn.training.graphs import existing_graphs, run_graphed
+from qwen_gdn.training.graphs import make_way, run_graphed
 
 _prompt_cache: ContextVar[Cache | None] = ContextVar("prompt_cache", default=None)
 
@@ -100,8 +100,8 @@ class Backbone(TextModel):
         refuse_ulysses(self.config)
         if self.training and self.was_quantized and torch.is_grad_enabled():
             refuse_full_finetuning(self)
-        if not (self._trains or torch.compiler.is_compiling()) and (graphs := existing_graphs(self)):
-            graphs.make_way()
+        if not (self._trains or torch.compiler.is_compiling()):
+            make_way()
         # They follow from cu_seq_lens_q.
         longest, *_ = [kwargs.pop(name, None) for name in ("max_length_q", "max_length_k", "cu_seq_lens_k")]
         if input_ids is not None:

@@ -5,7 +5,10 @@ has room to spare, and a step that runs layer by layer frees them first.
 """
 
 import operator
+import threading
+import weakref
 from collections.abc import Sequence
+from typing import cast
 
 import torch
 from torch import Tensor, nn
@@ -31,6 +34,9 @@ _REQUIRES_GRAD = operator.attrgetter("requires_grad")
 WARMING_UP = Fallback("graphs are captured only once the model and the kind of call have stayed the same for a while")
 NO_ROOM = Fallback("the GPU has too little free memory to keep the activations' memory between steps")
 
+_living: "weakref.WeakSet[TrainingGraphs]" = weakref.WeakSet()
+_lock = threading.RLock()  # for all of them, since one thread's forward may free the graphs of another's model
+
 
 class TrainingGraphs:
     """The graphs of one model, for as long as neither it nor the kind of call changes."""
@@ -46,6 +52,7 @@ class TrainingGraphs:
         self._too_many_tokens: int | None = None
         # So many steps in a row must qualify before a capture. It doubles when graphs are freed before they have paid.
         self._patience, self._streak, self._replays = 1, 0, 0
+        _living.add(self)
 
     def __reduce__(self) -> tuple[type[None], tuple[()]]:
         return type(None), ()  # a copied or pickled model leaves its graphs behind
@@ -61,16 +68,18 @@ class TrainingGraphs:
         )
         if self.fallback is not None:
             self.release()
+            make_way()
             return None
         self._streak += 1
         if self._streak <= self._patience:
+            make_way()
             self.fallback = WARMING_UP
             return None
         needed = round_shape(inputs)
         shape = next((shape for shape in self.shapes if shape.serves(needed)), needed)
         padded = pad(inputs, shape)
         if shape not in self.shapes:
-            self.fallback = self._capture(decoder_layers(backbone), shape, padded)
+            self.fallback = self._capture(backbone, shape, padded)
             if self.fallback is not None:
                 self.release()
                 return None
@@ -78,8 +87,13 @@ class TrainingGraphs:
         return unpad(run_segments(self.shapes[shape], padded), inputs.hidden)
 
     def make_way(self) -> None:
-        """Before a forward without gradients, which may count on the activations' memory."""
-        if self._workspace is None or _is_captured(self._workspace.device):
+        """Lets go of weights that the model has replaced, and of graphs that hold much of the spare memory."""
+        if self._workspace is not None and _is_captured(self._workspace.device):
+            return
+        if self._snapshot is not None and not self._snapshot.has_same_members:
+            self._snapshot = None
+            self.release()
+        if self._workspace is None:
             return
         if self.nbytes > _NEGLIGIBLE * spare_bytes(self._workspace.device, self.nbytes):
             self.release()
@@ -110,8 +124,8 @@ class TrainingGraphs:
             self._model_fallback = model_fallback(backbone, self._snapshot)
         return self._model_fallback
 
-    def _capture(self, layers: Sequence[nn.Module], shape: Shape, inputs: LayerInputs) -> Fallback | None:
-        device = inputs.hidden.device
+    def _capture(self, backbone: TextBackbone, shape: Shape, inputs: LayerInputs) -> Fallback | None:
+        device, layers = inputs.hidden.device, decoder_layers(backbone)
         if self._too_many_tokens is not None and shape.tokens >= self._too_many_tokens:
             return NO_ROOM
         if len(self.shapes) >= _MOST_SHAPES:
@@ -123,11 +137,18 @@ class TrainingGraphs:
                 return Fallback("another thread is sampling tokens")
             try:
                 self._capture_shape(layers, shape, inputs)
-                trained = sum(weight.nbytes for weight in nn.ModuleList(layers).parameters() if weight.requires_grad)
+                trained = sum(
+                    weight.nbytes for weight in cast(nn.Module, backbone).parameters() if weight.requires_grad
+                )
                 if spare_bytes(device, self.nbytes) >= _HEADROOM * self.nbytes + _OPTIMIZER_COPIES * trained:
                     return None
             except torch.OutOfMemoryError:
                 pass  # the step may still fit layer by layer, and raises there if it does not
+            except RuntimeError as error:
+                cause = f"the capture of its graphs failed ({str(error).splitlines()[0]})"
+                self._model_fallback = Fallback(cause, f"Set {env.GRAPHS}=0 to skip the attempt")
+                self._model_fallback.warn_once("Training runs layer by layer")
+                return self._model_fallback
         self._too_many_tokens = shape.tokens
         return NO_ROOM
 
@@ -168,6 +189,16 @@ def spare_bytes(device: torch.device, graph_bytes: int) -> float:
     return most - torch.cuda.memory_allocated(device) - graph_bytes
 
 
+def make_way() -> None:
+    """Call it before a forward that takes no training graphs. It may count on the memory of any model's."""
+    if _living and _lock.acquire(blocking=False):  # waiting could deadlock a caller inside `serialized`
+        try:
+            for graphs in list(_living):
+                graphs.make_way()
+        finally:
+            _lock.release()
+
+
 def existing_graphs(backbone: nn.Module | TextBackbone) -> TrainingGraphs | None:
     """None before the model's first training step."""
     return vars(backbone).get(TRAINING_ATTRIBUTE)
@@ -177,8 +208,7 @@ def run_graphed(
     backbone: TextBackbone, hidden: Tensor, cos: Tensor, sin: Tensor, mask: Tensor | None, metadata: BatchMetadata
 ) -> Tensor | None:
     """The output of the decoder layers in a training step, or None if the caller has to run them."""
-    graphs = existing_graphs(backbone)
-    if graphs is None:
-        graphs = vars(backbone)[TRAINING_ATTRIBUTE] = TrainingGraphs()
     offsets = None if metadata.sequences is None else metadata.sequences.cu_seqlens
-    return graphs.run(backbone, LayerInputs(hidden, cos, sin, offsets), mask, metadata)
+    with _lock:
+        graphs = vars(backbone)[TRAINING_ATTRIBUTE] = existing_graphs(backbone) or TrainingGraphs()
+        return graphs.run(backbone, LayerInputs(hidden, cos, sin, offsets), mask, metadata)

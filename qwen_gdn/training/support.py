@@ -8,7 +8,7 @@ from torch import Tensor, nn
 
 from qwen_gdn import env, kernels
 from qwen_gdn.batch.metadata import BatchMetadata
-from qwen_gdn.compat.hooks import interception, is_replica
+from qwen_gdn.compat.hooks import compiled_calls, interception, is_fsdp_managed, is_replica
 from qwen_gdn.compat.modes import call_observer
 from qwen_gdn.compat.torch import has_saved_tensor_hooks, is_in_backward
 from qwen_gdn.compat.transformers import checkpoints_plainly, collected_outputs
@@ -17,12 +17,14 @@ from qwen_gdn.generation.fallback import Fallback
 from qwen_gdn.generation.guards import INERT_IN_TRAINING, Snapshot
 from qwen_gdn.generation.paths import INNER_OUTPUTS
 from qwen_gdn.layers.attention import has_flash
+from qwen_gdn.layers.decoder import DecoderLayer
 from qwen_gdn.layers.moe import host_wait
 from qwen_gdn.layers.types import MoEModule, TextBackbone
 
 # Tokens times the hidden size squared. Beyond it, an H100 takes longer over a layer than the host does to queue it.
 _MOST_WORK = 2**34
 _MOST_TOKENS = 16384
+_SHARDED = Fallback("FSDP or ZeRO-3 gathers the weights into new memory at each step")
 
 
 def decoder_layers(backbone: TextBackbone) -> list[nn.Module]:
@@ -39,12 +41,17 @@ def setting_fallback(backbone: TextBackbone) -> Fallback | None:
     layers = decoder_layers(backbone)
     if not env.flag(env.GRAPHS, True):
         return Fallback(f"{env.GRAPHS} is 0")
+    if not (hasattr(backbone.norm, "weight") and all(isinstance(layer, DecoderLayer) for layer in layers)):
+        return Fallback("a decoder layer or the final norm has been replaced")
     if backbone.norm.weight.device.type not in support.DEVICES:
         return support.NO_GPU
+    if backbone.norm.weight.is_cuda and torch.cuda.get_allocator_backend() != "native":
+        return Fallback("torch's allocator is not its native one, so the graphs' memory cannot be measured")
     if is_replica(layers[0]):
         return Fallback("DataParallel copies the model at each step", "Launch with torchrun or accelerate launch")
-    if interception(layers[0], INERT_IN_TRAINING) and not interception(layers[0], ("fsdp", "deepspeed", "idle")):
-        return Fallback("FSDP or ZeRO-3 gathers the weights into new memory at each step")
+    is_hooked = interception(layers[0], INERT_IN_TRAINING) is not None
+    if any(map(is_fsdp_managed, layers)) or (is_hooked and not interception(layers[0], ("deepspeed", "idle"))):
+        return _SHARDED
     if backbone.config.attention_dropout:
         return Fallback("attention dropout is on", "Set attention_dropout to 0")
     checkpointed = [layer for layer in layers if layer.gradient_checkpointing]
@@ -56,8 +63,16 @@ def setting_fallback(backbone: TextBackbone) -> Fallback | None:
 def model_fallback(backbone: TextBackbone, snapshot: Snapshot) -> Fallback | None:
     """The other reasons that hold for every step. `snapshot` covers the decoder layers."""
     device = backbone.norm.weight.device
+    if any(map(is_fsdp_managed, snapshot.modules)):
+        return _SHARDED
     if fallback := snapshot.fallback():
         return fallback
+    attributes = [vars(module) for module in snapshot.modules]
+    if compiled_calls(attributes):
+        return Fallback("some modules are compiled by torch.compile")
+    has_loose = any(isinstance(value, Tensor) for own in attributes for value in own.values())
+    if has_loose or any(tensor.requires_grad and type(tensor) is not nn.Parameter for tensor in snapshot.tensors):
+        return Fallback("a module holds a tensor that is not an nn.Parameter or a constant buffer")
     if any(tensor.device != device for tensor in snapshot.tensors):
         return Fallback("the model is split over several devices")
     if device.type == "cuda" and support.mixer_backend(backbone, device) == "reference":

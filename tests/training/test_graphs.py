@@ -13,10 +13,13 @@ import peft
 import pytest
 import torch
 import transformers
+from torch.distributed.device_mesh import init_device_mesh
+from torch.distributed.fsdp import FullyShardedDataParallel, fully_shard
 from torch.utils.checkpoint import checkpoint
 
 import qwen_gdn
 from qwen_gdn.generation import support
+from qwen_gdn.generation.fallback import SlowPathWarning
 from qwen_gdn.training import graphs as policy
 from qwen_gdn.training import segments
 from qwen_gdn.training.padding import LayerInputs, round_shape
@@ -265,9 +268,40 @@ def checkpoint_one_layer(model):
     return contextlib.nullcontext()
 
 
+class Wrapped(torch.nn.Module):
+    def __init__(self, layer):
+        super().__init__()
+        self.layer = layer
+
+    def forward(self, *args, **kwargs):
+        return self.layer(*args, **kwargs)
+
+
+def wrap_a_layer(model):
+    model.model.layers[1] = Wrapped(model.model.layers[1])
+    return contextlib.nullcontext()
+
+
+def compile_a_module(model):
+    model.model.layers[1].mlp.act_fn.compile(backend="eager")
+    return contextlib.nullcontext()
+
+
+def loosen_a_weight(model):
+    """As FSDP1 does."""
+    projection = model.model.layers[1].mlp.up_proj
+    model.flat = torch.nn.Parameter(projection.weight.detach().flatten())
+    del projection.weight
+    projection.weight = model.flat.view(projection.out_features, -1)
+    return contextlib.nullcontext()
+
+
 @pytest.mark.parametrize(
     ("cause", "options", "reason"),
     [
+        (wrap_a_layer, {}, "has been replaced"),
+        (compile_a_module, {}, "compiled by torch.compile"),
+        (loosen_a_weight, {}, "not an nn.Parameter"),
         (hook, {}, "backward hook"),
         (checkpoint_one_layer, {}, "skips some layers"),
         (lambda _: torch.autograd.graph.save_on_cpu(), {}, "offloaded"),
@@ -285,6 +319,37 @@ def test_a_step_that_cannot_be_graphed_frees_the_graphs_and_describe_says_why(ca
         assert_same(model, step(batch | options), graphed=False)
         assert reason in qwen_gdn.describe(model)
     assert not graphs_of(model).shapes
+
+
+def test_a_model_without_its_final_norm_and_a_functional_call_run_layer_by_layer():
+    model, batch = trainable(), dense(1, 20)
+    weights = {name: weight.detach().requires_grad_() for name, weight in model.named_parameters()}
+    for _ in range(2):
+        torch.func.functional_call(model, weights, kwargs=batch).loss.backward()
+    assert "not an nn.Parameter" in graphs_of(model).fallback.cause
+    model.model.norm = torch.nn.Identity()
+    assert_same(model, step(batch), graphed=False)
+
+
+def test_a_capture_that_fails_warns_and_is_not_tried_again():
+    model, work = warm(trainable()), step(dense(1, 20))
+    with mock.patch.object(segments.Segment, "_backward", side_effect=RuntimeError("not permitted")) as captures:
+        with pytest.warns(SlowPathWarning, match="capture of its graphs failed .not permitted"):
+            assert_same(model, work, graphed=False)
+        for _ in range(4):
+            outcome(model, work)
+    assert captures.call_count == 1
+
+
+def test_replaced_weights_are_not_kept_past_the_next_forward():
+    model, batch = warm(trainable()), dense(1, 20)
+    outcome(model, step(batch))
+    old = weakref.ref(model.model.layers[0].mlp.up_proj.weight)
+    model.load_state_dict(copy.deepcopy(model.state_dict()), assign=True)
+    with torch.no_grad():
+        model(**batch)
+    gc.collect()
+    assert old() is None
 
 
 @pytest.mark.parametrize("reentrant", [False, True])
@@ -317,8 +382,10 @@ def test_graphs_give_way_to_a_step_that_needs_their_memory(fault):
     assert_same(model, step(dense(1, 140)), graphed=False)
 
 
-def test_large_graphs_make_way_for_evaluation_and_a_kept_loss_does_not_hold_them():
+@pytest.mark.parametrize("is_teacher", [False, True])
+def test_large_graphs_make_way_for_evaluation_and_a_kept_loss_does_not_hold_them(is_teacher):
     model, batch = warm(trainable()), dense(1, 20)
+    evaluated = make_ours() if is_teacher else model
     loss = step(batch)(model)
     graphs = graphs_of(model)
     segment = weakref.ref(next(iter(graphs.shapes.values()))[0])
@@ -327,7 +394,7 @@ def test_large_graphs_make_way_for_evaluation_and_a_kept_loss_does_not_hold_them
     try:
         for spare, freed in ((2000, False), (500, True)):
             with mock.patch.object(policy, "spare_bytes", return_value=spare), torch.no_grad():
-                model(**batch)
+                evaluated(**batch)
             assert (segment() is None) == freed
     finally:
         gc.enable()
@@ -364,24 +431,39 @@ def test_few_shapes_serve_every_batch_with_little_padding():
     assert len(shapes) == 12
 
 
-def test_ddp_reduces_the_graphs_gradients(tmp_path):
+@pytest.fixture
+def one_process(tmp_path):
     torch.distributed.init_process_group("gloo", f"file://{tmp_path / 'group'}", rank=0, world_size=1)
-    try:
-        model = trainable(lora=True)
-        switch_adapter(model)
-        model = torch.nn.parallel.DistributedDataParallel(model, find_unused_parameters=True)
+    yield
+    torch.distributed.destroy_process_group()
 
-        def halve(_, bucket):
-            done = torch.futures.Future()
-            done.set_result(bucket.buffer() / 2)
-            return done
 
-        model.register_comm_hook(None, halve)
-        warm(model)
-        for width in (20, 30):
-            assert_same(model, step(dense(1, width)))
-    finally:
-        torch.distributed.destroy_process_group()
+def test_ddp_reduces_the_graphs_gradients(one_process):
+    model = trainable(lora=True)
+    switch_adapter(model)
+    model = torch.nn.parallel.DistributedDataParallel(model, find_unused_parameters=True)
+
+    def halve(_, bucket):
+        done = torch.futures.Future()
+        done.set_result(bucket.buffer() / 2)
+        return done
+
+    model.register_comm_hook(None, halve)
+    warm(model)
+    for width in (20, 30):
+        assert_same(model, step(dense(1, width)))
+
+
+@pytest.mark.parametrize("version", [1, 2])
+def test_fsdp_around_the_whole_model_runs_layer_by_layer(one_process, version):
+    model, device = trainable(), torch.empty(0, device=DEVICE).device
+    if version == 1:
+        model = FullyShardedDataParallel(model, device_id=device)
+    else:
+        fully_shard(model, mesh=init_device_mesh(DEVICE, (1,)), reshard_after_forward=True)
+    for _ in range(2):
+        outcome(model, step(dense(1, 20)))
+    assert "FSDP" in graphs_of(model).fallback.cause
 
 
 @pytest.mark.full
@@ -403,8 +485,8 @@ def test_trainer_takes_the_graphs_and_logs_the_same_losses(tmp_path):
     assert error(got, want) < TOLERANCE
 
 
-@pytest.mark.gpu
-@pytest.mark.parametrize("quantization", ["fp8", "int4", "nf4"])
+@pytest.mark.full
+@pytest.mark.parametrize("quantization", ["fp8", "int4", pytest.param("nf4", marks=pytest.mark.gpu)])
 def test_qlora(quantization, tmp_path):
     make_ours(**LAYERS, hidden_size=128, intermediate_size=128).save_pretrained(tmp_path)
     if quantization == "nf4":
