@@ -5,6 +5,7 @@ None of the three replaces routed experts, which stay in bf16.
 
 from __future__ import annotations
 
+import functools
 import importlib
 from collections.abc import Callable
 from typing import TYPE_CHECKING
@@ -39,6 +40,12 @@ def _torchao(weight: Tensor) -> nn.Module:
     return layer
 
 
+@functools.cache
+def _skip_gemlite_tuning() -> None:
+    """It would take minutes for each model, whose decoding is bound by the host anyway."""
+    importlib.import_module("gemlite").set_autotune(False)
+
+
 def _gemlite(weight: Tensor) -> nn.Module:
     """Our own int4 codes, in groups of 32."""
     from qwen_gdn.kernels.reference.quantized import unpack_nibbles
@@ -46,6 +53,7 @@ def _gemlite(weight: Tensor) -> nn.Module:
 
     codes, _, quantization = quantize(weight, "int4")
     assert quantization is not None
+    _skip_gemlite_tuning()
     maker = importlib.import_module("gemlite.helper").A16W4_HQQ_INT(weight.device, weight.dtype)
     return maker.from_weights(unpack_nibbles(codes), quantization.scales, torch.full_like(quantization.scales, 8))
 
