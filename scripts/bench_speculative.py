@@ -14,7 +14,9 @@ from a call's first token to its last. Writes speculative.json and speculative.m
 """
 
 import argparse
+import collections
 import contextlib
+import itertools
 import statistics
 import time
 import warnings
@@ -24,11 +26,12 @@ from unittest import mock
 
 import torch
 from torch import Tensor
+from torch.profiler import ProfilerActivity
 
 from bench_generate import NINE_B, Clock
 from harness import models
 from harness.backend import forbid_fallback, forbid_slow_paths
-from harness.measure import DEVICE, ON_GPU, kernel_times, relative_error
+from harness.measure import DEVICE, ON_GPU, relative_error, seconds
 from harness.processes import in_fresh_process
 from harness.report import Report, cell, make_parser, summarize, table
 from harness.turns import take_turn
@@ -154,21 +157,43 @@ def measure(model: Any, prompt: Tensor, count: int, acceptance: float) -> dict[s
     }
 
 
-def profile(model: Any, prompt: Tensor, acceptance: float) -> str:
-    """With programmatic dependent launch kernels overlap, and a kernel's time includes its wait for the one before."""
+class _Profiled(Exception):
+    """Ends a call whose rounds have run on without its loop."""
+
+
+def profile(model: Any, prompt: Tensor, acceptance: float) -> list[tuple[str, float]]:
+    """Each kernel of one round, with the microseconds from the end of the one before to its own end.
+
+    With programmatic dependent launch kernels overlap, so their own durations would add up to more than the round.
+    """
     from qwen_gdn.generation.speculative.rounds import Rounds
 
-    run, found = Rounds.run, dict[str, dict[str, float]]()
+    run, activity = Rounds.run, ProfilerActivity.CUDA if ON_GPU else ProfilerActivity.CPU
+    trace = torch.profiler.profile(activities=[activity])
 
     def profiled(rounds: Rounds, width: int) -> Tensor:
-        if not found:
-            found.update(kernel_times(lambda: run(rounds, width), 1))
-        return run(rounds, width)
+        seconds(lambda: run(rounds, width))  # captures the graph
+        with trace:
+            seconds(lambda: [run(rounds, width) for _ in range(2)])
+        raise _Profiled
 
-    with fixed_drafts(model, acceptance, prompt.shape[1], CHECKED_TOKENS), mock.patch.object(Rounds, "run", profiled):
-        model.generate(prompt, max_new_tokens=CHECKED_TOKENS, do_sample=False, eos_token_id=None, use_mtp=True)
-    lines = [[name[:60], f"{x['launches']:.0f}", f"{x['ms'] * 1e3:.1f}"] for name, x in found.items()]
-    return table(f"The kernels of one round of {len(prompt)} rows:", ["Kernel", "Launches", "Microseconds"], lines)
+    with (
+        fixed_drafts(model, acceptance, prompt.shape[1], CHECKED_TOKENS),
+        mock.patch.object(Rounds, "run", profiled),
+        contextlib.suppress(_Profiled),
+    ):
+        models.generate(model, prompt, CHECKED_TOKENS, use_mtp=True)
+    ends = sorted((x.time_range.end, x.name) for x in trace.events() or [] if x.device_type.name == activity.name)
+    gaps = [(name, end - before) for (before, _), (end, name) in itertools.pairwise(ends)]
+    return gaps[len(gaps) // 2 :]  # the second round
+
+
+def profile_table(row: dict[str, Any]) -> str:
+    times = collections.defaultdict(list)
+    for name, microseconds in row["kernels"]:
+        times[name[:60]].append(microseconds)
+    lines = [[name, str(len(spans)), f"{sum(spans):.1f}"] for name, spans in times.items()]
+    return table(f"One round, {row['shape']}, batch {row['rows']}:", ["Kernel", "Launches", "Microseconds"], lines)
 
 
 @torch.no_grad()
@@ -193,8 +218,9 @@ def run_shape(shape: str, args: argparse.Namespace) -> list[dict[str, Any]]:
             result |= measure(model, prompt, count, acceptance)
             result["seconds"] = time.perf_counter() - start
             result["peak_gib"] = torch.cuda.max_memory_reserved() / 2**30 if ON_GPU else None
-            if args.profile:
-                print(profile(model, prompt, acceptance), flush=True)
+            print(result, flush=True)
+    for prompt, result in zip(prompts, results, strict=True) if args.profile else ():  # a profiler slows later launches
+        result["kernels"] = profile(model, prompt, acceptance)
     return results
 
 
@@ -234,7 +260,7 @@ def main() -> None:
             results = [{"shape": shape, "failure": summarize(error)}]
         for result in results:
             report.add(**result)
-    report.finish(speed_table(report, args))
+    report.finish(speed_table(report, args), *(profile_table(row) for row in report.rows if "kernels" in row))
     if any("failure" in row for row in report.rows):
         raise SystemExit("A shape failed.")
 

@@ -37,6 +37,7 @@ VERSION_DEPENDENT = (
     "tests/modeling/test_classification.py",
     "tests/quantization/test_formats.py",
     "tests/serving",
+    "tests/speculative/test_generate.py",
     "tests/test_compatibility.py",
     "tests/test_docs.py",
 )

@@ -34,6 +34,7 @@ class FusedStep:
     """
 
     first_key = 0  # attention skips the tokens before this one
+    is_first = True  # false if an earlier launch has already waited for all work before the step
 
     def __init__(
         self,
@@ -64,11 +65,11 @@ class FusedStep:
     def run(self) -> None:
         convs, states, kv = (iter(store) for store in self._stores)
         for index, layer in enumerate(self._layers):
-            norm = self._norm(layer.input_norm)
+            norm, first = self._norm(layer.input_norm), self.is_first and index == 0
             if isinstance(layer.mixer, GatedDeltaNetWeights):
-                self._gated_delta_net(layer.mixer, norm, next(convs), next(states), first=index == 0)
+                self._gated_delta_net(layer.mixer, norm, next(convs), next(states), first)
             else:
-                self._attention(layer.mixer, norm, next(kv), next(kv), first=index == 0)
+                self._attention(layer.mixer, norm, next(kv), next(kv), first)
             self._mlp(layer.mlp, layer.experts, self._norm(layer.mlp_norm))
         if self._final_norm is not None:
             norm = self._kernels.Norm(*self._final_norm, self._output)

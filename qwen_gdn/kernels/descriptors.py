@@ -8,7 +8,6 @@ from torch import Tensor
 PAGE_TOKENS = 256  # the tokens in one page of the KV cache
 MAX_LORA_RANK = 256  # the decode kernels hold a tile of this width in registers
 FEW_ROWS = 64  # a batch of up to so many rows takes small tiles, and a linear layer decodes its codes in the GEMM
-FEW_TOKENS = 8  # a round of speculative decoding with up to so many tokens may take GEMVs in place of GEMMs
 VECTOR = 16  # the quantized weights of one row that a thread of a Triton kernel decodes at a time
 
 MOST_TOKENS = 16  # that a row verifies in one round of speculative decoding: its newest token and the drafts

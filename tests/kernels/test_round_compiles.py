@@ -25,9 +25,10 @@ VARIANTS = [
 ]
 
 
+@pytest.mark.full
 @pytest.mark.parametrize(
     "variant",
-    [x if x[:2] == (90, "bfloat16") else pytest.param(x, marks=pytest.mark.full) for x in VARIANTS],
+    VARIANTS,
     ids=lambda variant: "-".join(map(str, variant)),
 )
 def test_a_round_fits_its_gpu(variant):
@@ -61,7 +62,8 @@ def main(capability, dtype, rows, width, hidden):
         progress, norm = Progress(inputs.ids, texts, outputs), (new(hidden), 1e-6)
         decode.begin_round(progress, tables, metadata, width, inputs)
         decode.look_up(texts, slots, inputs.counts, inputs.lengths, inputs.ids, 5)
-        decode.join(outputs, outputs, None if is_next else slots, outputs, width, norm, norm, outputs)
+        embeddings = decode.Embeddings(outputs, None if is_next else inputs.ids)
+        decode.join(embeddings, outputs, None if is_next else slots, outputs, width, norm, norm, outputs)
         logits = new(1, vocabulary).expand(rows, -1)
         decode.project_chosen(outputs[:rows], new(1, hidden).expand(vocabulary, -1), texts.new_empty(37_376), logits)
         decode.sample_draft(logits, slots, inputs.lengths, tables, inputs.ids, 1)
@@ -74,13 +76,10 @@ def main(capability, dtype, rows, width, hidden):
         decode.convolve_tokens(projected, slots if is_next else None, convolution, tokens, records.inputs, projected)
         decode.verify(projected, states[0], *gates, slots, tokens, floats, outputs)
 
-        size = 2048 if is_next and SHARED_BYTES[capability] > 200_000 else 1024  # wider ones take the GEMM
-        residual, normed = new(4, size, dtype=torch.float32), decode.Norm(*norm, outputs)
-        weights, mlp = [Weight(new(n, size)) for n in (channels, heads * 128, heads, heads)], Weight(new(3584, size))
-        decode.project_tokens(residual, normed, weights, projected, "convolve", convolution, records.inputs)
-        decode.project_tokens(residual, normed, weights[:3], projected, "store")
-        decode.project_tokens(residual, normed, [mlp, mlp], outputs, "gate")
-        decode.project_tokens(new(4, 3584), None, [Weight(new(size, 3584))], residual, "add")
+        for inputs_of_layer in (2048, 4096):
+            decode.project_tokens_onto(
+                new(min(count, 4), inputs_of_layer), Weight(new(hidden, inputs_of_layer)), floats
+            )
 
         keys, rotary = new(1, 2, 256, 256), decode.Rotary(new(32, dtype=torch.float32), 1.0, 11, 10)
         queries, norms, following = new(count, 2048), (new(256), new(256), 1e-6), Weight(new(1, 2048))

@@ -65,38 +65,15 @@ def test_verifying_and_committing_equals_stepping_through_the_kept_tokens(width,
 
 @pytest.mark.parametrize(
     ("tokens", "width", "dtype"),
-    [(3, 72, torch.float32), (7, 72, torch.float16), full(2, 1024, torch.bfloat16), full(4, 1024, torch.bfloat16)],
+    [(3, 72, torch.float32), (2, 72, torch.float16), full(4, 3584, torch.bfloat16)],
     ids=str,
 )
 def test_the_gemv_of_a_few_tokens(tokens, width, dtype):
     torch.manual_seed(0)
-    limit = {torch.float32: 1e-5, torch.float16: 2e-3, torch.bfloat16: 1.2e-2}[dtype]
-    x, norm, size = 300 * randn(tokens, width), decode.Norm(randn(width, dtype=dtype), 1e-6, None), width + 8
-    weights = [Weight(randn(outputs, width, dtype=dtype) / width**0.5) for outputs in (size, size, 3)]
-    normed = torch.nn.functional.rms_norm(x.double(), (width,), 1 + norm.weight.double(), 1e-6)
-    products = [normed @ weight.data.double().T for weight in weights]
-    assert decode.takes_few_tokens(x, weights)
-
-    taps, history, inputs = (
-        randn(size, 4, dtype=dtype),
-        randn(2, size, 4, dtype=dtype),
-        randn(tokens, size, dtype=dtype),
-    )
-    windows = torch.cat([history[1].double(), products[0].T], 1)[:, 1:].unfold(1, 4, 1)
-    convolved, got = torch.nn.functional.silu((windows * taps[:, None]).sum(2).T), randn(tokens, 2 * size + 3)
-    decode.project_tokens(
-        x, norm, weights, got, "convolve", decode.Convolution(taps, history, integers(1), None), inputs
-    )
-    assert_close(got, torch.cat([convolved, *products[1:]], 1), limit)
-    assert_close(inputs, products[0], limit)
-
-    gated = randn(tokens, size, dtype=dtype)
-    decode.project_tokens(x, norm, weights[:2], gated, "gate")
-    assert_close(gated, torch.nn.functional.silu(products[0]) * products[1], limit)
-
-    down, residual = Weight(randn(9, size, dtype=dtype)), randn(tokens, 9)[:4]
-    want = residual + gated[:4].double() @ down.data.double().T
-    decode.project_tokens(gated[:4], None, [down], residual, "add")
+    x, weight, residual = randn(tokens, width, dtype=dtype), Weight(randn(41, width, dtype=dtype)), randn(tokens, 41)
+    want = residual + x.double() @ weight.data.double().T
+    assert decode.takes_few_tokens(x, weight)
+    decode.project_tokens_onto(x, weight, residual)
     assert_close(residual, want)
 
 

@@ -21,11 +21,13 @@ def test_it_forces_the_acceptance_and_times_only_right_answers(fused, monkeypatc
     monkeypatch.setattr(bench_speculative, "CHECKED_TOKENS", 4)
     monkeypatch.setattr(bench_speculative, "REPEATS", 1)
     arguments = ["--shapes", "0.8B", "--config", untied_config, "--prompt", 5, "--decode", 8, "--out", tmp_path]
-    monkeypatch.setattr(sys, "argv", ["bench_speculative.py", *map(str, arguments)])
+    monkeypatch.setattr(sys, "argv", ["bench_speculative.py", "--profile", *map(str, arguments)])
     bench_speculative.main()
     (row,) = rows_of(tmp_path / "speculative.json")
     assert row["forced_acceptance"] == pytest.approx(7 / 3)  # rounds end at tokens 2, 5 and 7
     assert "At that forced acceptance" in capsys.readouterr().out
+    assert row["kernels"]
+    sys.argv.remove("--profile")
 
     with mock.patch.object(decode, "commit"), pytest.raises(SystemExit, match="failed"):
         bench_speculative.main()

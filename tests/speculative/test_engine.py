@@ -8,7 +8,7 @@ from qwen_gdn.generation.speculative.acceptance import Acceptance
 from tests.engine.helpers import answers, ask, assert_all_returned, prompts, small
 from tests.modeling.mtp_heads import load_with_head
 from tests.modeling.tiny import make_ours
-from tests.speculative.helpers import LOOKUP, MTP, Oracle, fixed_drafts, full, layer_by_layer
+from tests.speculative.helpers import LOOKUP, MTP, Oracle, fixed_drafts, layer_by_layer
 
 
 def without_drafts(model, inputs, **options):
@@ -21,10 +21,11 @@ def oracle_of(results, wrong):
     return Oracle([[], *(x.prompt_ids + x.generated_tokens for x in results.values())], [[], *wrong])
 
 
+@pytest.mark.full
 @pytest.mark.parametrize(
     ("drafter", "options"),
     [
-        full(MTP, {}),
+        (MTP, {"repetition_penalty": 5.0}),
         (LOOKUP, {"do_sample": True, "top_k": 9, "seed": 1, "frequency_penalty": -2.0, "repetition_penalty": 1.2}),
     ],
     ids=["mtp-greedy", "lookup-sampled"],

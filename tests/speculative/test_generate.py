@@ -61,7 +61,8 @@ def assert_same_result(got, want):
 @pytest.mark.parametrize(
     ("path", "kind", "drafter"),
     [
-        ("fused", "text", MTP), ("fused", "next", LOOKUP), full("fused", "moe_text", MTP), full("fused", "next", MTP),
+        ("fused", "text", LOOKUP), full("fused", "text", MTP), full("fused", "next", LOOKUP),
+        full("fused", "moe_text", MTP), full("fused", "next", MTP),
         ("forward", "text", LOOKUP), ("forward", "moe_text", MTP), ("forward", "next", MTP),
     ],
     indirect=["path"],
@@ -97,7 +98,7 @@ def test_rows_go_at_their_own_pace_and_end_at_eos(tmp_path, path, drafter):
     assert_close(*logits)
 
 
-@pytest.mark.parametrize("path", ["fused", "forward"], indirect=True)
+@pytest.mark.parametrize("path", [full("fused"), "forward"], indirect=True)
 def test_steps_without_drafts_and_a_cache_that_continues(tmp_path, path):
     model, prompt, more = load_with_head(tmp_path), tokens(1, 5), tokens(1, 3)
     first = plain(model, prompt, 5)
@@ -110,7 +111,8 @@ def test_steps_without_drafts_and_a_cache_that_continues(tmp_path, path):
     assert model.last_acceptance.accepted > 0
 
 
-@pytest.mark.parametrize("on_host", [False, full(True)])
+@pytest.mark.full
+@pytest.mark.parametrize("on_host", [False, True])
 def test_the_cache_moves_to_a_larger_pool(tmp_path, fused, monkeypatch, on_host):
     monkeypatch.setattr(session, "_ROOM", 2)
     model, prompt = load_with_head(tmp_path), tokens(2, 253)
@@ -125,7 +127,7 @@ def test_the_cache_moves_to_a_larger_pool(tmp_path, fused, monkeypatch, on_host)
     assert grow.call_count == 1
 
 
-@pytest.mark.parametrize("path", ["fused", "forward"], indirect=True)
+@pytest.mark.parametrize("path", [full("fused"), "forward"], indirect=True)
 def test_the_callers_processors_and_criteria_see_each_token_once(path):
     model, prompt = make_ours(), tokens(2, 5)
 
@@ -149,6 +151,7 @@ def test_the_callers_processors_and_criteria_see_each_token_once(path):
     assert_close(torch.stack(got.logits), torch.stack(want.logits))
 
 
+@pytest.mark.full
 def test_penalties_and_the_minimum_length_count_the_drafts(fused, whole_rounds):
     model, prompt = make_ours(), tokens(1, 5)
     options = {"repetition_penalty": 0.5, "min_new_tokens": 4}  # such a penalty favors the tokens just drafted
@@ -160,7 +163,7 @@ def test_penalties_and_the_minimum_length_count_the_drafts(fused, whole_rounds):
     assert whole_rounds.called
 
 
-@pytest.mark.parametrize("path", ["fused", "forward"], indirect=True)
+@pytest.mark.parametrize("path", [full("fused"), "forward"], indirect=True)
 def test_prompt_lookup_finds_a_repetition_and_takes_more_drafts(path):
     model = make_ours(num_hidden_layers=2, layer_types=["linear_attention", "full_attention"])
     for layer in model.model.layers:  # each token then follows from the one before it alone: t + 1, in a cycle of 8
@@ -175,7 +178,7 @@ def test_prompt_lookup_finds_a_repetition_and_takes_more_drafts(path):
     assert model.last_acceptance.tokens_per_round > 4
 
 
-@pytest.mark.parametrize("sample", [False, True], ids=["greedy", "sampled"])
+@pytest.mark.parametrize("sample", [full(False), True], ids=["greedy", "sampled"])
 def test_an_assistant_model_verifies_through_the_fused_step(fused, sample):
     model, prompt = make_ours(), tokens(1, 7)
     assistant = copy.deepcopy(model)
@@ -193,7 +196,8 @@ def test_an_assistant_model_verifies_through_the_fused_step(fused, sample):
         assert 0 < model.last_acceptance.rate < 1
 
 
-@pytest.mark.parametrize("change", ["lora", full("fp8"), full("int4")])
+@pytest.mark.full
+@pytest.mark.parametrize("change", ["lora", "fp8", "int4"])
 def test_adapters_and_quantized_weights(tmp_path, fused, whole_rounds, change):
     sizes = {} if change == "lora" else {"hidden_size": 128, "intermediate_size": 128}
     options = {} if change == "lora" else {"quantization_config": qwen_gdn.QuantizationConfig(change)}
@@ -223,6 +227,7 @@ def test_an_image_prompt_and_several_return_sequences(tmp_path, path):
     assert model.last_acceptance.rate == 1
 
 
+@pytest.mark.full
 @pytest.mark.parametrize("rows", [1, 2])
 def test_an_interrupt_leaves_a_whole_cache_or_an_empty_one(fused, rows):
     model, prompt = make_ours(), tokens(rows, 5)
@@ -233,6 +238,7 @@ def test_an_interrupt_leaves_a_whole_cache_or_an_empty_one(fused, rows):
     assert torch.equal(plain(model, want[:, :14], 5, **with_cache(cache)), want)
 
 
+@pytest.mark.full
 def test_a_model_that_has_drafted_is_freed_without_a_collection(tmp_path, fused):
     model = load_with_head(tmp_path)
     gc.collect()

@@ -3,6 +3,7 @@
 import contextlib
 from unittest import mock
 
+import peft
 import pytest
 import torch
 
@@ -13,7 +14,7 @@ from qwen_gdn.modeling.mtp import load_head
 from tests.engine.helpers import prompts, small
 from tests.modeling.mtp_heads import load_with_head
 from tests.modeling.tiny import DEVICE, VOCABULARY, assert_close, greedy, tokens
-from tests.speculative.helpers import MTP, Oracle, fixed_drafts, full, layer_by_layer, left_padded, plain
+from tests.speculative.helpers import MTP, Oracle, fixed_drafts, layer_by_layer, left_padded, plain
 
 
 def chain(model, sequence, count, allowed=None):
@@ -46,7 +47,8 @@ def noting_rounds():
         yield noted
 
 
-@pytest.mark.parametrize("kind", ["text", full("moe_text"), full("next")])
+@pytest.mark.full
+@pytest.mark.parametrize("kind", ["text", "moe_text", "next"])
 def test_the_fused_head_follows_accepted_and_rejected_tokens_and_plain_steps(tmp_path, fused, kind):
     model, batch = load_with_head(tmp_path, kind), left_padded(tokens(2, 6))
     want = plain(model, count=9, **batch)
@@ -57,6 +59,7 @@ def test_the_fused_head_follows_accepted_and_rejected_tokens_and_plain_steps(tmp
         assert_close(output, chain(model, want[row, row : length + 1], 1)[1])
 
 
+@pytest.mark.full
 def test_the_fused_head_chains_its_drafts_over_a_slice_of_the_vocabulary(tmp_path, fused, monkeypatch):
     for name, size in {"FREQUENT": 24, "SPECIAL": 8, "RECENT": 16}.items():
         monkeypatch.setattr(vocabulary, name, size)
@@ -68,6 +71,19 @@ def test_the_fused_head_chains_its_drafts_over_a_slice_of_the_vocabulary(tmp_pat
     (_, length, drafts, output), (want, want_output) = noted[0], chain(model, sequence[:10], 3, allowed)
     assert (length, drafts) == (9, want)
     assert want != chain(model, sequence[:10], 3)[0]
+    assert_close(output, want_output)
+
+
+@pytest.mark.full
+def test_the_fused_head_takes_adapters_on_the_embedding_and_on_lm_head(tmp_path, fused, monkeypatch):
+    for name, size in {"FREQUENT": 24, "SPECIAL": 8, "RECENT": 16}.items():
+        monkeypatch.setattr(vocabulary, name, size)
+    model = load_with_head(tmp_path)
+    peft.get_peft_model(model, peft.LoraConfig(target_modules=["embed_tokens", "lm_head"], init_lora_weights=False))
+    with fixed_drafts(2), noting_rounds() as noted:
+        sequence = greedy(model.eval(), tokens(1, 5), 4, **MTP)[0]
+    (_, _, drafts, output), (want, want_output) = noted[0], chain(model, sequence[:6], 2)
+    assert drafts == want
     assert_close(output, want_output)
 
 

@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from qwen_gdn.layers.mtp import MTPHead
 
-_ENOUGH_ROUNDS, _NEXT_TO_NOTHING = 12, 1.1
+_ENOUGH_ROUNDS, _NEXT_TO_NOTHING = 8, 1.1
 
 
 class Acceptance(NamedTuple):
@@ -38,6 +38,11 @@ class Acceptance(NamedTuple):
         )
 
 
+def is_poor(acceptance: Acceptance) -> bool:
+    """Whether enough rounds have shown that a drafter is almost never right."""
+    return acceptance.rounds >= _ENOUGH_ROUNDS and acceptance.tokens_per_round < _NEXT_TO_NOTHING
+
+
 _totals: "weakref.WeakKeyDictionary[MTPHead, Acceptance | None]" = weakref.WeakKeyDictionary()  # None once warned of
 
 
@@ -46,7 +51,7 @@ def judge_head(head: MTPHead, latest: Acceptance) -> None:
     if (before := _totals.get(head, Acceptance())) is None:
         return
     total = _totals[head] = before.plus(latest)
-    if total.rounds >= _ENOUGH_ROUNDS and total.tokens_per_round < _NEXT_TO_NOTHING:
+    if is_poor(total):
         _totals[head] = None
         warnings.warn(
             f"The MTP head's drafts are almost never right: {total} The tokens are still the model's own, but they "

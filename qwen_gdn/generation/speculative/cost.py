@@ -13,8 +13,8 @@ from qwen_gdn.generation.speculative.vocabulary import DraftVocabulary
 from qwen_gdn.generation.step_weights import HeadWeights, LayerWeights
 from qwen_gdn.kernels.descriptors import Weight
 
-# An H100 reads 3 MB in a microsecond.
-_LAYER_OF_ONE_TOKEN, _LAYER_OF_TOKENS, _DRAFT = 30e6, 75e6, 60e6  # the gaps between launches
+# Fitted to rounds of the 0.8B and 9B shapes on an H200, which reads 3.5 MB of weights in a microsecond.
+_LAYER_OF_ONE_TOKEN, _LAYER_OF_TOKENS, _DRAFT = 30e6, 75e6, 280e6  # the gaps between launches
 _BYTES_AN_OPERATION = 1 / 200
 _DECODING_CODES = 0.9  # for each quantized weight in a GEMM of several tokens, which is bound by that work
 _LOGIT_BYTES = 12
@@ -82,7 +82,8 @@ class RoundCost:
     def _compute(self, rows: int, drafts: int, share: float) -> float:
         """The head drafts over that `share` of the vocabulary."""
         tokens, sampling = rows * (drafts + 1), self._logits * _LOGIT_BYTES
-        cache = rows * ((3 if drafts else 2) * self._state + self._kv)  # after drafts, the states are read twice
+        # With drafts the states are read twice, and each token's arithmetic on them takes about as long as a read.
+        cache = rows * ((4 + drafts if drafts else 2) * self._state + self._kv)
         total = self._layers.cost(tokens) + self._lm_head.cost(tokens) + tokens * sampling + cache
         if self._head:
             total += drafts * (self._head[0].cost(rows) + share * self._lm_head.cost(rows) + rows * sampling + _DRAFT)

@@ -57,7 +57,10 @@ class HeadDrafter(Drafter):
         for depth in range(count):
             if depth not in self._drafts:
                 self._drafts[depth] = self._new_step(depth, 1)
-            embeddings = model.backbone.embed_tokens(inputs.ids[:, depth])
+            if (table := model.plain_embedding) is None:
+                embeddings = self._kernels.Embeddings(model.backbone.embed_tokens(inputs.ids[:, depth]))
+            else:
+                embeddings = self._kernels.Embeddings(table, inputs.ids, depth)
             self._drafts[depth].draft(embeddings, *((self._output, None) if depth else (self._hidden, slots)))
             if chosen is None:
                 logits = model.lm_head(self._output[:, None])[:, 0]

@@ -4,7 +4,7 @@ Its KV cache has the model's indices, pages and positions. Entry i comes from to
 it depends on no later token, and a cached prefix holds for the head too. There is no entry 0.
 """
 
-from typing import cast
+from typing import TYPE_CHECKING, cast
 
 import torch
 from torch import Tensor
@@ -15,11 +15,14 @@ from qwen_gdn.generation.step_weights import AttentionWeights, HeadWeights
 from qwen_gdn.kernels.descriptors import RowMetadata, TokenMetadata
 from qwen_gdn.layers.types import TextBackbone
 
+if TYPE_CHECKING:
+    from qwen_gdn.kernels.decode import Embeddings
+
 
 class HeadStep(FusedStep):
     """The head's layer for `width` tokens a row. `output` [rows, H] takes the result of a draft."""
 
-    first_key = 1
+    first_key, is_first = 1, False
 
     def __init__(
         self,
@@ -34,7 +37,7 @@ class HeadStep(FusedStep):
         super().__init__(backbone, [weights.layer], weights.norm, stores, metadata, residual, output)
         self._weights, self._width = weights, width
 
-    def draft(self, embeddings: Tensor, hidden: Tensor, slots: Tensor | None) -> None:
+    def draft(self, embeddings: "Embeddings", hidden: Tensor, slots: Tensor | None) -> None:
         """One token a row, which follows the hidden state that `hidden` has at its slot, or else at its row."""
         self._take_inputs(embeddings, hidden, slots, hidden)
         self.run()
@@ -48,12 +51,12 @@ class HeadStep(FusedStep):
         attention = cast(AttentionWeights, layer.mixer)
         projections = attention.inputs[1:]
         projected = self._buffer("heads", sum(weight.outputs for weight in projections))
-        self._take_inputs(embeddings, before, self._metadata.slots, outputs)
+        self._take_inputs(kernels.Embeddings(embeddings), before, self._metadata.slots, outputs)
         kernels.project(self._residual, self._norm(layer.input_norm), projections, self._low, projected)
         norms, (keys, values) = (attention.q_norm.weight, *attention.k_norm), self._stores.kv
         kernels.append(projected, *norms, self._rotary, None, keys, values, self._metadata, tokens)
 
-    def _take_inputs(self, embeddings: Tensor, first: Tensor, slots: Tensor | None, later: Tensor) -> None:
+    def _take_inputs(self, embeddings: "Embeddings", first: Tensor, slots: Tensor | None, later: Tensor) -> None:
         kernels, weights = self._kernels, self._weights
         joined = self._buffer("joined", weights.fc.inputs, dtype=self._dtype)
         kernels.join(embeddings, first, slots, later, self._width, weights.embedding_norm, weights.hidden_norm, joined)

@@ -16,7 +16,7 @@ from qwen_gdn.generation.cuda_graph import using_rng
 from qwen_gdn.generation.host_loop import Generated, HostLoop
 from qwen_gdn.generation.plan import GenerationPlan
 from qwen_gdn.generation.sampler import draw
-from qwen_gdn.generation.speculative.acceptance import Acceptance
+from qwen_gdn.generation.speculative.acceptance import Acceptance, is_poor
 from qwen_gdn.generation.speculative.policy import DraftPolicy
 
 
@@ -42,7 +42,10 @@ class Verifier(Protocol):
 
 
 class LockstepLoop(HostLoop):
-    """With an `assistant`, which serves one row, that drafts as many tokens as its own schedule says, up to `most`."""
+    """An `assistant` serves one row, and drafts as many tokens as its own schedule says, up to `most`.
+
+    It cannot pause, as it expects to be asked in every round. So one that is almost never right is dropped for good.
+    """
 
     def __init__(
         self,
@@ -84,8 +87,8 @@ class LockstepLoop(HostLoop):
         if count:
             self.acceptance = self.acceptance.plus(Acceptance(rows, rows * count, rows * accepted))
         if self._assistant is None:
-            verifier.policy.observe(accepted, not is_right)
-        else:
+            verifier.policy.observe(1, accepted, not is_right)
+        elif not is_poor(self.acceptance):
             self._assistant.update_candidate_strategy(self._sequences, logits, accepted)  # type: ignore[arg-type]
         return running
 
@@ -98,6 +101,8 @@ class LockstepLoop(HostLoop):
             if params.pad_id is not None and not running.all():
                 drafts = drafts.where(running.to(drafts.device)[:, None], params.pad_id)
             return drafts, None
+        if is_poor(self.acceptance):
+            return verifier.draft(sequences, 0).to(sequences), None
         with using_rng():
             candidates, scores = self._assistant.get_candidates(sequences)  # type: ignore[arg-type]
         drafts = candidates[:, sequences.shape[1] :].to(sequences)

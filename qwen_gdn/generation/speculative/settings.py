@@ -8,7 +8,7 @@ from transformers import GenerationConfig
 from qwen_gdn.kernels.descriptors import MOST_TOKENS
 
 MOST_DRAFTS = MOST_TOKENS - 1
-_MOST_HEAD_DRAFTS = 7  # the head is trained for one token ahead, and each further draft is less often right
+_MOST_HEAD_DRAFTS = 7  # each further draft is less often right, as it follows the head's own output
 _NGRAM, _LONGEST_NGRAM = 5, 16
 
 

@@ -9,10 +9,8 @@ from qwen_gdn.cache.pool import Stores
 from qwen_gdn.generation.decode import FusedStep
 from qwen_gdn.generation.step_weights import (
     AttentionWeights,
-    ExpertsWeights,
     GatedDeltaNetWeights,
     LayerWeights,
-    MLPWeights,
     NormWeights,
 )
 from qwen_gdn.kernels.descriptors import RECORD_TAIL, Records, RowMetadata, TokenMetadata, Weight
@@ -53,41 +51,21 @@ class VerifyStep(FusedStep):
         self._layer_records = map(Records, *self._records)
         super().run()
 
-    def _project(self, norm: "Norm", weights: Sequence[Weight], out: Tensor, first: bool) -> None:
-        if self._kernels.takes_few_tokens(self._residual, weights):
-            self._kernels.project_tokens(self._residual, norm, weights, out, "store", first=first)
-        else:
-            self._kernels.project(self._residual, norm, weights, self._low, out, None, first)
-
     def _project_onto(self, x: Tensor, weight: Weight, parts: int = 0) -> None:
-        if self._kernels.takes_few_tokens(x, [weight]):
-            self._kernels.project_tokens(x, None, [weight], self._residual, "add")
+        if self._kernels.takes_few_tokens(x, weight):
+            self._kernels.project_tokens_onto(x, weight, self._residual)
         else:
             super()._project_onto(x, weight, parts)
-
-    def _mlp(self, dense: MLPWeights, experts: ExpertsWeights | None, norm: "Norm") -> None:
-        if experts is None and self._kernels.takes_few_tokens(self._residual, dense[:2]):
-            gated = self._buffer("gated", dense.up.outputs, dtype=self._dtype)
-            self._kernels.project_tokens(self._residual, norm, dense[:2], gated, "gate")
-            self._project_onto(gated, dense.down)
-        else:
-            super()._mlp(dense, experts, norm)
 
     def _gated_delta_net(
         self, weights: GatedDeltaNetWeights, norm: "Norm", conv: Tensor, states: Tensor, first: bool
     ) -> None:
         kernels, (active, slots, *_), size = self._kernels, self._metadata, sum(x.outputs for x in weights.inputs)
         convolution, records = kernels.Convolution(weights.taps, conv, slots, active), next(self._layer_records)
-        projected = self._buffer("projected", size)
+        grouped, projected = self._buffer("grouped", size), self._buffer("projected", size)
         mixed = self._buffer("mixed", weights.output.inputs, dtype=self._dtype)
-        if weights.sources is None and len(slots) == 1 and kernels.takes_few_tokens(self._residual, weights.inputs):
-            kernels.project_tokens(
-                self._residual, norm, weights.inputs, projected, "convolve", convolution, records.inputs, first
-            )
-        else:
-            grouped = self._buffer("grouped", size)
-            self._project(norm, weights.inputs, grouped, first)
-            kernels.convolve_tokens(grouped, weights.sources, convolution, self._tokens, records.inputs, projected)
+        kernels.project(self._residual, norm, weights.inputs, self._low, grouped, None, first)
+        kernels.convolve_tokens(grouped, weights.sources, convolution, self._tokens, records.inputs, projected)
         gates = weights.A_log, weights.dt_bias
         kernels.verify(projected, states, *gates, *weights.norm, slots, self._tokens, records.updates, mixed)
         self._project_onto(mixed, weights.output)
@@ -96,7 +74,7 @@ class VerifyStep(FusedStep):
         kernels, rows = self._kernels, (self._metadata, self._tokens)
         projected = self._buffer("heads", sum(weight.outputs for weight in weights.inputs))
         queries, attended = (self._buffer(x, weights.output.inputs, dtype=self._dtype) for x in ("queries", "attended"))
-        self._project(norm, weights.inputs, projected, first)
+        kernels.project(self._residual, norm, weights.inputs, self._low, projected, None, first)
         norms = weights.q_norm.weight, *weights.k_norm
         kernels.append(projected, *norms, self._rotary, queries, keys, values, *rows)
         kernels.attend_tokens(

@@ -32,6 +32,13 @@ class RoundModel(NamedTuple):
             return None
         return weight.data if weight.multiplies(self.backbone.norm.weight.dtype) else None
 
+    @property
+    def plain_embedding(self) -> Tensor | None:
+        """Its weight, if a token's row of that is its embedding."""
+        module = self.backbone.embed_tokens
+        is_plain = type(module) is nn.Embedding and module.max_norm is None and module.weight.is_contiguous()
+        return module.weight if is_plain else None
+
     def graph_autocast(self, autocast: torch.dtype | None) -> torch.dtype | None:
         """None for an fp32 `lm_head`, of which each graph would otherwise make a 16-bit copy in every round."""
         dtypes = {tensor.dtype for tensor in (*self.lm_head.parameters(), self.backbone.norm.weight)}

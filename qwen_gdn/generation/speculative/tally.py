@@ -18,6 +18,6 @@ def tally(context: RoundContext, policy: DraftPolicy, outcomes: Sequence[Outcome
             wrong += len(tokens) <= count
         elif tokens and always_drafts:
             right, wrong = right + first_was_right, wrong + (not first_was_right)
-    policy.observe(right + accepted, wrong)
+    policy.observe(rounds, right + accepted, wrong)
     context.vocabulary.note_generated(token for outcome in outcomes for token in outcome.tokens)
     return Acceptance(rounds, drafted, accepted)

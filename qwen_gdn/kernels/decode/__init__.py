@@ -6,13 +6,13 @@ They are not public. Those of the step write into the caller's buffers, so their
 from qwen_gdn.kernels.decode.attention import Rotary, attend, attention_scratch
 from qwen_gdn.kernels.decode.checksum import checksums, spans_of
 from qwen_gdn.kernels.decode.commit import commit
-from qwen_gdn.kernels.decode.few_tokens import project_tokens, takes_few_tokens
+from qwen_gdn.kernels.decode.few_tokens import project_tokens_onto, takes_few_tokens
 from qwen_gdn.kernels.decode.gdn import advance
 from qwen_gdn.kernels.decode.linear import Convolution, project, project_gated, project_onto
 from qwen_gdn.kernels.decode.lookup import look_up
 from qwen_gdn.kernels.decode.moe import Routing, contract, expand, route
 from qwen_gdn.kernels.decode.moe_grouped import Groups, combine, contract_grouped, expand_grouped, group
-from qwen_gdn.kernels.decode.mtp import join, project_chosen
+from qwen_gdn.kernels.decode.mtp import Embeddings, join, project_chosen
 from qwen_gdn.kernels.decode.norm import Norm, normalize
 from qwen_gdn.kernels.decode.prefill_attention import attend_chunks
 from qwen_gdn.kernels.decode.regroup import regroup
@@ -25,6 +25,7 @@ from qwen_gdn.kernels.decode.verify_gdn import verify
 
 __all__ = [
     "Convolution",
+    "Embeddings",
     "Groups",
     "Norm",
     "Rotary",
@@ -55,7 +56,7 @@ __all__ = [
     "project_chosen",
     "project_gated",
     "project_onto",
-    "project_tokens",
+    "project_tokens_onto",
     "regroup",
     "route",
     "sample",

@@ -1,11 +1,14 @@
 """The two ends of the MTP head: its normalized inputs side by side, and its logits for a part of the vocabulary."""
 
+from typing import NamedTuple
+
 import triton
 import triton.language as tl
 from torch import Tensor
 
 from qwen_gdn.kernels.decode.gemm import times_rows
 from qwen_gdn.kernels.decode.pdl import enter, pdl_options
+from qwen_gdn.kernels.decode.sampling import MOST_TOKENS
 from qwen_gdn.kernels.decode.tiles import tiles_for
 from qwen_gdn.kernels.triton.maths import within
 from qwen_gdn.kernels.triton.runtime import cdiv, launch, padded
@@ -18,21 +21,22 @@ def _store_normalized(out, x, weight, eps, ds, inside, D: tl.constexpr):
     tl.store(out + ds, x.to(out.dtype.element_ty), mask=inside)
 
 
-@triton.jit(do_not_specialize=["width"])
+@triton.jit(do_not_specialize=["width", "depth"])
 def _join(
-    embeddings, first, slots, later, embedding_weight, embedding_eps, hidden_weight, hidden_eps, out, width,
+    embeddings, ids, first, slots, later, embedding_weight, embedding_eps, hidden_weight, hidden_eps, out, width, depth,
     D: tl.constexpr, BD: tl.constexpr, RELEASE: tl.constexpr,
 ):  # fmt: skip
     enter(RELEASE)
     token, ds = tl.program_id(0), tl.arange(0, BD)
     inside, row = within(ds, D), token // width
+    embeddings += (token if ids is None else tl.load(ids + row * MOST_TOKENS + depth)) * D
     if slots is not None:
         row = tl.load(slots + row)
     source = first + row * D
     if token % width > 0:
         source = later + (token - 1) * D
     embedding, hidden = (
-        tl.load(embeddings + token * D + ds, mask=inside, other=0.0),
+        tl.load(embeddings + ds, mask=inside, other=0.0),
         tl.load(source + ds, mask=inside, other=0.0),
     )
     _store_normalized(out + token * (2 * D), embedding, embedding_weight, embedding_eps, ds, inside, D)
@@ -55,8 +59,16 @@ def _project_chosen(
     tl.store(out + ms[None, :] * N + ns[:, None], result.to(out.dtype.element_ty), (ms < rows) & (ns >= 0)[:, None])
 
 
+class Embeddings(NamedTuple):
+    """One for each token. With `ids` [rows, MOST_TOKENS] they are the whole table, and a row takes that at `depth`."""
+
+    values: Tensor
+    ids: Tensor | None = None
+    depth: int = 0
+
+
 def join(
-    embeddings: Tensor, first: Tensor, slots: Tensor | None, later: Tensor, width: int,
+    embeddings: Embeddings, first: Tensor, slots: Tensor | None, later: Tensor, width: int,
     embedding_norm: tuple[Tensor, float], hidden_norm: tuple[Tensor, float], out: Tensor,
 ) -> None:  # fmt: skip
     """Fills `out` [tokens, 2 H] with each token's normalized embedding, and the normalized hidden state before it.
@@ -64,10 +76,10 @@ def join(
     For the first of a row's `width` tokens that state is in `first`, at the row's slot if there are `slots`. For the
     others it is in `later` [tokens, H]. The launch waits for all earlier work, as the first of a step does.
     """
-    size = embeddings.shape[-1]
+    size = first.shape[-1]
     launch(
-        _join, len(out), embeddings, first, slots, later, *embedding_norm, *hidden_norm, out, width,
-        D=size, BD=padded(size), num_warps=4, **pdl_options(out, "start", first=True),
+        _join, len(out), *embeddings[:2], first, slots, later, *embedding_norm, *hidden_norm, out, width,
+        embeddings.depth, D=size, BD=padded(size), num_warps=4, **pdl_options(out, "start", first=True),
     )  # fmt: skip
 
 

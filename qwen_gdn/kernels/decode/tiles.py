@@ -6,7 +6,7 @@ Those of quantized weights were tuned there too, for the 9B, 27B and 35B-A3B.
 import torch
 
 from qwen_gdn.kernels.decode.pdl import Release
-from qwen_gdn.kernels.descriptors import FEW_TOKENS, VECTOR
+from qwen_gdn.kernels.descriptors import VECTOR
 from qwen_gdn.kernels.launch import GpuInfo, gpu_info
 from qwen_gdn.kernels.triton.packing import Packing, gemv_outputs, gemv_tiles
 from qwen_gdn.kernels.triton.runtime import cdiv, padded
@@ -149,30 +149,12 @@ def verify_tiles(device: torch.device, programs: int, key_dim: int, value_dim: i
     return tiles if programs > gpu_info(device).processors else tiles | _registers(False, tiles["num_warps"])
 
 
-def few_token_tiles(
-    device: torch.device, dtype: torch.dtype, tokens: int, outputs: int, width: int, gated: bool
-) -> dict[str, int] | None:
-    """For the weights that wait for several tokens, or None where the GEMM is faster.
-
-    With PARTS, each warp takes one part of the width to the tensor cores.
-    """
+def few_token_tiles(dtype: torch.dtype, width: int) -> dict[str, int]:
+    """For the GEMV of up to four tokens. A thread holds at most 8 outputs' sums for each token."""
     columns = padded(width)
-    widest = 2048 if gpu_info(device).shared_bytes >= 227 * 1024 else 1024
-    if dtype.itemsize == 2 and tokens <= FEW_TOKENS and outputs > width and 64 <= columns <= widest:
-        warps = max(columns // 256, 4)
-        return {
-            "BT": 8,
-            "BN": 32 >> gated,
-            "BK": columns,
-            "PARTS": warps,
-            "num_warps": warps,
-            **_registers(False, warps),
-        }
-    if tokens > 4 or width > 4096 or min(outputs, width) > 2048:
-        return None
     warps = min(max(columns // 512, 1), 4)
-    block = min(max(warps * _WARP_BYTES // (columns * dtype.itemsize) >> gated, 1), 8)
-    return {"BT": 4, "BN": block, "BK": columns, "PARTS": 0, "num_warps": warps, **_registers(False, warps)}
+    block = min(warps * _WARP_BYTES // (columns * dtype.itemsize), max(2048 // columns, 8))
+    return {"BN": block, "BK": columns, "num_warps": warps, **_registers(False, warps)}
 
 
 def lora_tiles_for(rows: int, width: int) -> tuple[dict[str, int], Release]:
