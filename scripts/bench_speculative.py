@@ -10,17 +10,16 @@ with that acceptance would give; they are no speed-up on any released model. The
 forced, and chooses its own number of drafts. The break-even acceptance is a round's time over a plain step's.
 
 Before any timing, the states after forced rounds and the tokens of real ones are compared with a prefill's. A rate runs
-from a call's first token to its last. Writes speculative.json and speculative.md.
+from a call's first token to its last, in the fastest of three calls. Writes speculative.json and speculative.md.
 """
 
 import argparse
 import collections
 import contextlib
 import itertools
-import statistics
 import time
 import warnings
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 from unittest import mock
 
@@ -31,13 +30,13 @@ from torch.profiler import ProfilerActivity
 from bench_generate import NINE_B, Clock
 from harness import models
 from harness.backend import forbid_fallback, forbid_slow_paths
-from harness.measure import DEVICE, ON_GPU, relative_error, seconds
+from harness.measure import DEVICE, ON_GPU, Call, eager_ms, relative_error, seconds
 from harness.processes import in_fresh_process
 from harness.report import Report, cell, make_parser, summarize, table
 from harness.turns import take_turn
 
 MOE_CONFIG = models.RELEASED_CONFIG.with_name("Qwen3.5-35B-A3B-8-layers.json")
-DRAFTS, CHECKED_TOKENS, REPEATS = 3, 48, 2
+DRAFTS, CHECKED_TOKENS, REPEATS = 3, 48, 3
 STATE_LIMIT = 1.5  # times the error of plain decoding's states
 # How much further than plain decoding's a chosen token's logit may lie below the largest, on average and in standard
 # deviations of the logits. A wrong token's lies about 4 below.
@@ -129,12 +128,30 @@ def check(model: Any, prompt: Tensor, acceptance: float) -> dict[str, float]:
 
 
 def decoding_seconds(model: Any, prompt: Tensor, count: int, **options: Any) -> float:
-    """From the first token to the last, after a shorter call that captures the graphs."""
-    times = []
-    for tokens in (min(count, CHECKED_TOKENS), *[count] * REPEATS):
-        models.generate(model, prompt, tokens, streamer=(clock := Clock()), **options)
-        times.append(clock.times[-1] - clock.times[1])
-    return statistics.mean(times[1:])
+    """From the first token to the last, in the fastest call. The first call captures the graphs."""
+    clocks = [Clock() for _ in range(REPEATS)]
+    for clock in clocks:
+        models.generate(model, prompt, count, streamer=clock, **options)
+    return min(clock.times[-1] - clock.times[1] for clock in clocks)
+
+
+class _Ended(Exception):
+    """Ends a call whose rounds have run on without its loop."""
+
+
+def replay_rounds(model: Any, prompt: Tensor, count: int, use: Callable[[Call], None]) -> None:
+    """Gives `use` a function that queues the next round of a call for `count` tokens, whose graph is captured."""
+    from qwen_gdn.generation.speculative.rounds import Rounds
+
+    run = Rounds.run
+
+    def taking_over(rounds: Rounds, width: int) -> Tensor:
+        seconds(lambda: run(rounds, width))
+        use(lambda: run(rounds, width))
+        raise _Ended
+
+    with mock.patch.object(Rounds, "run", taking_over), contextlib.suppress(_Ended):
+        models.generate(model, prompt, count, use_mtp=True)
 
 
 def measure(model: Any, prompt: Tensor, count: int, acceptance: float) -> dict[str, float]:
@@ -144,11 +161,13 @@ def measure(model: Any, prompt: Tensor, count: int, acceptance: float) -> dict[s
     unforced = model.last_acceptance
     with fixed_drafts(model, acceptance, prompt.shape[1], count):
         forced = decoding_seconds(model, prompt, count, use_mtp=True)
-    rounds = max(model.last_acceptance.rounds / rows, 1)
+        rounds, bare = max(model.last_acceptance.rounds / rows, 1), list[float]()
+        replay_rounds(model, prompt, count, lambda queue: bare.append(eager_ms(queue, max(count // 16, 1), 3)))
     return {
         "step_ms": plain / steps * 1e3,
         "plain": rows * steps / plain,
         "round_ms": forced / rounds * 1e3,
+        "graph_ms": bare[0],
         "forced_acceptance": steps / rounds,
         "forced": rows * steps / forced,
         "break_even": forced / rounds / (plain / steps),
@@ -157,32 +176,20 @@ def measure(model: Any, prompt: Tensor, count: int, acceptance: float) -> dict[s
     }
 
 
-class _Profiled(Exception):
-    """Ends a call whose rounds have run on without its loop."""
-
-
 def profile(model: Any, prompt: Tensor, acceptance: float) -> list[tuple[str, float]]:
     """Each kernel of one round, with the microseconds from the end of the one before to its own end.
 
     With programmatic dependent launch kernels overlap, so their own durations would add up to more than the round.
     """
-    from qwen_gdn.generation.speculative.rounds import Rounds
-
-    run, activity = Rounds.run, ProfilerActivity.CUDA if ON_GPU else ProfilerActivity.CPU
+    activity = ProfilerActivity.CUDA if ON_GPU else ProfilerActivity.CPU
     trace = torch.profiler.profile(activities=[activity])
 
-    def profiled(rounds: Rounds, width: int) -> Tensor:
-        seconds(lambda: run(rounds, width))  # captures the graph
+    def traced(queue: Call) -> None:
         with trace:
-            seconds(lambda: [run(rounds, width) for _ in range(2)])
-        raise _Profiled
+            seconds(lambda: (queue(), queue()))
 
-    with (
-        fixed_drafts(model, acceptance, prompt.shape[1], CHECKED_TOKENS),
-        mock.patch.object(Rounds, "run", profiled),
-        contextlib.suppress(_Profiled),
-    ):
-        models.generate(model, prompt, CHECKED_TOKENS, use_mtp=True)
+    with fixed_drafts(model, acceptance, prompt.shape[1], CHECKED_TOKENS):
+        replay_rounds(model, prompt, CHECKED_TOKENS, traced)
     ends = sorted((x.time_range.end, x.name) for x in trace.events() or [] if x.device_type.name == activity.name)
     gaps = [(name, end - before) for (before, _), (end, name) in itertools.pairwise(ends)]
     return gaps[len(gaps) // 2 :]  # the second round
@@ -228,6 +235,7 @@ def speed_table(report: Report, args: argparse.Namespace) -> str:
     lines = {
         "step_ms": ("A plain step, ms", "{:.2f}"),
         "round_ms": (f"A round of {DRAFTS} drafts, ms", "{:.2f}"),
+        "graph_ms": ("Its graph alone, back to back, ms", "{:.2f}"),
         "break_even": ("Break-even acceptance, tokens a round", "{:.2f}"),
         "plain": ("Plain decoding, tokens/s", "{:,.0f}"),
         "forced_acceptance": ("Forced acceptance, tokens a round", "{:.2f}"),

@@ -55,7 +55,7 @@ class Drafts(NamedTuple):
 def generate_with_drafts(model: Mixin, backbone: Backbone, call: Call, drafts: Drafts) -> Generated:
     """Notes the call's acceptance in `backbone`."""
     kwargs, cache = call.model_kwargs, cast(Cache, call.model_kwargs[CACHE_KEYWORD])
-    head_cache = None if drafts.head is None else HeadCache(backbone, drafts.head)
+    head_cache = None if drafts.head is None else HeadCache(backbone, drafts.head, drafts.autocast)
     with _prefilling(cache, head_cache, kwargs.get("logits_to_keep")):
         logits = model._prefill(call.input_ids, call.config, kwargs, is_first_iteration=True).logits
     logits = logits[:, -1].clone()

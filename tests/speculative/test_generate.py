@@ -5,6 +5,7 @@ import gc
 import weakref
 from unittest import mock
 
+import accelerate
 import peft
 import pytest
 import torch
@@ -22,6 +23,7 @@ from tests.modeling.tiny import (
     IMAGE,
     assert_close,
     cache_of,
+    error,
     greedy,
     image_prompt,
     make_ours,
@@ -225,6 +227,57 @@ def test_an_image_prompt_and_several_return_sequences(tmp_path, path):
     with Oracle(want.expand(2, -1), [[], []]).drafting(), fixed_drafts(3):
         assert torch.equal(model.generate(**prompt, max_new_tokens=6, **options, **MTP), want.expand(2, -1))
     assert model.last_acceptance.rate == 1
+
+
+@pytest.mark.full
+def test_a_round_of_sixteen_tokens_takes_the_grouped_experts(tmp_path, fused):
+    model, prompt = load_with_head(tmp_path, "moe_text"), tokens(3, 4)
+    want = plain(model, prompt, 6, **WITH_CACHE)
+    decode = pytest.importorskip("qwen_gdn.kernels.decode")
+    with (
+        Oracle(want.sequences, [[], [5], [7]]).drafting(),
+        fixed_drafts(3),
+        mock.patch.object(decode, "combine", wraps=decode.combine) as combine,
+    ):
+        assert_same_result(greedy(model, prompt, 6, **LOOKUP, **WITH_CACHE), want)
+    assert combine.called
+
+
+@pytest.mark.parametrize("path", [full("fused"), "forward"], indirect=True)
+@pytest.mark.parametrize("drafter", [LOOKUP, MTP], ids=["lookup", "mtp"])
+def test_a_prompt_of_embeddings_or_in_chunks_in_inference_mode(tmp_path, path, drafter):
+    model, prompt = load_with_head(tmp_path), tokens(1, 7)
+    options = {"min_new_tokens": 3, "eos_token_id": int(plain(model, prompt, 2)[0, -1])}
+    want = plain(model, prompt, 4, **options)
+    with fixed_drafts(1):
+        with torch.inference_mode():
+            assert torch.equal(greedy(model, prompt, 4, prefill_chunk_size=3, **options, **drafter), want)
+        embeddings = model.model.embed_tokens(prompt)
+        assert torch.equal(greedy(model, count=4, inputs_embeds=embeddings, **options, **drafter), want[:, 7:])
+    assert model.last_acceptance.rounds
+
+
+@pytest.mark.parametrize("path", [full("fused"), "forward"], indirect=True)
+def test_under_accelerates_autocast_the_cache_is_that_of_the_tokens(tmp_path, path):
+    model, prompt = load_with_head(tmp_path), tokens(1, 5)
+    model.forward = accelerate.utils.convert_outputs_to_fp32(torch.autocast(DEVICE, torch.bfloat16)(model.forward))
+    with fixed_drafts(2):
+        got = greedy(model, prompt, 5, **MTP, **WITH_CACHE)
+    assert model.last_acceptance.rounds
+    with layer_by_layer():
+        rounded, exact = (cache_of(forward(got.sequences[:, :-1])) for forward in (model, model.model))
+    states = [torch.stack(CacheLayers.of(x).tensors()[2:4]) for x in (cache_of(got), rounded, exact)]
+    assert CacheLayers.of(cache_of(got)).first_keys.dtype == torch.bfloat16
+    assert error(states[0], states[2]) < 1.5 * error(states[1], states[2])
+
+
+def test_a_model_without_its_lm_head_and_a_patched_one_draft_too(tmp_path):
+    folder, prompt = write_with_head(tmp_path), tokens(1, 5)
+    stock = transformers.AutoModelForCausalLM.from_pretrained(folder).to(DEVICE)
+    want = greedy(stock, prompt)
+    for model in (qwen_gdn.QwenGDNModel.from_pretrained(folder).to(DEVICE), qwen_gdn.patch(stock)):
+        assert torch.equal(greedy(model, prompt, **MTP), want)
+        assert model.last_acceptance.rounds
 
 
 @pytest.mark.full

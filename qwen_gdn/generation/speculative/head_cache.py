@@ -3,6 +3,7 @@
 The entries are numbered as `head_steps.py` explains.
 """
 
+import functools
 from typing import cast
 
 import torch
@@ -11,6 +12,7 @@ from torch import Tensor, nn
 from qwen_gdn import kernels
 from qwen_gdn.batch.metadata import BatchMetadata
 from qwen_gdn.cache.protocol import LayerCache
+from qwen_gdn.generation.cuda_graph import autocast_to
 from qwen_gdn.generation.speculative.forwards import Forward
 from qwen_gdn.layers.attention import Attention
 from qwen_gdn.layers.mtp import MTPHead, rotary_tables
@@ -33,8 +35,10 @@ def head_entries(
 class HeadCache:
     """The entries of the tokens that the model has read in this call, and the hidden state [B, 1, H] of the last."""
 
-    def __init__(self, backbone: TextBackbone, head: MTPHead) -> None:
+    def __init__(self, backbone: TextBackbone, head: MTPHead, autocast: torch.dtype | None) -> None:
+        """`autocast` is that of the model's forward, which a wrapper may enter only there."""
         self._backbone, self._head = backbone, head
+        self._autocast = functools.partial(autocast_to, backbone.norm.weight.device, autocast)
         self._parts: list[Tensor] = []
         self._hidden: Tensor | None = None
 
@@ -61,7 +65,8 @@ class HeadCache:
             embeddings, positions, hidden = forward.part(slice(start, start + size))
             first = torch.zeros_like(hidden[:, :1]) if self._hidden is None else self._hidden
             before, self._hidden = torch.cat([first, hidden[:, :-1]], 1), hidden[:, -1:].clone()
-            entries = head_entries(self._backbone, self._head, embeddings.to(hidden), before, positions)
+            with self._autocast():
+                entries = head_entries(self._backbone, self._head, embeddings.to(hidden), before, positions)
             self._parts.append(torch.stack(entries).transpose(2, 3))
 
     def visible(self, length: int, padding: Tensor | None) -> Tensor:
@@ -84,8 +89,9 @@ class HeadCache:
         for depth in range(count):
             embeddings = embedding(tokens if embedding.weight.is_meta else tokens.to(embedding.weight.device))
             tables, seen = rotary_tables(backbone, hidden, positions + depth), visible.shape[1] + depth + 1
-            hidden = self._head(embeddings.to(hidden), hidden, tables, metadata, mask[..., :seen].contiguous())
-            drafts.append(tokens := lm_head(hidden).argmax(2))
+            with self._autocast():
+                hidden = self._head(embeddings.to(hidden), hidden, tables, metadata, mask[..., :seen].contiguous())
+                drafts.append(tokens := lm_head(hidden).argmax(2))
         return torch.cat(drafts, 1)
 
 

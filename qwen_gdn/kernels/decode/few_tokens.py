@@ -9,13 +9,14 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from qwen_gdn.kernels.decode.pdl import await_inputs, enter, pdl_options
+from qwen_gdn.kernels.decode.pdl import Release, await_inputs, enter, pdl_options
 from qwen_gdn.kernels.decode.tiles import few_token_tiles
 from qwen_gdn.kernels.descriptors import Weight
 from qwen_gdn.kernels.triton.maths import within
 from qwen_gdn.kernels.triton.runtime import cdiv, launch, padded
 
 _MOST_TOKENS, _WIDEST = 4, 4096  # a thread holds its part of every token
+_RELEASE: Release = "inputs"
 
 
 @triton.jit(do_not_specialize=["tokens"])
@@ -46,5 +47,5 @@ def project_tokens_onto(x: Tensor, weight: Weight, residual: Tensor) -> None:
     tiles = few_token_tiles(x.dtype, weight.inputs)
     launch(
         _project_tokens, cdiv(weight.outputs, tiles["BN"]), x, weight.data, residual, len(x),
-        K=weight.inputs, N=weight.outputs, BT=padded(len(x)), **tiles, **pdl_options(x, "inputs"),
+        K=weight.inputs, N=weight.outputs, BT=padded(len(x)), **tiles, **pdl_options(x, _RELEASE),
     )  # fmt: skip
