@@ -5,6 +5,7 @@ import gc
 import weakref
 from unittest import mock
 
+import accelerate
 import peft
 import pytest
 import torch
@@ -22,6 +23,7 @@ from tests.modeling.tiny import (
     IMAGE,
     assert_close,
     cache_of,
+    error,
     greedy,
     image_prompt,
     make_ours,
@@ -61,7 +63,8 @@ def assert_same_result(got, want):
 @pytest.mark.parametrize(
     ("path", "kind", "drafter"),
     [
-        ("fused", "text", MTP), ("fused", "next", LOOKUP), full("fused", "moe_text", MTP), full("fused", "next", MTP),
+        ("fused", "text", LOOKUP), full("fused", "text", MTP), full("fused", "next", LOOKUP),
+        full("fused", "moe_text", MTP), full("fused", "next", MTP),
         ("forward", "text", LOOKUP), ("forward", "moe_text", MTP), ("forward", "next", MTP),
     ],
     indirect=["path"],
@@ -97,7 +100,7 @@ def test_rows_go_at_their_own_pace_and_end_at_eos(tmp_path, path, drafter):
     assert_close(*logits)
 
 
-@pytest.mark.parametrize("path", ["fused", "forward"], indirect=True)
+@pytest.mark.parametrize("path", [full("fused"), "forward"], indirect=True)
 def test_steps_without_drafts_and_a_cache_that_continues(tmp_path, path):
     model, prompt, more = load_with_head(tmp_path), tokens(1, 5), tokens(1, 3)
     first = plain(model, prompt, 5)
@@ -110,7 +113,8 @@ def test_steps_without_drafts_and_a_cache_that_continues(tmp_path, path):
     assert model.last_acceptance.accepted > 0
 
 
-@pytest.mark.parametrize("on_host", [False, full(True)])
+@pytest.mark.full
+@pytest.mark.parametrize("on_host", [False, True])
 def test_the_cache_moves_to_a_larger_pool(tmp_path, fused, monkeypatch, on_host):
     monkeypatch.setattr(session, "_ROOM", 2)
     model, prompt = load_with_head(tmp_path), tokens(2, 253)
@@ -125,7 +129,7 @@ def test_the_cache_moves_to_a_larger_pool(tmp_path, fused, monkeypatch, on_host)
     assert grow.call_count == 1
 
 
-@pytest.mark.parametrize("path", ["fused", "forward"], indirect=True)
+@pytest.mark.parametrize("path", [full("fused"), "forward"], indirect=True)
 def test_the_callers_processors_and_criteria_see_each_token_once(path):
     model, prompt = make_ours(), tokens(2, 5)
 
@@ -149,6 +153,7 @@ def test_the_callers_processors_and_criteria_see_each_token_once(path):
     assert_close(torch.stack(got.logits), torch.stack(want.logits))
 
 
+@pytest.mark.full
 def test_penalties_and_the_minimum_length_count_the_drafts(fused, whole_rounds):
     model, prompt = make_ours(), tokens(1, 5)
     options = {"repetition_penalty": 0.5, "min_new_tokens": 4}  # such a penalty favors the tokens just drafted
@@ -160,7 +165,7 @@ def test_penalties_and_the_minimum_length_count_the_drafts(fused, whole_rounds):
     assert whole_rounds.called
 
 
-@pytest.mark.parametrize("path", ["fused", "forward"], indirect=True)
+@pytest.mark.parametrize("path", [full("fused"), "forward"], indirect=True)
 def test_prompt_lookup_finds_a_repetition_and_takes_more_drafts(path):
     model = make_ours(num_hidden_layers=2, layer_types=["linear_attention", "full_attention"])
     for layer in model.model.layers:  # each token then follows from the one before it alone: t + 1, in a cycle of 8
@@ -175,7 +180,7 @@ def test_prompt_lookup_finds_a_repetition_and_takes_more_drafts(path):
     assert model.last_acceptance.tokens_per_round > 4
 
 
-@pytest.mark.parametrize("sample", [False, True], ids=["greedy", "sampled"])
+@pytest.mark.parametrize("sample", [full(False), True], ids=["greedy", "sampled"])
 def test_an_assistant_model_verifies_through_the_fused_step(fused, sample):
     model, prompt = make_ours(), tokens(1, 7)
     assistant = copy.deepcopy(model)
@@ -193,7 +198,8 @@ def test_an_assistant_model_verifies_through_the_fused_step(fused, sample):
         assert 0 < model.last_acceptance.rate < 1
 
 
-@pytest.mark.parametrize("change", ["lora", full("fp8"), full("int4")])
+@pytest.mark.full
+@pytest.mark.parametrize("change", ["lora", "fp8", "int4"])
 def test_adapters_and_quantized_weights(tmp_path, fused, whole_rounds, change):
     sizes = {} if change == "lora" else {"hidden_size": 128, "intermediate_size": 128}
     options = {} if change == "lora" else {"quantization_config": qwen_gdn.QuantizationConfig(change)}
@@ -223,6 +229,58 @@ def test_an_image_prompt_and_several_return_sequences(tmp_path, path):
     assert model.last_acceptance.rate == 1
 
 
+@pytest.mark.full
+def test_a_round_of_sixteen_tokens_takes_the_grouped_experts(tmp_path, fused):
+    model, prompt = load_with_head(tmp_path, "moe_text"), tokens(3, 4)
+    want = plain(model, prompt, 6, **WITH_CACHE)
+    decode = pytest.importorskip("qwen_gdn.kernels.decode")
+    with (
+        Oracle(want.sequences, [[], [5], [7]]).drafting(),
+        fixed_drafts(3),
+        mock.patch.object(decode, "combine", wraps=decode.combine) as combine,
+    ):
+        assert_same_result(greedy(model, prompt, 6, **LOOKUP, **WITH_CACHE), want)
+    assert combine.called
+
+
+@pytest.mark.parametrize("path", [full("fused"), "forward"], indirect=True)
+@pytest.mark.parametrize("drafter", [LOOKUP, MTP], ids=["lookup", "mtp"])
+def test_a_prompt_of_embeddings_or_in_chunks_in_inference_mode(tmp_path, path, drafter):
+    model, prompt = load_with_head(tmp_path), tokens(1, 7)
+    options = {"min_new_tokens": 3, "eos_token_id": int(plain(model, prompt, 2)[0, -1])}
+    want = plain(model, prompt, 4, **options)
+    with fixed_drafts(1):
+        with torch.inference_mode():
+            assert torch.equal(greedy(model, prompt, 4, prefill_chunk_size=3, **options, **drafter), want)
+        embeddings = model.model.embed_tokens(prompt)
+        assert torch.equal(greedy(model, count=4, inputs_embeds=embeddings, **options, **drafter), want[:, 7:])
+    assert model.last_acceptance.rounds
+
+
+@pytest.mark.parametrize("path", [full("fused"), "forward"], indirect=True)
+def test_under_accelerates_autocast_the_cache_is_that_of_the_tokens(tmp_path, path):
+    model, prompt = load_with_head(tmp_path), tokens(1, 5)
+    model.forward = accelerate.utils.convert_outputs_to_fp32(torch.autocast(DEVICE, torch.bfloat16)(model.forward))
+    with fixed_drafts(2):
+        got = greedy(model, prompt, 5, **MTP, **WITH_CACHE)
+    assert model.last_acceptance.rounds
+    with layer_by_layer():
+        rounded, exact = (cache_of(forward(got.sequences[:, :-1])) for forward in (model, model.model))
+    states = [torch.stack(CacheLayers.of(x).tensors()[2:4]) for x in (cache_of(got), rounded, exact)]
+    assert CacheLayers.of(cache_of(got)).first_keys.dtype == torch.bfloat16
+    assert error(states[0], states[2]) < 1.5 * error(states[1], states[2])
+
+
+def test_a_model_without_its_lm_head_and_a_patched_one_draft_too(tmp_path):
+    folder, prompt = write_with_head(tmp_path), tokens(1, 5)
+    stock = transformers.AutoModelForCausalLM.from_pretrained(folder).to(DEVICE)
+    want = greedy(stock, prompt)
+    for model in (qwen_gdn.QwenGDNModel.from_pretrained(folder).to(DEVICE), qwen_gdn.patch(stock)):
+        assert torch.equal(greedy(model, prompt, **MTP), want)
+        assert model.last_acceptance.rounds
+
+
+@pytest.mark.full
 @pytest.mark.parametrize("rows", [1, 2])
 def test_an_interrupt_leaves_a_whole_cache_or_an_empty_one(fused, rows):
     model, prompt = make_ours(), tokens(rows, 5)
@@ -233,6 +291,7 @@ def test_an_interrupt_leaves_a_whole_cache_or_an_empty_one(fused, rows):
     assert torch.equal(plain(model, want[:, :14], 5, **with_cache(cache)), want)
 
 
+@pytest.mark.full
 def test_a_model_that_has_drafted_is_freed_without_a_collection(tmp_path, fused):
     model = load_with_head(tmp_path)
     gc.collect()
