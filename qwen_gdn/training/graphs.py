@@ -21,11 +21,11 @@ from qwen_gdn.generation.guards import Snapshot
 from qwen_gdn.generation.runner import TRAINING_ATTRIBUTE
 from qwen_gdn.layers.types import TextBackbone
 from qwen_gdn.training.padding import LayerInputs, Shape, pad, round_shape, unpad
-from qwen_gdn.training.segments import Segment, Workspace, capture_segments, run_segments, warm_up
+from qwen_gdn.training.segments import Segment, Workspace, call_layers, capture_segments, run_segments, warm_up
 from qwen_gdn.training.support import call_fallback, decoder_layers, model_fallback, setting_fallback
 
 _REPLAYS_TO_PAY = 4  # for one capture
-_MOST_SHAPES = 64
+_MOST_SHAPES = 128
 _HEADROOM = 2  # the memory that must stay free, in units of the graphs' own
 _OPTIMIZER_COPIES = 3  # of the trained weights, which an optimizer may allocate later: two moments and a temporary
 _NEGLIGIBLE = 0.1  # of the free memory; larger graphs make way for a forward without gradients
@@ -70,14 +70,16 @@ class TrainingGraphs:
             self.release()
             make_way()
             return None
-        self._streak += 1
+        shape = round_shape(inputs)
+        if self._too_many_tokens is not None and shape.tokens >= self._too_many_tokens:
+            self.fallback = NO_ROOM
+            self.release()
+            return None
+        self._streak, padded = self._streak + 1, pad(inputs, shape)
         if self._streak <= self._patience:
             make_way()
-            self.fallback = WARMING_UP
-            return None
-        needed = round_shape(inputs)
-        shape = next((shape for shape in self.shapes if shape.serves(needed)), needed)
-        padded = pad(inputs, shape)
+            self.fallback = WARMING_UP  # padded all the same, so that a resumed run rounds and drops out as before
+            return unpad(call_layers(decoder_layers(backbone), padded), inputs.hidden)
         if shape not in self.shapes:
             self.fallback = self._capture(backbone, shape, padded)
             if self.fallback is not None:
@@ -126,8 +128,6 @@ class TrainingGraphs:
 
     def _capture(self, backbone: TextBackbone, shape: Shape, inputs: LayerInputs) -> Fallback | None:
         device, layers = inputs.hidden.device, decoder_layers(backbone)
-        if self._too_many_tokens is not None and shape.tokens >= self._too_many_tokens:
-            return NO_ROOM
         if len(self.shapes) >= _MOST_SHAPES:
             return Fallback("the batches come in too many shapes")
         if self._workspace is not None and shape.tokens > self._workspace.tokens:

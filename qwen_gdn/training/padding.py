@@ -39,10 +39,6 @@ class Shape(NamedTuple):
     def tokens(self) -> int:
         return self.rows * self.width
 
-    def serves(self, other: "Shape") -> bool:
-        """Whether a graph of this shape can run `other`, with no more than further empty sequences."""
-        return self[:2] == other[:2] and (self.sequences >= other.sequences if other.sequences else not self.sequences)
-
 
 def round_shape(inputs: LayerInputs) -> Shape:
     """About four sizes for each doubling of the tokens."""

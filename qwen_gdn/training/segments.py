@@ -137,6 +137,13 @@ def warm_up(layers: Sequence[nn.Module], inputs: LayerInputs) -> None:
                 _differentiate(recorded, recorded[0].detach())
 
 
+def call_layers(layers: Sequence[nn.Module], inputs: LayerInputs) -> Tensor:
+    hidden, metadata = inputs.hidden, inputs.metadata()
+    for layer in layers:
+        hidden = layer(hidden, position_embeddings=(inputs.cos, inputs.sin), attention_mask=None, metadata=metadata)
+    return hidden
+
+
 def run_segments(segments: Sequence[Segment], inputs: LayerInputs) -> Tensor:
     hidden, *shared = inputs
     for segment in segments:
@@ -177,11 +184,8 @@ def _trained(layers: Sequence[nn.Module]) -> list[nn.Parameter]:
 
 def _run_layers(layers: Sequence[nn.Module], inputs: LayerInputs) -> list[Tensor]:
     """The output, and then the leaves of its autograd graph: the hidden states and an alias of each trained weight."""
-    hidden, metadata = inputs.hidden, inputs.metadata()
     with _aliased(layers) as aliases, torch.enable_grad():
-        for layer in layers:
-            hidden = layer(hidden, position_embeddings=(inputs.cos, inputs.sin), attention_mask=None, metadata=metadata)
-    return [hidden, inputs.hidden, *aliases]
+        return [call_layers(layers, inputs), inputs.hidden, *aliases]
 
 
 def _differentiate(recorded: Sequence[Tensor], doutput: Tensor) -> list[Tensor | None]:

@@ -110,6 +110,7 @@ def test_padding_goes_round_the_layers_unless_they_are_hooked(monkeypatch):
 
 
 def test_a_padded_training_step_costs_only_its_real_tokens(monkeypatch):
+    monkeypatch.setenv("QWEN_GDN_GRAPHS", "0")  # they round the real tokens up
     ours, mask, seen, gated = tiny.make_ours().train(), bits(MASKS["middle"]), [], decoder.gated
     monkeypatch.setattr(decoder, "gated", lambda *args: seen.append(tuple(args[0].shape[:2])) or gated(*args))
     ids = tokens(*mask.shape)

@@ -160,9 +160,10 @@ def one_process_group():
 @pytest.mark.skipif(not dist.is_available(), reason="needs torch.distributed")
 @pytest.mark.parametrize("units", ["layers", "mixers"])
 @pytest.mark.parametrize("origin", ["checkpoint", "cast by hand"])
-def test_fully_shard_keeps_the_fp32_gates_and_trains_them(origin, units, checkpoints, one_process_group):
+def test_fully_shard_keeps_the_fp32_gates_and_trains_them(origin, units, checkpoints, one_process_group, monkeypatch):
     from torch.distributed.fsdp import fully_shard
 
+    monkeypatch.setenv("QWEN_GDN_GRAPHS", "0")  # they would pad the unsharded model's tokens, and so change its bits
     if origin == "checkpoint":
         model = QwenGDNForCausalLM.from_pretrained(checkpoints("text", dtype=torch.bfloat16)).to(DEVICE)
     else:

@@ -160,6 +160,15 @@ def test_dropout_draws_anew_and_its_backward_pass_sees_the_same_mask(checkpointi
 
 
 @pytest.mark.parametrize("checkpointing", [False, True])
+def test_the_step_before_the_capture_has_the_same_bits_so_that_a_resumed_run_does_too(checkpointing):
+    model = adapted(trainable(checkpointing=checkpointing).bfloat16(), dropout=0.3).train()
+    work = step(padded(9, 20), torch.bfloat16)
+    first, second = outcome(model, work), outcome(model, work)
+    assert graphs_of(model).shapes
+    assert all(torch.equal(first[name], second[name]) for name in first)
+
+
+@pytest.mark.parametrize("checkpointing", [False, True])
 def test_backward_passes_in_any_order_and_accumulated_gradients(checkpointing):
     model = warm(trainable(checkpointing=checkpointing))
     batches = [dense(1, 40), dense(1, 140), dense(1, 50)]  # the second frees the graphs of the first
