@@ -27,7 +27,7 @@ from qwen_gdn.layers.moe import experts_fallback
 from qwen_gdn.layers.norm import gated_norm_interception
 from qwen_gdn.layers.quantized import Quantized
 from qwen_gdn.modeling.backbone import Backbone
-from qwen_gdn.modeling.batching import batching_refusal
+from qwen_gdn.modeling.batching import describe_batching
 from qwen_gdn.modeling.foreign import foreign_modules
 from qwen_gdn.modeling.generate import Generation, defaults_fallback, loop_fallback, text_model_of
 from qwen_gdn.modeling.hybrids.backbone import HybridBackbone, packing_refusal
@@ -90,8 +90,7 @@ def _model(model: nn.Module) -> list[str]:
         if isinstance(module, Generation):
             fallback = loop_fallback(module)
             lines += [f"generate() takes Transformers' slower loop: {fallback}"] if fallback else []
-            if refusal := batching_refusal(module):
-                lines.append(f"generate_batch() refuses this model: {refusal}")
+            lines.append(describe_batching(module))
             if isinstance(backbone := text_model_of(module), Backbone):
                 lines.append(describe_drafting(backbone, module.lm_head, fallback))
             if fallback := defaults_fallback(module.generation_config):

@@ -16,7 +16,7 @@ from qwen_gdn.generation.runner import GraphRunner
 from qwen_gdn.kernels.descriptors import RowMetadata
 
 _GATHERED_PAGES = 256  # the most that the modules' step copies out of the KV cache for one layer
-_SAMPLED_ROWS = 64  # with more, a step is long enough for the host, and a graph would keep the memory of their logits
+SAMPLED_ROWS = 64  # with more, a step is long enough for the host, and a graph would keep the memory of their logits
 
 
 class _Rows:
@@ -116,7 +116,7 @@ class Decoder:
         if (rows, width) not in self.buckets:
             self.buckets[rows, width] = _Bucket(self._context, runner, rows, width)
         bucket, before = self.buckets[rows, width], None
-        if self._sample is not None and rows <= _SAMPLED_ROWS:
+        if self._sample is not None and rows <= SAMPLED_ROWS:
             return self._replay_whole(bucket, self._sample, requests, last_tokens)
         for inputs, residual, step, graph in bucket.stages:
             inputs.fill(requests)

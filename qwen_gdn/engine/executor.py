@@ -46,6 +46,19 @@ def storage_stages(backbone: TextBackbone) -> list[Stage]:
     return runner_of(backbone).support.stages or [Stage(device, range(backbone.config.num_hidden_layers), True)]
 
 
+def graphable_ends(backbone: TextBackbone, head: nn.Module, autocast: torch.dtype | None) -> Snapshot | Fallback:
+    """A snapshot of the head and the embedding, or why the decode step's graph may not hold them."""
+    stage, *others = storage_stages(backbone)
+    if others or not runs_triton(backbone, stage.device):
+        return Fallback("the model is not on one GPU with the Triton kernels")
+    if autocast not in (None, backbone.norm.weight.dtype):
+        return Fallback("under autocast, a graph would keep a second copy of the head", "Cast the model instead")
+    ends = Snapshot([head, backbone.embed_tokens])
+    if ends.is_graphable(stage.device):
+        return ends
+    return ends.fallback() or Fallback("the embedding or the head is on another device than the layers")
+
+
 class Executor:
     """It holds all of the engine's device memory."""
 
@@ -103,7 +116,8 @@ class Executor:
         mtp_head = None if self._round_model is None else self._round_model.head
         context = StepContext(backbone, self.storage, self._capacity, self._autocast, GraphMemory(), mtp_head)
         graphs_prefill = self._graphs and self.fused and choose_prefill(backbone).runner is not None
-        self._ends = self._graphable_ends()
+        ends = graphable_ends(backbone, self._head(), self._autocast)
+        self._ends = ends if isinstance(ends, Snapshot) else None
         sample = functools.partial(_choose, self._head(), self._sampler, requests=()) if self._ends else None
         with self.queueing():
             self.prefiller = Prefiller(context, self.fused, graphs_prefill)
@@ -117,14 +131,6 @@ class Executor:
         if not self._graphs:
             return Fallback("use_cuda_graph is False")
         return round_model(self._backbone, self._head(), self._drafter.head())
-
-    def _graphable_ends(self) -> Snapshot | None:
-        """A snapshot of the head and the embedding, if a graph may hold them."""
-        converts = self._autocast not in (None, self._backbone.norm.weight.dtype)  # the graph would keep a second head
-        if converts or not self.fused or len(self.storage.stages) > 1:
-            return None
-        ends = Snapshot([self._head(), self._backbone.embed_tokens])
-        return ends if ends.is_graphable(self._device) else None
 
     @contextlib.contextmanager
     def queueing(self) -> Iterator[None]:

@@ -13,8 +13,9 @@ from transformers import ContinuousBatchingConfig, GenerationConfig, PreTrainedM
 from qwen_gdn.compat.hooks import wrapper_autocast
 from qwen_gdn.compat.transformers import PERSISTENT_MANAGER, attention_implementation
 from qwen_gdn.engine.budget import Lengths
+from qwen_gdn.engine.decode import SAMPLED_ROWS
 from qwen_gdn.engine.engine import Engine
-from qwen_gdn.engine.executor import storage_stages
+from qwen_gdn.engine.executor import graphable_ends, storage_stages
 from qwen_gdn.engine.manager import Manager, evaluating
 from qwen_gdn.engine.options import OWN_OPTIONS, RequestFactory, check_length
 from qwen_gdn.engine.request import Request, RequestOutput
@@ -193,7 +194,7 @@ def _new_engine(
     return Engine(text_model_of(model), lambda: model.lm_head, options, _autocast(model), lengths, drafter)
 
 
-def _autocast(model: ContinuousBatching) -> torch.dtype | None:
+def _autocast(model: Generation) -> torch.dtype | None:
     device = storage_stages(text_model_of(model))[0].device
     return wrapper_autocast(model, device.type) or autocast_dtype(device)
 
@@ -203,6 +204,15 @@ def _check_model(model: ContinuousBatching) -> None:
     if refusal := batching_refusal(model):
         raise ValueError(f"Continuous batching cannot run this model, because {refusal}")
     check_torch(storage_stages(text_model_of(model))[0].device)
+
+
+def describe_batching(model: Generation) -> str:
+    """A line for `describe`."""
+    if refusal := batching_refusal(model):
+        return f"generate_batch() refuses this model: {refusal}"
+    if isinstance(ends := graphable_ends(text_model_of(model), model.lm_head, _autocast(model)), Fallback):
+        return f"generate_batch() launches its head and sampler from the host: {ends}"
+    return f"generate_batch() has its head and sampler in the decode graph, for up to {SAMPLED_ROWS} rows."
 
 
 def batching_refusal(model: Generation) -> Fallback | None:

@@ -10,6 +10,7 @@ import torch
 from accelerate import cpu_offload
 from peft import LoraConfig, get_peft_model
 
+import qwen_gdn
 from qwen_gdn.engine.decode import Decoder
 from qwen_gdn.engine.manager import Manager
 from tests.engine.helpers import alone, answers, ask, prompts, small
@@ -169,3 +170,13 @@ def test_an_offloaded_head_leaves_the_prefix_cache_in_use():
     with ours.continuous_batching_context_manager(None, True, None, small(), warmup=False) as manager:
         results = [ask(manager, prompt, 2) for _ in range(2)]
     assert results[1].cached_tokens and results[1].generated_tokens == alone(stock, prompt, 2)
+
+
+@pytest.mark.parametrize("step", ["fused"], indirect=True)
+def test_describe_says_why_the_head_and_the_sampler_are_outside_the_graph(step):
+    ours = make_pair()[0]
+    assert "has its head and sampler in the decode graph, for up to 64 rows" in qwen_gdn.describe(ours)
+    with torch.autocast(DEVICE, torch.bfloat16):
+        assert "from the host: under autocast" in qwen_gdn.describe(ours)
+    ours.lm_head.register_forward_hook(lambda *_: None)
+    assert "from the host: a Linear has a hook" in qwen_gdn.describe(ours)
