@@ -37,6 +37,7 @@ from harness.turns import take_turn
 
 MOE_CONFIG = models.RELEASED_CONFIG.with_name("Qwen3.5-35B-A3B-8-layers.json")
 DRAFTS, CHECKED_TOKENS, REPEATS = 3, 48, 3
+LOOKUP_DRAFTS = 7
 STATE_LIMIT = 1.5  # times the error of plain decoding's states
 # How much further than plain decoding's a chosen token's logit may lie below the largest, on average and in standard
 # deviations of the logits. A wrong token's lies about 4 below.
@@ -122,7 +123,8 @@ def check(model: Any, prompt: Tensor, acceptance: float) -> dict[str, float]:
         stepped = model(token, **{keyword: stepped[keyword]})
     want = states_of(model(read, use_cache=True, logits_to_keep=1))
     with fixed_drafts(model, None):
-        gap = gap_of(model, models.generate(model, prompt, count, use_mtp=True))
+        drafters = ({"use_mtp": True}, {"prompt_lookup_num_tokens": LOOKUP_DRAFTS})[: 2 if len(prompt) == 1 else 1]
+        gap = max(gap_of(model, models.generate(model, prompt, count, **drafter)) for drafter in drafters)
     gap -= gap_of(model, models.generate(model, prompt, count))
     return {"states": relative_error(got, want) / relative_error(states_of(stepped), want), "gap": gap}
 
@@ -159,6 +161,8 @@ def measure(model: Any, prompt: Tensor, count: int, acceptance: float) -> dict[s
     plain = decoding_seconds(model, prompt, count)
     never = decoding_seconds(model, prompt, count, use_mtp=True)
     unforced = model.last_acceptance
+    lookup = decoding_seconds(model, prompt, count, prompt_lookup_num_tokens=LOOKUP_DRAFTS) if rows == 1 else None
+    looked_up = model.last_acceptance.accepted / steps
     with fixed_drafts(model, acceptance, prompt.shape[1], count):
         forced = decoding_seconds(model, prompt, count, use_mtp=True)
         rounds, bare = max(model.last_acceptance.rounds / rows, 1), list[float]()
@@ -173,7 +177,7 @@ def measure(model: Any, prompt: Tensor, count: int, acceptance: float) -> dict[s
         "break_even": forced / rounds / (plain / steps),
         "never": plain / never,
         "never_acceptance": unforced.tokens_per_round,
-    }
+    } | ({} if lookup is None else {"lookup": plain / lookup, "looked_up": looked_up})
 
 
 def profile(model: Any, prompt: Tensor, acceptance: float) -> list[tuple[str, float]]:
@@ -242,6 +246,8 @@ def speed_table(report: Report, args: argparse.Namespace) -> str:
         "forced": ("At that forced acceptance, tokens/s", "{:,.0f}"),
         "never": ("With a random head, as a share of plain decoding", "{:.0%}"),
         "never_acceptance": ("That head's acceptance, tokens a round", "{:.2f}"),
+        "lookup": ("With prompt lookup on random tokens, as a share of plain decoding", "{:.0%}"),
+        "looked_up": ("The share of those tokens that were drafts", "{:.0%}"),
         "peak_gib": ("GPU memory of this benchmark, GiB", "{:.1f}"),
         "seconds": ("Its timed part, s", "{:.1f}"),
     }

@@ -71,7 +71,7 @@ class Speculator:
         outcomes = list(outcomes_of(report))
         acceptance, head = tally(self.context, self._policy, outcomes), self.context.model.head
         if head is not None and acceptance.rounds:
-            judge_head(head, acceptance)
+            judge_head(head, acceptance, acceptance.rounds)
         return outcomes
 
     def warm_up(self) -> None:
@@ -79,6 +79,8 @@ class Speculator:
         for rows in sorted(set(map(round_rows, range(1, self._capacity.rows + 1))), reverse=True):
             for count in reversed(self._policy.useful_counts(rows)):
                 self._replay(rows, [], count + 1)
+                with self.context.vocabulary.whole():
+                    self._replay(rows, [], count + 1)
 
     def _replay(self, rows: int, requests: Sequence[Request], width: int) -> Tensor:
         if rows not in self.buckets:

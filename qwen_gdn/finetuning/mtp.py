@@ -77,6 +77,8 @@ class ModelWithHead(nn.Module):
 
         def note_states(module: nn.Module, args: tuple, kwargs: dict, output: BaseModelOutputWithPast) -> None:
             seen.update(hidden=output.last_hidden_state, positions=kwargs.get("position_ids"))
+            if (merged := kwargs.get("inputs_embeds")) is not None:  # it holds the images' features, as in decoding
+                seen["embeddings"] = merged.detach()
 
         # Under FSDP2 a second call of the embedding would gather it again, and the model returns no hidden states.
         with (

@@ -52,15 +52,11 @@ class FusedStep:
         self._stores, self._metadata, self._residual, self._output = stores, metadata, residual, output
         self._active = metadata.active  # of each row of `residual`
         self._dtype, self._buffers = stores.kv.dtype, dict[tuple[object, ...], Tensor]()
-        rotary, heads = backbone.rotary_emb, backbone.config.num_attention_heads
+        rotary, self._heads = backbone.rotary_emb, backbone.config.num_attention_heads
         height, width = cast(list[int], rotary.mrope_section)[1:] if backbone.rotary_axes else (0, 0)
         self._rotary = decode.Rotary(
             rotary.inv_freq.to(residual.device), float(rotary.attention_scaling), height, width
         )
-        if len(stores.kv):
-            self._splits = decode.attention_scratch(
-                stores.kv[0], metadata, heads, len(residual) // len(metadata.active)
-            )
 
     def run(self) -> None:
         convs, states, kv = (iter(store) for store in self._stores)
@@ -85,6 +81,11 @@ class FusedStep:
     @functools.cached_property
     def _low(self) -> Tensor:
         return self._buffer("low", 4 * MAX_LORA_RANK)
+
+    @functools.cached_property
+    def _splits(self) -> Tensor:
+        width = len(self._residual) // len(self._metadata.active)
+        return self._kernels.attention_scratch(self._stores.kv[0], self._metadata, self._heads, width)
 
     @functools.cached_property
     def _split_scratch(self) -> "SplitScratch | None":

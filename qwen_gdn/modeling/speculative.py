@@ -78,8 +78,9 @@ def generate_with_drafts(model: Mixin, backbone: Backbone, call: Call, drafts: D
         result = loop.run(call.input_ids, logits, call.processors)
     finally:
         backbone.last_acceptance = loop.acceptance
-    if drafts.head is not None:
-        judge_head(drafts.head, loop.acceptance)
+    rows = len(call.input_ids)
+    if drafts.head is not None and (rows == 1 or isinstance(loop, DeviceLoop)):  # in lockstep, one miss is every row's
+        judge_head(drafts.head, loop.acceptance, rows)
     return result
 
 
@@ -135,6 +136,12 @@ class _Stepper:
     def forward(self, sequences: Tensor, count: int) -> Tensor:
         kwargs = _extended(self._model, self._kwargs, count)
         inputs = self._model.prepare_inputs_for_generation(sequences, next_sequence_length=count, **kwargs)
+        given = inputs["input_ids"] if inputs.get("inputs_embeds") is None else inputs["inputs_embeds"]
+        if given.shape[1] != count:
+            raise ValueError(
+                "The model's prepare_inputs_for_generation keeps only the last token, as PEFT's prompt tuning does, so "
+                "it cannot verify drafts. Generate without use_mtp and prompt_lookup_num_tokens."
+            )
         if "logits_to_keep" in inputs:
             inputs["logits_to_keep"] = count
         return self._model(**inputs, return_dict=True).logits

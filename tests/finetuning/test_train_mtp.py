@@ -57,11 +57,12 @@ class StockHead(nn.Module):
         self.norm, self.pre_fc_norm_embedding, self.pre_fc_norm_hidden = (type(donor.norm)(64) for _ in range(3))
         self.load_state_dict({name[4:]: tensor for name, tensor in head_tensors(kind, stacked=True).items()})
 
-    def summed_loss(self, model, ids, hidden, positions):
+    def summed_loss(self, model, ids, hidden, positions, inputs=None):
         """Over the three drafts of one sample `ids` [T], all of whose tokens are trained."""
         decoder, states, total = model.get_decoder(), hidden.detach(), 0
+        inputs = decoder.embed_tokens(ids[None]) if inputs is None else inputs
         for draft in range(min(3, len(ids) - 2)):
-            embeddings, count = decoder.embed_tokens(ids[None, draft + 1 : -1]).detach(), len(ids) - draft - 2
+            embeddings, count = inputs[:, draft + 1 : -1].detach(), len(ids) - draft - 2
             parts = self.pre_fc_norm_embedding(embeddings), self.pre_fc_norm_hidden(states[:, :count])
             x, mask = self.fc(torch.cat(parts, -1)), torch.full((1, 1, count, count), -torch.inf).triu(1)
             tables = decoder.rotary_emb(x, positions[..., draft : draft + count])
@@ -110,16 +111,17 @@ def test_it_trains_as_a_plain_loop_over_single_samples_does(cli, tmp_path, smoot
     assert_same_change(head_and_body(out)[0], head.state_dict(prefix="mtp."), head_tensors())
 
 
-def test_the_head_takes_the_positions_of_an_image(tmp_path):
+def test_the_head_takes_the_features_and_the_positions_of_an_image(tmp_path):
     model, prompt = load_with_head(tmp_path, "multimodal").cpu(), tiny.image_prompt()
     prompt = {name: tensor.cpu() for name, tensor in prompt.items()}
     ids, stock = prompt["input_ids"], tiny.make_stock("multimodal").cpu()
     offsets = torch.tensor([0, ids.shape[1]], dtype=torch.int32)
     _, got = ModelWithHead(model, load_head(model))(**prompt, labels=ids, cu_seq_lens_q=offsets, head_labels=1)
     positions, _ = stock.model.get_rope_index(ids, prompt["mm_token_type_ids"], prompt["image_grid_thw"])
-    hidden, head = stock.model(**prompt).last_hidden_state, StockHead("multimodal")
-    tiny.assert_close(got, head.summed_loss(stock, ids[0], hidden, positions))
-    assert tiny.error(got, head.summed_loss(stock, ids[0], hidden, torch.arange(14).expand(3, 1, -1))) > tiny.TOLERANCE
+    output, head = stock.model(**prompt, output_hidden_states=True), StockHead("multimodal")
+    loss = functools.partial(head.summed_loss, stock, ids[0], output.last_hidden_state, inputs=output.hidden_states[0])
+    tiny.assert_close(got, loss(positions))
+    assert tiny.error(got, loss(torch.arange(14).expand(3, 1, -1))) > tiny.TOLERANCE
 
 
 @pytest.mark.parametrize(

@@ -5,13 +5,15 @@ import re
 import warnings
 from unittest import mock
 
+import peft
 import pytest
 import torch
 
 import qwen_gdn
 from qwen_gdn.generation import fallback, support
 from qwen_gdn.generation.speculative import acceptance
-from qwen_gdn.generation.speculative.acceptance import Acceptance
+from qwen_gdn.generation.speculative.acceptance import Acceptance, judge_head
+from qwen_gdn.modeling.mtp import load_head
 from tests.finetuning.conftest import cli  # noqa: F401
 from tests.finetuning.helpers import make_tokenizer
 from tests.finetuning.test_chat import pipe  # noqa: F401
@@ -55,6 +57,26 @@ def test_a_missing_head_or_a_bad_count_is_refused_before_any_forward(options, me
 def test_the_head_refuses_what_only_transformers_loops_do(tmp_path, options, cause):
     with pytest.raises(ValueError, match=f"cannot draft with use_mtp=True, because .*{cause}"):
         greedy(load_with_head(tmp_path), tokens(1, 4), return_dict_in_generate=True, **options, **MTP)
+
+
+@pytest.mark.parametrize("path", ["forward"], indirect=True)
+def test_prompt_tuning_is_refused(path):
+    model = peft.get_peft_model(make_ours(), peft.PromptTuningConfig(task_type="CAUSAL_LM", num_virtual_tokens=3))
+    ids = tokens(1, 3).repeat(1, 3)
+    with fixed_drafts(1), pytest.raises(ValueError, match="prompt tuning"):
+        greedy(model.eval(), input_ids=ids, attention_mask=torch.ones_like(ids), **LOOKUP)
+
+
+@pytest.mark.parametrize("path", ["forward"], indirect=True)
+def test_a_good_head_is_not_warned_of_because_many_rows_miss_at_once_or_in_turn(tmp_path, path):
+    model, prompts = load_with_head(tmp_path), tokens(8, 4)
+    want = plain(model, prompts, 12)
+    with warnings.catch_warnings():
+        warnings.filterwarnings("error", "The MTP head")
+        judge_head(load_head(model), Acceptance(8, 16, 0), 8)
+        with Oracle(want, [list(range(row, 16, 8)) for row in range(8)]).drafting(), fixed_drafts(1):
+            assert torch.equal(greedy(model, prompts, 12, **MTP), want)
+    assert model.last_acceptance.accepted == 0
 
 
 @pytest.mark.parametrize("path", ["forward"], indirect=True)

@@ -43,15 +43,19 @@ def is_poor(acceptance: Acceptance) -> bool:
     return acceptance.rounds >= _ENOUGH_ROUNDS and acceptance.tokens_per_round < _NEXT_TO_NOTHING
 
 
-_totals: "weakref.WeakKeyDictionary[MTPHead, Acceptance | None]" = weakref.WeakKeyDictionary()  # None once warned of
+# Each head's acceptance so far and the steps that it comes from, or None once it has been warned of.
+_totals: "weakref.WeakKeyDictionary[MTPHead, tuple[Acceptance, float] | None]" = weakref.WeakKeyDictionary()
 
 
-def judge_head(head: MTPHead, latest: Acceptance) -> None:
-    """Adds `latest` to all that `head` has drafted, and warns once if that total is poor."""
-    if (before := _totals.get(head, Acceptance())) is None:
+def judge_head(head: MTPHead, latest: Acceptance, rows: int) -> None:
+    """Adds `latest` to all that `head` has drafted, and warns once if that total is poor.
+
+    Rows may be samples of one prompt, and then miss together. So a round of many `rows` counts as one step.
+    """
+    if (before := _totals.get(head, (Acceptance(), 0.0))) is None:
         return
-    total = _totals[head] = before.plus(latest)
-    if is_poor(total):
+    total, steps = _totals[head] = before[0].plus(latest), before[1] + latest.rounds / rows
+    if steps >= _ENOUGH_ROUNDS and is_poor(total):
         _totals[head] = None
         warnings.warn(
             f"The MTP head's drafts are almost never right: {total} The tokens are still the model's own, but they "

@@ -50,8 +50,8 @@ class DraftPolicy:
         self._credit += right / max(rows, 1)
 
     def useful_counts(self, rows: int) -> list[int]:
-        """The numbers of drafts that `choose` is at all likely to return."""
-        return [count for count in draft_counts(self._most, rows) if count <= self._best(rows, _BEST_CASE)]
+        """The numbers of drafts that `choose` may return."""
+        return [count for count in draft_counts(self._most, rows) if count <= self._best(rows, 1.0)]
 
     def _best(self, rows: int, chance: float) -> int:
         def rate(count: int) -> float:

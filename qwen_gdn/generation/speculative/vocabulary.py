@@ -4,7 +4,8 @@ They are the first ids, which a BPE vocabulary gives to its most frequent tokens
 ones; and the others that were lately in a prompt or an answer. The model's own choice is never restricted.
 """
 
-from collections.abc import Iterable
+import contextlib
+from collections.abc import Iterable, Iterator
 
 import numpy as np
 import torch
@@ -41,6 +42,15 @@ class DraftVocabulary:
     def is_whole(self) -> bool:
         """Whether the next drafts take the whole vocabulary, as text in other scripts than Latin mostly needs."""
         return self.ids is None or self._misses > _MOST_MISSES
+
+    @contextlib.contextmanager
+    def whole(self) -> Iterator[None]:
+        """Inside, drafts take the whole vocabulary."""
+        before, self._misses = self._misses, 1.0
+        try:
+            yield
+        finally:
+            self._misses = before
 
     @property
     def share(self) -> float:
