@@ -31,7 +31,12 @@ def assert_close(got, want, limit=1e-5):
 
 @pytest.mark.parametrize(
     ("width", "key_dim", "value_dim", "dtype"),
-    [(3, 24, 40, torch.float32), full(16, 64, 64, torch.float32), full(4, 128, 128, torch.bfloat16)],
+    [
+        (3, 24, 40, torch.float32),
+        full(16, 64, 64, torch.float32),
+        full(4, 128, 128, torch.bfloat16),
+        full(9, 20, 6, torch.float32),
+    ],
     ids=str,
 )
 def test_verifying_and_committing_equals_stepping_through_the_kept_tokens(width, key_dim, value_dim, dtype):

@@ -276,7 +276,8 @@ def test_a_model_without_its_lm_head_and_a_patched_one_draft_too(tmp_path):
     stock = transformers.AutoModelForCausalLM.from_pretrained(folder).to(DEVICE)
     want = greedy(stock, prompt)
     for model in (qwen_gdn.QwenGDNModel.from_pretrained(folder).to(DEVICE), qwen_gdn.patch(stock)):
-        assert torch.equal(greedy(model, prompt, **MTP), want)
+        with fixed_drafts(2):  # on a GPU, drafts never pay for so small a model
+            assert torch.equal(greedy(model, prompt, **MTP), want)
         assert model.last_acceptance.rounds
 
 

@@ -134,7 +134,8 @@ def folder(tmp_path):
 @pytest.mark.parametrize("drafter", ["mtp", "lookup"])
 def test_generate_reports_the_acceptance_and_prints_the_same_text(cli, folder, drafter):
     arguments = "generate", folder, "Hello", "--max-new-tokens", 9, "--temperature", 0
-    want, got = cli(*arguments), cli(*arguments, "--draft", drafter)
+    with fixed_drafts(2):  # on a GPU, drafts never pay for so small a model
+        want, got = cli(*arguments), cli(*arguments, "--draft", drafter)
     assert got.out == want.out
     assert re.fullmatch(REPORT, got.err.splitlines()[-1])
     assert "drafts" not in want.err

@@ -144,9 +144,11 @@ def state_tiles(device: torch.device, programs: int, key_dim: int, value_dim: in
 
 
 def verify_tiles(device: torch.device, programs: int, key_dim: int, value_dim: int) -> dict[str, int]:
-    """As `state_tiles` for several tokens, whose loop is shorter with the state in tiles."""
-    tiles = state_tiles(device, gpu_info(device).processors + 1, key_dim, value_dim)
-    return tiles if programs > gpu_info(device).processors else tiles | _registers(False, tiles["num_warps"])
+    """For several tokens. A warp holds 8 rows of 16 columns in a tile. Many programs share the SMs in pairs."""
+    groups = padded(value_dim) // 16 or 1
+    warps, shares = min(groups, 16), programs > gpu_info(device).processors and key_dim <= 128
+    registers = {"maxnreg": 128} if shares else _registers(False, warps)
+    return {"BK": 8, "GROUPS": groups, "BV": 16, "num_warps": warps, **registers}
 
 
 def few_token_tiles(dtype: torch.dtype, width: int) -> dict[str, int]:
