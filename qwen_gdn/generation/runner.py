@@ -100,7 +100,7 @@ class GraphRunner:
 
     def _free_bucket(self, backbone: TextBackbone, key: tuple[int, int, torch.dtype | None]) -> DecodeBucket:
         spare = [bucket for bucket in self.buckets if bucket.free]
-        found = next((bucket for bucket in spare if bucket.key == key), None)
+        found = next((bucket for bucket in reversed(spare) if bucket.key == key), None)  # it has the last call's graphs
         if found is not None:
             spare.remove(found)
             self.buckets.remove(found)

@@ -91,3 +91,14 @@ def test_an_adapter_on_one_projection_reaches_a_step_that_was_fused(monkeypatch,
     assert_close(ours(ids[:, -1:], cache=cache).logits, want)
     assert error(base, want) > 0.01
     assert steps.call_count == 2
+
+
+def test_of_several_free_pools_a_call_takes_the_one_with_the_last_calls_graphs(steps):
+    model, ids = tiny.make_ours(), tokens(1, 4)
+    caches = [stepped(model, ids) for _ in range(3)]
+    del caches
+    steps.reset_mock()
+    for _ in range(3):
+        stepped(model, ids)
+    assert len(runner.runner_of(model.model).buckets) == 3
+    assert len({call.args[0] for call in steps.call_args_list}) == 1
