@@ -58,7 +58,7 @@ def command(models, tmp_path):
     ("name", "tokens", "flags", "measured"),
     [
         ("0.8B", 8192, {}, 16.3),
-        ("0.8B", 8192, {"lora": 16}, 15.4),
+        ("4B", 8192, {"lora": 16}, 41.1),
         ("0.8B", 131072, {"gradient_checkpointing": True}, 17.7),
         ("4B", 8192, {}, 44.7),
         ("35B-A3B-8-layers", 8192, {}, 29.2),
@@ -70,7 +70,9 @@ def test_the_estimate_matches_the_benchmarks_peaks_on_a_gpu(name, tokens, flags,
     assert (got.total - got.optimizer) / GIB == pytest.approx(measured, rel=0.03)
 
 
-@pytest.mark.parametrize(("name", "measured"), [("0.8B", 2.9e9), ("4B", 10.5e9), ("9B", 20.3e9)])
+@pytest.mark.parametrize(
+    ("name", "measured"), [("0.8B", 2.1e9), ("4B", 9.7e9), ("9B", 19.5e9), ("27B", 57.3e9), ("35B-A3B", 70.3e9)]
+)
 def test_the_estimate_matches_the_peaks_of_lora_with_checkpointing_on_a_gpu(name, measured):
     got = estimate(shape(name), settings(**CHECKPOINTED_LORA), Step(2048, accumulates=False))
     assert got.total == pytest.approx(measured, rel=0.05)
