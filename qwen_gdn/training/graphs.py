@@ -27,6 +27,7 @@ from qwen_gdn.training.support import call_fallback, decoder_layers, model_fallb
 _REPLAYS_TO_PAY = 4  # for one capture
 _MOST_SHAPES = 128
 _HEADROOM = 2  # the memory that must stay free, in units of the graphs' own
+_ACTIVATIONS = 32  # about what a layer saves for its backward pass, in units of its input
 _OPTIMIZER_COPIES = 3  # of the trained weights, which an optimizer may allocate later: two moments and a temporary
 _NEGLIGIBLE = 0.1  # of the free memory; larger graphs make way for a forward without gradients
 _REQUIRES_GRAD = operator.attrgetter("requires_grad")
@@ -78,8 +79,8 @@ class TrainingGraphs:
         self._streak, padded = self._streak + 1, pad(inputs, shape)
         if self._streak <= self._patience:
             make_way()
-            self.fallback = WARMING_UP  # padded all the same, so that a resumed run rounds and drops out as before
-            return unpad(call_layers(decoder_layers(backbone), padded), inputs.hidden)
+            self.fallback = WARMING_UP
+            return _run_padded(decoder_layers(backbone), padded, inputs.hidden)
         if shape not in self.shapes:
             self.fallback = self._capture(backbone, shape, padded)
             if self.fallback is not None:
@@ -161,6 +162,14 @@ class TrainingGraphs:
             torch.cuda.empty_cache()  # the graphs cannot reuse what the earlier steps left there
         self.shapes[shape] = capture_segments(layers, inputs, self._workspace, bool(layers[0].gradient_checkpointing))
         self.nbytes = self._workspace.memory.nbytes()
+
+
+def _run_padded(layers: Sequence[nn.Module], padded: LayerInputs, hidden: Tensor) -> Tensor | None:
+    """A step before a capture, padded so that a resumed run rounds and drops out as before. None if memory is short."""
+    activations = len(layers) * padded.hidden.nbytes * _ACTIVATIONS
+    if spare_bytes(hidden.device, 0) < (1 + _HEADROOM) * activations:
+        return None
+    return unpad(call_layers(layers, padded), hidden)
 
 
 def _settings(layers: Sequence[nn.Module], snapshot: Snapshot, inputs: LayerInputs) -> list[object]:

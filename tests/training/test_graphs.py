@@ -391,6 +391,16 @@ def test_graphs_give_way_to_a_step_that_needs_their_memory(fault):
     assert_same(model, step(dense(1, 140)), graphed=False)
 
 
+@pytest.mark.parametrize(("spare", "widths"), [(2**40, [128]), (2**20, [])])
+def test_the_step_before_a_capture_is_not_padded_where_memory_is_short(spare, widths):
+    with (
+        mock.patch.object(policy, "spare_bytes", return_value=spare),
+        mock.patch.object(policy, "call_layers", side_effect=segments.call_layers) as padded_calls,
+    ):
+        assert_same(trainable(), step(dense(1, 20)), graphed=False)
+    assert [call.args[1].hidden.shape[1] for call in padded_calls.call_args_list] == widths
+
+
 @pytest.mark.parametrize("is_teacher", [False, True])
 def test_large_graphs_make_way_for_evaluation_and_a_kept_loss_does_not_hold_them(is_teacher):
     model, batch = warm(trainable()), dense(1, 20)
