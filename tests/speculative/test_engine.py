@@ -45,6 +45,7 @@ def test_each_request_goes_at_its_own_pace_over_a_page_end_to_eos_or_its_limit(t
     assert model.last_acceptance == Acceptance(4, 12, 5)
 
 
+@pytest.mark.full
 def test_a_reply_that_ends_within_a_round_is_cached_for_the_next_turn(fused):
     model, (prompt, more) = make_ours(), prompts(40, 3)
     free = without_drafts(model, [prompt], max_new_tokens=8)

@@ -80,7 +80,7 @@ def test_a_rejection_at_each_depth_across_a_page_end(tmp_path, whole_rounds, pat
     assert (whole_rounds.call_count >= 5) == (path == "fused")
 
 
-@pytest.mark.parametrize("path", ["fused", "forward"], indirect=True)
+@pytest.mark.parametrize("path", [full("fused"), "forward"], indirect=True)
 @pytest.mark.parametrize("drafter", [LOOKUP, full(MTP)], ids=["lookup", "mtp"])
 def test_rows_go_at_their_own_pace_and_end_at_eos(tmp_path, path, drafter):
     model, streamers = load_with_head(tmp_path), (Collector(), Collector())

@@ -87,6 +87,7 @@ def test_the_fused_head_takes_adapters_on_the_embedding_and_on_lm_head(tmp_path,
     assert_close(output, want_output)
 
 
+@pytest.mark.full
 def test_the_engines_head_continues_from_chunks_and_from_the_prefix_cache(tmp_path, fused):
     model, (stem, tail) = load_with_head(tmp_path), prompts(40, 3)
     inputs = [stem + [1, 2], stem + tail]  # noqa: RUF005
