@@ -15,6 +15,7 @@ import dataclasses
 import os
 import tempfile
 from pathlib import Path
+from unittest import mock
 
 import numpy as np
 import torch
@@ -53,6 +54,8 @@ def random_data(args: argparse.Namespace, vocabulary: int) -> Prepared:
     return Prepared(samples, samples[:0], ByT5Tokenizer(), None, [])
 
 
+# The estimate says whether a job fits, and graphs exist only where there is room.
+@mock.patch.dict(os.environ, {env.GRAPHS: "0"})
 def measure(config: FinetuneConfig, data: Prepared, steps: int) -> dict[str, float | None]:
     """In GiB. The peaks include the loading."""
     models.release()
@@ -84,7 +87,6 @@ def main() -> None:
     if not 8 <= args.max_length <= args.batch_tokens:
         parser.error("--max-length must be from 8 to --batch-tokens.")
     logging.disable_progress_bar()
-    os.environ[env.GRAPHS] = "0"  # the estimate says whether a job fits, and graphs exist only where there is room
     report, text_config = Report("memory", args.out), models.read_config(args.config)["text_config"]
     data, lines, wrong = random_data(args, text_config["vocab_size"]), [], []
     with tempfile.TemporaryDirectory() as folder:
