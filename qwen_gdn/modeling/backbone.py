@@ -1,7 +1,6 @@
 """The text model's forward: it settles the cache, sequence boundaries and positions once, then runs one path."""
 
 import contextlib
-import itertools
 from collections.abc import Iterator
 from contextvars import ContextVar
 from typing import Any, TypeGuard, cast
@@ -51,6 +50,7 @@ from qwen_gdn.layers.decoder import layer_call
 from qwen_gdn.layers.quantized import refuse_full_finetuning
 from qwen_gdn.modeling.registry import Upstream
 from qwen_gdn.training.graphs import make_way, run_graphed
+from qwen_gdn.training.support import decoder_layers
 
 _prompt_cache: ContextVar[Cache | None] = ContextVar("prompt_cache", default=None)
 
@@ -240,7 +240,7 @@ class Backbone(TextModel):
         """
         if positions.ndim == 2 and self.rotary_axes:
             positions = positions.expand(self.rotary_axes, -1, -1)
-        layers = list(itertools.islice(self.layers, self.config.num_hidden_layers))
+        layers = decoder_layers(self)
         sequences, batch, (rows, width, _) = metadata.sequences, hidden, hidden.shape
         if positions.shape[-2] not in (1, rows):
             raise ValueError(f"position_ids has {positions.shape[-2]} rows, but the input has {rows}.")

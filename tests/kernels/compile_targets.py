@@ -160,6 +160,21 @@ def compile_for(capability, workload, report):
         workload()
 
 
+def print_decode_resources(capability, workload):
+    """Compiles the decode kernels that `workload` launches, and prints what each needs."""
+    from qwen_gdn.kernels import launch
+    from qwen_gdn.kernels.decode import pdl, tiles
+
+    def report(compiled, seconds):
+        print(json.dumps({**resources(compiled), "seconds": round(seconds, 1)}), flush=True)
+
+    with (
+        mock.patch.object(tiles, "gpu_info", lambda device: launch.GpuInfo(capability, SHARED_BYTES[capability], 132)),
+        mock.patch.object(pdl, "_has_pdl", lambda like: capability >= 90),
+    ):
+        compile_for(capability, workload, report)
+
+
 def main(capability, dtype, key_dim, value_dim, *names):
     from qwen_gdn import kernels
 

@@ -8,13 +8,12 @@ import os
 import subprocess
 import sys
 from pathlib import Path
-from unittest import mock
 
 import pytest
 import torch
 
 from qwen_gdn.generation.decode import GROUPED_ROWS
-from tests.kernels.compile_targets import SHARED_BYTES, compile_for, resources
+from tests.kernels.compile_targets import SHARED_BYTES, print_decode_resources
 
 SMALLEST, LARGEST = (1024, 3584), (5120, 17408)  # of the released dense models
 EXPERTS = {1024: (2048, 256, 8, 512), 5120: (4096, 512, 10, 1024)}  # likewise: hidden size, count, top and width
@@ -48,8 +47,7 @@ def test_the_step_fits_its_gpu(variant):
 
 
 def main(capability, dtype, rows, hidden, intermediate, rank):
-    from qwen_gdn.kernels import decode, launch
-    from qwen_gdn.kernels.decode import pdl, tiles
+    from qwen_gdn.kernels import decode
     from qwen_gdn.kernels.descriptors import Adapter, RowMetadata, SamplingTables, Weight
 
     def new(*shape, dtype=getattr(torch, dtype)):  # noqa: B008
@@ -114,14 +112,7 @@ def main(capability, dtype, rows, hidden, intermediate, rank):
         decode.contract_grouped(routed, down, routing, groups, low, outputs)
         decode.combine(outputs, residual, routing, active, residual)
 
-    def report(compiled, seconds):
-        print(json.dumps({**resources(compiled), "seconds": round(seconds, 1)}), flush=True)
-
-    with (
-        mock.patch.object(tiles, "gpu_info", lambda device: launch.GpuInfo(capability, SHARED_BYTES[capability], 132)),
-        mock.patch.object(pdl, "_has_pdl", lambda like: capability >= 90),
-    ):
-        compile_for(capability, workload, report)
+    print_decode_resources(capability, workload)
 
 
 if __name__ == "__main__":

@@ -8,12 +8,11 @@ import os
 import subprocess
 import sys
 from pathlib import Path
-from unittest import mock
 
 import pytest
 import torch
 
-from tests.kernels.compile_targets import SHARED_BYTES, compile_for, resources
+from tests.kernels.compile_targets import SHARED_BYTES, print_decode_resources
 
 MAY_SPILL = {"_verify", "_attend", "_attend_tokens", "_merge", "_append"}
 OTHERS = {"_begin_round", "_look_up", "_join", "_project_chosen", "_score", "_draw", "_accept", "_commit"}
@@ -45,8 +44,7 @@ def test_a_round_fits_its_gpu(variant):
 
 
 def main(capability, dtype, rows, width, hidden):
-    from qwen_gdn.kernels import decode, launch
-    from qwen_gdn.kernels.decode import pdl, tiles
+    from qwen_gdn.kernels import decode
     from qwen_gdn.kernels.descriptors import Progress, Records, RowMetadata, SamplingTables, Weight
 
     def new(*shape, dtype=getattr(torch, dtype)):  # noqa: B008
@@ -93,14 +91,7 @@ def main(capability, dtype, rows, width, hidden):
         decode.accept(progress, tables, slots, inputs, floats, outputs, slots, floats)
         decode.commit(convolution.history[None], states, records, slots, slots, width)
 
-    def report(compiled, seconds):
-        print(json.dumps({**resources(compiled), "seconds": round(seconds, 1)}), flush=True)
-
-    with (
-        mock.patch.object(tiles, "gpu_info", lambda device: launch.GpuInfo(capability, SHARED_BYTES[capability], 132)),
-        mock.patch.object(pdl, "_has_pdl", lambda like: capability >= 90),
-    ):
-        compile_for(capability, workload, report)
+    print_decode_resources(capability, workload)
 
 
 if __name__ == "__main__":
