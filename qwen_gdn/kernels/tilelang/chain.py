@@ -11,10 +11,11 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from qwen_gdn.kernels.launch import gpu_info
 from qwen_gdn.kernels.tilelang.formats import HEAD_SIZE
 from qwen_gdn.kernels.triton.runtime import launch
 
-_COLUMNS = 16
+_COLUMNS = (16, 32, 64)  # the fewest that leave each program an SM; every program reads all of M
 
 _compiled: set[tuple[torch.device, torch.dtype, int, bool]] = set()
 
@@ -53,7 +54,9 @@ def chain(split_states: Tensor, links: Tensor, linked: Tensor, splits: int, head
     if splits < 2 and variant in _compiled:
         return  # There is nothing to do. The first call launches anyway, so that no later length has to compile.
     _compiled.add(variant)
+    processors = gpu_info(links.device).processors
+    columns = next((count for count in _COLUMNS if heads * HEAD_SIZE <= count * processors), _COLUMNS[-1])
     launch(
-        _chain, heads * HEAD_SIZE // _COLUMNS, split_states, links, linked, splits,
-        HV=heads, K=HEAD_SIZE, BV=_COLUMNS, REVERSE=reverse, num_warps=8, num_stages=3,
+        _chain, heads * HEAD_SIZE // columns, split_states, links, linked, splits,
+        HV=heads, K=HEAD_SIZE, BV=columns, REVERSE=reverse, num_warps=8, num_stages=2,
     )  # fmt: skip

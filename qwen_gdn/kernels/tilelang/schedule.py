@@ -162,8 +162,7 @@ def _ranges_to_fill(heads: int, processors: int) -> int:
     """One block to a processor, or two or three in turn where that leaves far fewer processors idle."""
     counts = [min(max(waves * processors // heads, 1), _MOST_RANGES) for waves in (1, 2, 3)]
     times = {count: cdiv(count * heads, processors) / count for count in counts}
-    best = min(times, key=times.__getitem__)
-    return best if times[best] < 0.85 * times[counts[0]] else counts[0]
+    return next(count for count in counts if 0.85 * times[count] <= min(times.values()))
 
 
 def count_ranges(ops: Operands) -> tuple[int, int]:
