@@ -171,7 +171,7 @@ def test_one_compiled_graph_serves_every_length(tilelang_backend, name):
 @pytest.mark.parametrize("name", ["rule", "mixer"])
 @pytest.mark.parametrize("training", [False, True])
 def test_short_calls_take_triton_and_the_first_compiles_both(tilelang_backend, monkeypatch, name, training):
-    from qwen_gdn.kernels.autograd import crossover
+    from qwen_gdn.kernels.autograd import warm_up
 
     def backends(batch):
         used.clear()
@@ -179,7 +179,7 @@ def test_short_calls_take_triton_and_the_first_compiles_both(tilelang_backend, m
         return list(dict.fromkeys(used))
 
     used, load = [], dispatch.load
-    monkeypatch.setattr(crossover, "_compiled", set())
+    monkeypatch.setattr(warm_up, "_seen", set())
     monkeypatch.setattr(dispatch, "choose", lambda *request: "tilelang")
     monkeypatch.setattr(dispatch, "load", lambda backend: used.append(backend) or load(backend))
     assert backends(dense(1, 512)) == ["tilelang", "triton"]

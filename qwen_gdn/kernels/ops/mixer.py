@@ -7,8 +7,9 @@ from torch import Tensor
 from qwen_gdn.kernels import dispatch
 from qwen_gdn.kernels.autograd.crossover import faster_backend
 from qwen_gdn.kernels.autograd.mixer import mixer
+from qwen_gdn.kernels.autograd.warm_up import compile_kernels
 from qwen_gdn.kernels.ops.checks import check, check_count, check_eps, check_float, checked_sequences
-from qwen_gdn.kernels.spec import GATES, MixerArgs, needs_gradient
+from qwen_gdn.kernels.spec import GATES, MixerArgs, OpSignature, needs_gradient
 
 
 def gated_delta_mixer(
@@ -103,6 +104,8 @@ def gated_delta_mixer(
     tensors = (x, z, a, b, conv_weight, A_log, dt_bias, norm_weight, conv_state, initial_state, cu_seqlens)
     args = MixerArgs(*tensors, K, float(eps), gate, float(beta_scale), bool(output_final_state))
     training = needs_gradient(tensors)
+    if backend is None:
+        compile_kernels(OpSignature("gated_delta_mixer", device, dtype, K, V, width), args, training)
     chosen = dispatch.choose(backend, "gated_delta_mixer", device, dtype, K, V, training, width)
     if backend is None and chosen == "tilelang":
         chosen = faster_backend(args, N, training)

@@ -11,9 +11,10 @@ from qwen_gdn.kernels import dispatch
 from qwen_gdn.kernels.autograd.crossover import faster_backend
 from qwen_gdn.kernels.autograd.recurrent import recurrent_rule
 from qwen_gdn.kernels.autograd.rule import chunk_rule
+from qwen_gdn.kernels.autograd.warm_up import compile_kernels
 from qwen_gdn.kernels.ops import fla_keywords
 from qwen_gdn.kernels.ops.checks import check, check_float, checked_scale, checked_sequences
-from qwen_gdn.kernels.spec import Op, RuleArgs, needs_gradient
+from qwen_gdn.kernels.spec import Op, OpSignature, RuleArgs, needs_gradient
 
 
 def chunk_gated_delta_rule(
@@ -145,6 +146,8 @@ def _run(
         q, k, v = q.to(dtype), k.to(dtype), v.to(dtype)
     args = RuleArgs(q, k, v, g, beta, initial_state, cu_seqlens, scale, bool(l2norm), bool(final))
     training = needs_gradient((q, k, v, g, beta, initial_state))
+    if backend is None and rule is chunk_rule:
+        compile_kernels(OpSignature(op, device, v.dtype, K, V), args, training)
     chosen = dispatch.choose(backend, op, device, v.dtype, K, V, training)
     if backend is None and chosen == "tilelang":
         chosen = faster_backend(args, N, training)

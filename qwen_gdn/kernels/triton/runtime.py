@@ -3,6 +3,7 @@
 import contextlib
 import contextvars
 from collections.abc import Callable, Iterator
+from concurrent.futures import ThreadPoolExecutor
 from typing import Any, NamedTuple
 
 import torch
@@ -11,6 +12,8 @@ from qwen_gdn.compat.torch import current_device, current_stream
 
 Observer = Callable[[Any, tuple[Any, ...], dict[str, Any]], None]
 Variant = Callable[[int, list[Any]], None]  # takes the programs, and the arguments with addresses for tensors
+
+_COMPILERS = 8  # threads; Triton holds the GIL for part of each compile
 
 
 class Launch(NamedTuple):
@@ -35,6 +38,31 @@ def tracing(observer: Observer = lambda kernel, args, constants: None) -> Iterat
         yield
     finally:
         _observer.reset(token)
+
+
+@contextlib.contextmanager
+def compiling_ahead() -> Iterator[None]:
+    """Launches inside do not reach the device. Their kernels compile on several threads, and are loaded at the end.
+
+    If one fails here, its first real launch compiles it again, and raises the error.
+    """
+    started = set()
+
+    def start(kernel: Any, args: tuple[Any, ...], constants: dict[str, Any]) -> None:
+        if (index := args[0].get_device()) < 0:
+            return
+        if (key := _specialize(kernel, index, args, constants)[0]) not in _variants and key not in started:
+            started.add(key)
+            _ = kernel.cache_key  # It depends on which kernels were hashed before, so it must not depend on timing.
+            pool.submit(_compile, kernel, index, args, constants)
+
+    with ThreadPoolExecutor(_COMPILERS) as pool, tracing(start):
+        yield
+
+
+def _compile(kernel: Any, index: int, args: tuple[Any, ...], constants: dict[str, Any]) -> None:
+    with torch.cuda.device(index):
+        _ = kernel.run(*args, grid=(1,), warmup=True, enable_fp_fusion=True, **constants).run  # builds the launcher
 
 
 def is_tracing() -> bool:
