@@ -27,7 +27,7 @@ CONVOLVED_ROWS = 16  # up to here the GEMM of 16-bit weights also convolves; oth
 
 
 class FusedStep:
-    """Five launches for a dense Gated DeltaNet layer of one row and six for attention; two more for several rows.
+    """Five launches for a dense Gated DeltaNet layer and six for attention; two more where the norms are not fused.
 
     LoRA adds up to four, and a separate convolution one. The step adds to the fp32 `residual` in place, and the last
     stage normalizes it into `output`.
@@ -35,6 +35,7 @@ class FusedStep:
 
     first_key = 0  # attention skips the tokens before this one
     is_first = True  # false if an earlier launch has already waited for all work before the step
+    _is_compiled = False
 
     def __init__(
         self,
@@ -59,6 +60,13 @@ class FusedStep:
         )
 
     def run(self) -> None:
+        if not self._is_compiled and self._residual.is_cuda:
+            self._is_compiled = True
+            with self._kernels.compiling_ahead():
+                self._launch_layers()
+        self._launch_layers()
+
+    def _launch_layers(self) -> None:
         convs, states, kv = (iter(store) for store in self._stores)
         for index, layer in enumerate(self._layers):
             norm, first = self._norm(layer.input_norm), self.is_first and index == 0
@@ -91,9 +99,16 @@ class FusedStep:
     def _split_scratch(self) -> "SplitScratch | None":
         return self._kernels.split_scratch(self._residual)
 
+    def _scratch_for(self, *weights: Weight) -> "SplitScratch | None":
+        return self._split_scratch if any(weight.quantization for weight in weights) else None
+
+    def _project(
+        self, x: Tensor, norm: "Norm | None", weights: Sequence[Weight], out: Tensor, first: bool = False
+    ) -> None:
+        self._kernels.project(x, norm, weights, self._low, out, None, first, self._scratch_for(*weights))
+
     def _project_onto(self, x: Tensor, weight: Weight, parts: int = 0) -> None:
-        scratch = self._split_scratch if weight.quantization else None
-        self._kernels.project_onto(x, weight, self._low, self._residual, parts, scratch)
+        self._kernels.project_onto(x, weight, self._low, self._residual, parts, self._scratch_for(weight))
 
     def _norm(self, weights: NormWeights) -> "Norm":
         return self._kernels.Norm(*weights, self._buffer("normed", len(weights.weight), dtype=self._dtype))
@@ -110,7 +125,7 @@ class FusedStep:
             kernels.project(self._residual, norm, weights.inputs, self._low, projected, convolution, first)
         else:
             grouped = projected if weights.sources is None else self._buffer("grouped", size)
-            kernels.project(self._residual, norm, weights.inputs, self._low, grouped, None, first)
+            self._project(self._residual, norm, weights.inputs, grouped, first)
             kernels.regroup(grouped, weights.sources, convolution, projected)
         gates, output = (weights.A_log, weights.dt_bias), weights.output
         parts = kernels.advance(projected, states, *gates, *weights.norm, metadata, output, self._low, mixed)
@@ -120,7 +135,7 @@ class FusedStep:
         kernels = self._kernels
         projected = self._buffer("heads", sum(weight.outputs for weight in weights.inputs))
         attended = self._buffer("attended", weights.output.inputs, dtype=self._dtype)
-        kernels.project(self._residual, norm, weights.inputs, self._low, projected, None, first)
+        self._project(self._residual, norm, weights.inputs, projected, first)
         parts = kernels.attend(
             projected, weights.q_norm.weight, weights.k_norm.weight, weights.q_norm.eps, weights.scale, self._rotary,
             keys, values, self._metadata, self._splits, weights.output, self._low, attended, self.first_key,
@@ -130,20 +145,23 @@ class FusedStep:
     def _mlp(self, dense: MLPWeights, experts: ExpertsWeights | None, norm: "Norm") -> None:
         kernels, residual, active = self._kernels, self._residual, self._active
         gated = self._buffer("gated", dense.up.outputs, dtype=self._dtype)
-        kernels.project_gated(residual, norm, dense.gate, dense.up, self._low, gated)
         if experts is None:
+            kernels.project_gated(residual, norm, dense.gate, dense.up, self._low, gated, self._scratch_for(dense.up))
             self._project_onto(gated, dense.down)
             return
         top, count, hidden, width = experts.top_k, len(experts.down.data), experts.down.outputs, experts.down.inputs
-        logits, low = self._buffer("logits", count + 1), self._buffer("experts' low", top, MAX_LORA_RANK)
+        low = self._buffer("experts' low", top, MAX_LORA_RANK)
         routing = kernels.Routing(self._buffer("chosen", top, dtype=torch.int32), self._buffer("routing", top + 1))
         routed = self._buffer("routed", top, width, dtype=self._dtype)
-        if len(residual) > 1:  # the shared expert's GEMM has left the normalized rows
-            kernels.project(norm.output, None, experts.routers, self._low, logits)
+        projected = self._buffer("logits", 2 * dense.up.outputs + count + 1)
+        inputs, is_grouped = [dense.gate, dense.up, *experts.routers], len(residual) >= GROUPED_ROWS
+        if is_grouped:  # the grouped GEMMs read the normalized rows too
+            kernels.normalize(residual, norm)
+            self._project(norm.output, None, inputs, projected)
         else:
-            kernels.project(residual, norm, experts.routers, self._low, logits)
-        kernels.route(logits, experts.renormalize, routing)
-        if len(residual) < GROUPED_ROWS:
+            self._project(residual, norm, inputs, projected)
+        kernels.route(projected, experts.renormalize, routing, gated)
+        if not is_grouped:
             kernels.expand(residual, norm, experts.gate_up, routing, active, low, routed)
             kernels.contract(routed, experts.down, gated, dense.down, routing, active, low, self._low, residual)
             return
@@ -151,7 +169,7 @@ class FusedStep:
         groups = kernels.Groups(members.view(count, -1), counts[0])
         outputs, shared = self._buffer("outputs", top, hidden), self._buffer("shared", hidden)
         kernels.group(routing, active, groups)
-        kernels.project(gated, None, [dense.down], self._low, shared)
+        self._project(gated, None, [dense.down], shared)
         kernels.expand_grouped(norm.output, experts.gate_up, routing, groups, low, routed)
         kernels.contract_grouped(routed, experts.down, routing, groups, low, outputs)
         kernels.combine(outputs, shared, routing, active, residual)

@@ -92,6 +92,8 @@ def read_layer(layer: DecoderLayerModule, dtype: torch.dtype) -> LayerWeights:
     block = cast(MoEModule, layer.mlp)
     experts = _read_experts(block, dtype) if hasattr(block, "experts") else None
     mlp = _read_mlp(block.shared_expert if experts else layer.mlp, dtype)
+    if experts:
+        _checked(dtype, mlp.gate, mlp.up, *experts.routers)
     return LayerWeights(
         read_norm(layer.input_layernorm), mixer, read_norm(layer.post_attention_layernorm), mlp, experts
     )

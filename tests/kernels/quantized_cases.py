@@ -60,3 +60,9 @@ def matrix_of(weight, dtype=torch.float32, experts=slice(None)):
         data = reference.dequantize(data, Quantization(*quantization[:2], *tensors), dtype)
     update = 0 if adapter is None else adapter.scale * adapter.up[experts].double() @ adapter.down[experts].double()
     return data.double() + update
+
+
+def operand_of(weight, dtype, experts=slice(None)):
+    """As `matrix_of`, in a GEMM. That applies NVFP4's global scale last, and so rounds no such weight."""
+    is_exact = weight.quantization is not None and weight.quantization.format == "nvfp4"
+    return matrix_of(weight, torch.float32 if is_exact else dtype, experts)

@@ -23,7 +23,8 @@ VARIANTS = [
     for capability in SHARED_BYTES
     for dtype, rows, sizes, rank in [
         ("bfloat16", 1, SMALLEST, 16), ("bfloat16", 32, SMALLEST, 16), ("float16", 1, LARGEST, 0),
-        ("float16", 2, LARGEST, 0), ("float32", 1, SMALLEST, 0), ("float32", 64, SMALLEST, 0),
+        ("float16", 2, LARGEST, 0), ("bfloat16", 8, SMALLEST, 0), ("float32", 1, SMALLEST, 0),
+        ("float32", 64, SMALLEST, 0),
     ]
 ] + [(90, "bfloat16", 256, *SMALLEST, 16), (90, "float16", 512, *LARGEST, 0)]  # fmt: skip
 
@@ -94,13 +95,12 @@ def main(capability, dtype, rows, hidden, intermediate, rank):
         decode.checksums(counters)
 
     def moe(hidden, experts, top, width):
-        residual, logits = new(rows, hidden, dtype=torch.float32), new(rows, experts + 1, dtype=torch.float32)
+        residual, logits = (new(rows, size, dtype=torch.float32) for size in (hidden, 2 * width + experts + 1))
         norm, routed = decode.Norm(new(hidden), 1e-6, new(rows, hidden)), new(rows, top, width)
         routing = decode.Routing(new(rows, top, dtype=torch.int32), new(rows, top + 1, dtype=torch.float32))
         gate_up, down, shared = weight(1, 2 * width, hidden), weight(1, hidden, width), new(rows, width)
-        decode.project_gated(residual, norm, *[weight(width, hidden)] * 2, low, shared)
-        decode.project(residual, norm, [weight(experts, hidden), weight(1, hidden)], low, logits)
-        decode.route(logits, True, routing)
+        decode.project(residual, norm, [weight(size, hidden) for size in (width, width, experts, 1)], low, logits)
+        decode.route(logits, True, routing, shared)
         if rows < GROUPED_ROWS:
             decode.expand(residual, norm, gate_up, routing, active, low, routed)
             decode.contract(routed, down, shared, weight(hidden, width), routing, active, low, low, residual)

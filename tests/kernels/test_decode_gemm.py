@@ -1,4 +1,4 @@
-"""The decode GEMMs on the large tiles of a large batch, which a tiny model's widths do not reach."""
+"""The decode GEMMs of a few rows and of many, at sizes that a tiny model does not reach."""
 
 import pytest
 import torch
@@ -7,8 +7,9 @@ import torch.nn.functional as F
 pytest.importorskip("triton")
 from qwen_gdn.kernels import decode
 from qwen_gdn.kernels.descriptors import Adapter, Weight
-
-pytestmark = pytest.mark.gpu
+from qwen_gdn.kernels.triton.runtime import logged
+from tests.kernels.cases import DEVICE, full
+from tests.kernels.test_bounds import guarded  # noqa: F401
 
 
 def make_weight(outputs, inputs, rank):
@@ -21,6 +22,7 @@ def make_weight(outputs, inputs, rank):
     return weight, weight.data.float() + (0.5 * up @ down if rank else 0)
 
 
+@pytest.mark.gpu
 @pytest.mark.parametrize(("rows", "hidden", "rank"), [(65, 1024, 0), (200, 1024, 16), (500, 4096, 0)])
 def test_many_rows_match_torch(rows, hidden, rank):
     torch.manual_seed(0)
@@ -40,3 +42,46 @@ def test_many_rows_match_torch(rows, hidden, rank):
         (residual - before, gated.float() @ down_matrix.T),
     ]:
         assert (got - want).norm() < 6e-3 * want.norm()
+
+
+@pytest.mark.usefixtures("guarded")
+@pytest.mark.parametrize(
+    ("rows", "hidden", "intermediate", "dtype"),
+    [
+        (3, 72, 44, torch.float16),
+        full(2, 20, 12, torch.bfloat16),
+        full(8, 136, 600, torch.bfloat16),
+        *(pytest.param(rows, 1024, 3584, torch.bfloat16, marks=pytest.mark.gpu) for rows in (2, 5, 8)),
+        pytest.param(8, 2048, 512, torch.float16, marks=pytest.mark.gpu),
+    ],
+    ids=str,
+)
+def test_up_to_eight_rows_take_one_launch_with_their_norm(rows, hidden, intermediate, dtype):
+    def randn(*shape):
+        return (torch.randn(shape, device=DEVICE) / shape[-1] ** 0.5).to(dtype)
+
+    torch.manual_seed(0)
+    residual, sizes = 3e4 * torch.randn(rows, hidden, device=DEVICE), (intermediate, 16, 3, 2)  # beyond fp16's range
+    norm = decode.Norm(4 * randn(hidden), 1e-6, torch.empty_like(residual, dtype=dtype))
+    normed = F.rms_norm(residual.double(), (hidden,), 1 + norm.weight.double(), norm.eps)
+    inputs, (gate, up) = [randn(size, hidden) for size in sizes], randn(2, intermediate, hidden)
+    down, taps, history = randn(hidden, intermediate), randn(intermediate, 4), randn(rows, intermediate, 4)
+    want = normed @ torch.cat(inputs).double().T
+    window = torch.cat([history[..., 1:], want[:, :intermediate, None]], 2)
+    want[:, :intermediate] = F.silu((window * taps).sum(2))
+
+    slots = torch.arange(rows, dtype=torch.int32, device=DEVICE)
+    convolution, total = decode.Convolution(taps, history, slots, slots >= 0), torch.ones_like(residual)
+    projected, gated = residual.new_zeros(rows, sum(sizes)), norm.output.new_zeros(rows, intermediate)
+    with logged() as launches:
+        decode.project(residual, norm, list(map(Weight, inputs)), residual, projected, convolution, first=True)
+        decode.project_gated(residual, norm, Weight(gate), Weight(up), residual, gated)
+        decode.project_onto(gated, Weight(down), residual, total)
+    assert [launch.constants.get("BM") for launch in launches] == [8, 8, 8]
+    for got, expected in [
+        (projected, want),
+        (history, window),
+        (gated, F.silu(normed @ gate.double().T) * (normed @ up.double().T)),
+        (total - 1, gated.double() @ down.double().T),
+    ]:
+        assert (got - expected).norm() < (6e-3 if dtype == torch.bfloat16 else 1e-3) * expected.norm()

@@ -14,7 +14,10 @@ def route(logits, top, renormalize=True):
     routing = decode.Routing(
         logits.new_zeros((len(logits), top), dtype=torch.int32), logits.new_zeros((len(logits), top + 1))
     )
-    decode.route(logits, renormalize, routing)
+    gate, up = torch.randn(2, len(logits), 300, device=DEVICE)
+    shared = torch.zeros_like(gate)
+    decode.route(torch.cat([gate, up, logits], 1), renormalize, routing, shared)
+    torch.testing.assert_close(shared, torch.nn.functional.silu(gate) * up)
     return routing
 
 

@@ -9,7 +9,7 @@ from qwen_gdn.kernels import decode
 from qwen_gdn.kernels.launch import gpu_info
 from qwen_gdn.kernels.triton.runtime import logged
 from tests.kernels.cases import DEVICE
-from tests.kernels.quantized_cases import matrix_of, random_weight
+from tests.kernels.quantized_cases import operand_of, random_weight
 from tests.kernels.test_bounds import guarded  # noqa: F401
 
 pytestmark = pytest.mark.usefixtures("guarded")
@@ -34,7 +34,7 @@ def assert_close(got, want, dtype):
 def product(x, weight, dtype):
     """x weight^T in fp64. Several rows take the tensor cores, so both operands are first rounded to `dtype`."""
     dtype = dtype if len(x) > 1 else FP32
-    return x.to(dtype).double() @ matrix_of(weight, dtype).T
+    return x.to(dtype).double() @ operand_of(weight, dtype).T
 
 
 def inputs(rows, width, dtype):
@@ -122,6 +122,25 @@ def test_split_k_sums_each_range_once_and_can_run_again(name, rows, outputs, wid
         assert launches[-1].constants["SPLITS"] == splits
 
 
+@pytest.mark.parametrize(
+    ("names", "rows", "rank"), [(("int4", "nvfp4"), 3, 4), full(("fp8", "dense"), 40, 0)], ids=label
+)
+def test_split_k_serves_several_matrices_and_the_gate(names, rows, rank):
+    residual, norm, normed, low = inputs(rows, 256, FP16)
+    gate, up = (random_weight(name, 19, 256, dtype=FP16, rank=rank) for name in names)
+    weights, scratch = [gate, random_weight("dense", 3, 256, dtype=FP16), up], decode.split_scratch(residual)
+    projected, gated = residual.new_zeros(rows, 41), norm.output.new_zeros(rows, 19)
+    with logged() as launches:
+        decode.project(residual, norm, weights, low, projected, scratch=scratch)
+        decode.project_gated(residual, norm, gate, up, low, gated, scratch)
+    want = torch.cat([product(normed, weight, FP16) for weight in weights], 1)
+    assert_close(projected, want, FP16)
+    assert_close(gated, F.silu(want[:, :19]) * want[:, 22:], FP16)
+    if gpu_info(DEVICE).capability == 90:
+        assert [launch.constants["SPLITS"] for launch in launches[1::2]] == [2, 2]
+        assert launches[-1].constants["BRANCHES"][0].left.in_fragments
+
+
 def test_an_adapter_whose_down_projection_comes_in_parts():
     _, _, normed, low = inputs(1, 64, FP32)
     weight, x, total = random_weight("int4", 19, 64, rank=4), normed.float(), low.new_zeros(1, 19)
@@ -140,9 +159,9 @@ def run_experts(names, experts, hidden, width, dtype, rank, grouped):
     routing = decode.Routing(torch.tensor([[0, 0], chosen], device=DEVICE).int(), torch.rand(2, 3, device=DEVICE))
 
     weights, operands = routing.weights[1].double(), dtype if grouped else FP32
-    gate, up = (matrix_of(gate_up, operands, chosen) @ normed[1].to(operands).double()).chunk(2, 1)
-    want = weights[:2] @ (matrix_of(down, operands, chosen) @ (F.silu(gate) * up)[..., None])[..., 0]
-    want += weights[2] * matrix_of(shared_down, operands) @ shared[1].double()
+    gate, up = (operand_of(gate_up, operands, chosen) @ normed[1].to(operands).double()).chunk(2, 1)
+    want = weights[:2] @ (operand_of(down, operands, chosen) @ (F.silu(gate) * up)[..., None])[..., 0]
+    want += weights[2] * operand_of(shared_down, operands) @ shared[1].double()
 
     got, shared_low = residual.clone(), low.clone()
     if grouped:
@@ -197,7 +216,7 @@ def test_the_widths_of_the_27b(name, rows):
         if scratch is not None:
             scratch.partials.fill_(torch.nan)
         gated, total = norm.output.new_zeros(rows, 17408), torch.zeros_like(residual)
-        decode.project_gated(residual, norm, gate, up, low, gated)
+        decode.project_gated(residual, norm, gate, up, low, gated, scratch)
         decode.project_onto(gated, down, low, total, scratch=scratch)
         results.append(total)
     assert all(torch.equal(result, total) for result in results)

@@ -28,7 +28,8 @@ VARIANTS = [
         ("bfloat16", "fp8", 1, 0), ("float16", "int4-zeros", 1, 16), ("float32", "nvfp4-halves", 1, 0),
         ("float16", "fp8", 32, 16), ("bfloat16", "nvfp4-halves", 64, 0), ("float32", "int4-zeros", 32, 0),
     ]
-] + [(90, "bfloat16", "int4", 256, 16), (90, "bfloat16", "fp8", 512, 0)]  # fmt: skip
+] + [(90, "bfloat16", "int4", 256, 16), (90, "bfloat16", "fp8", 512, 0), (90, "bfloat16", "int4", 32, 0),
+     (90, "bfloat16", "fp8", 32, 0), (90, "float16", "nvfp4", 4, 0)]  # fmt: skip
 
 
 def compile_and_check(capability, *arguments):
@@ -57,7 +58,7 @@ def test_the_kernels_fit_their_gpu(variant):
 def main(capability, dtype, name, rows, rank, *parts):
     from qwen_gdn.kernels import decode, launch
     from qwen_gdn.kernels.decode import pdl, tiles
-    from qwen_gdn.kernels.triton import quantized
+    from qwen_gdn.kernels.triton import packing, quantized
 
     def new(*shape, dtype=getattr(torch, dtype)):  # noqa: B008
         return torch.empty(shape, dtype=dtype)
@@ -88,9 +89,9 @@ def main(capability, dtype, name, rows, rank, *parts):
         residual, projected = new(rows, hidden, dtype=torch.float32), new(rows, 16480, dtype=torch.float32)
         norm, scratch = decode.Norm(new(hidden), 1e-6, new(rows, hidden)), decode.split_scratch(residual)
         inputs = [weight(10240, hidden), weight(6144, hidden), *[weight(48, hidden, name="dense")] * 2]
-        decode.project(residual, norm, inputs, low, projected)
+        decode.project(residual, norm, inputs, low, projected, scratch=scratch)
         decode.project_onto(new(rows, 6144), weight(hidden, 6144), low, residual, 48 if rank and rows == 1 else 0)
-        decode.project_gated(residual, norm, *[weight(intermediate, hidden)] * 2, low, new(rows, intermediate))
+        decode.project_gated(residual, norm, *[weight(intermediate, hidden)] * 2, low, new(rows, intermediate), scratch)
         decode.project_onto(new(rows, intermediate), weight(hidden, intermediate), low, residual, 0, scratch)
 
     def moe(hidden=2048, experts=256, top=8, width=512):
@@ -99,7 +100,9 @@ def main(capability, dtype, name, rows, rank, *parts):
         norm, shared = decode.Norm(new(hidden), 1e-6, new(rows, hidden)), new(rows, width)
         routing = decode.Routing(new(rows, top, dtype=torch.int32), new(rows, top + 1, dtype=torch.float32))
         gate_up, down = weight(1, 2 * width, hidden), weight(1, hidden, width)
-        decode.project_gated(residual, norm, *[weight(width, hidden)] * 2, low, shared)
+        inputs = [*[weight(width, hidden)] * 2, *(weight(size, hidden, name="dense") for size in (experts, 1))]
+        logits = new(rows, 2 * width + experts + 1, dtype=torch.float32)
+        decode.project(residual, norm, inputs, low, logits, scratch=decode.split_scratch(residual))
         if rows < GROUPED_ROWS:
             decode.expand(residual, norm, gate_up, routing, active, low, routed)
             for shared_down in (weight(hidden, width), weight(hidden, width, name="dense")):
@@ -125,6 +128,8 @@ def main(capability, dtype, name, rows, rank, *parts):
     with (
         mock.patch.object(tiles, "gpu_info", gpu_info),
         mock.patch.object(quantized, "gpu_info", gpu_info),
+        mock.patch.object(packing, "gpu_info", gpu_info),
+        mock.patch.object(packing, "_converts_fp8", lambda codes: capability >= 89),
         mock.patch.object(pdl, "_has_pdl", lambda like: capability >= 90),
     ):
         compile_for(capability, workload, report)

@@ -9,7 +9,7 @@ from qwen_gdn.kernels.descriptors import FEW_ROWS, Quantization, Weight
 from qwen_gdn.kernels.ops import quantized
 from qwen_gdn.kernels.triton.runtime import logged
 from tests.kernels.cases import DEVICE, full
-from tests.kernels.quantized_cases import FORMATS, matrix_of, random_weight
+from tests.kernels.quantized_cases import FORMATS, matrix_of, operand_of, random_weight
 from tests.kernels.test_bounds import guarded  # noqa: F401
 
 BF16, FP16, FP32 = torch.bfloat16, torch.float16, torch.float32
@@ -34,7 +34,7 @@ def linear(x, weight):
     """The product, checked, and the names of the kernels that computed it."""
     with logged() as launches:
         got = quantized.linear(x, weight.data, weight.quantization)
-    want = x.double() @ matrix_of(weight, x.dtype if x.numel() > x.shape[-1] else FP32).T  # a GEMV rounds no weight
+    want = x.double() @ operand_of(weight, x.dtype if x.numel() > x.shape[-1] else FP32).T  # a GEMV rounds no weight
     assert (got.dtype, got.shape) == (x.dtype, want.shape)
     assert (got - want).norm() <= TOLERANCE[x.dtype] * want.norm()
     return [launch.kernel.fn.__name__ for launch in launches]
@@ -108,7 +108,7 @@ def test_a_grouped_gemm_gives_each_row_its_experts_product(name, counts, outputs
     assert quantized.decodes_experts(weight, len(x), dtype)
     ends = torch.tensor(counts, device=DEVICE).cumsum(0).int()
     got = quantized.grouped_linear(x, ends, weight.data, weight.quantization)
-    parts = zip(x.double().split(counts), matrix_of(weight, dtype), strict=True)
+    parts = zip(x.double().split(counts), operand_of(weight, dtype), strict=True)
     want = torch.cat([rows @ matrix.T for rows, matrix in parts])
     assert (got - want).norm() <= TOLERANCE[dtype] * want.norm()
 

@@ -16,7 +16,7 @@ from tests.kernels.compile_targets import SHARED_BYTES, print_decode_resources
 
 MAY_SPILL = {"_verify", "_attend", "_attend_tokens", "_merge", "_append"}
 OTHERS = {"_begin_round", "_look_up", "_join", "_project_chosen", "_score", "_draw", "_accept", "_commit"}
-OTHERS |= {"_convolve_tokens", "_project_tokens"}
+OTHERS |= {"_convolve_tokens"}
 VARIANTS = [
     (capability, *sizes)
     for capability in SHARED_BYTES
@@ -73,11 +73,6 @@ def main(capability, dtype, rows, width, hidden):
         projected = new(count, channels + heads * 130, dtype=torch.float32)
         decode.convolve_tokens(projected, slots if is_next else None, convolution, tokens, records.inputs, projected)
         decode.verify(projected, states[0], *gates, slots, tokens, floats, outputs)
-
-        for inputs_of_layer in (2048, 4096):
-            decode.project_tokens_onto(
-                new(min(count, 4), inputs_of_layer), Weight(new(hidden, inputs_of_layer)), floats
-            )
 
         keys, rotary = new(1, 2, 256, 256), decode.Rotary(new(32, dtype=torch.float32), 1.0, 11, 10)
         queries, norms, following = new(count, 2048), (new(256), new(256), 1e-6), Weight(new(1, 2048))

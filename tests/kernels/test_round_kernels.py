@@ -68,20 +68,6 @@ def test_verifying_and_committing_equals_stepping_through_the_kept_tokens(width,
     assert torch.equal(stores.conv[0], conv)
 
 
-@pytest.mark.parametrize(
-    ("tokens", "width", "dtype"),
-    [(3, 72, torch.float32), (2, 72, torch.float16), full(4, 3584, torch.bfloat16)],
-    ids=str,
-)
-def test_the_gemv_of_a_few_tokens(tokens, width, dtype):
-    torch.manual_seed(0)
-    x, weight, residual = randn(tokens, width, dtype=dtype), Weight(randn(41, width, dtype=dtype)), randn(tokens, 41)
-    want = residual + x.double() @ weight.data.double().T
-    assert decode.takes_few_tokens(x, weight)
-    decode.project_tokens_onto(x, weight, residual)
-    assert_close(residual, want)
-
-
 def test_prompt_lookup_takes_the_latest_of_the_longest_matches():
     generator = random.Random(0)
     for length, ngram in [(1, 3), (2, 3), (9, 1), (40, 3), (2100, 5)]:

@@ -13,7 +13,7 @@ from qwen_gdn.generation.step_weights import (
     LayerWeights,
     NormWeights,
 )
-from qwen_gdn.kernels.descriptors import RECORD_TAIL, Records, RowMetadata, TokenMetadata, Weight
+from qwen_gdn.kernels.descriptors import RECORD_TAIL, Records, RowMetadata, TokenMetadata
 from qwen_gdn.layers.types import TextBackbone
 
 if TYPE_CHECKING:
@@ -47,15 +47,9 @@ class VerifyStep(FusedStep):
         super().__init__(backbone, layers, final_norm, stores, metadata, residual, output)
         self._tokens, self._active, self._records = tokens, tokens.active, records
 
-    def run(self) -> None:
+    def _launch_layers(self) -> None:
         self._layer_records = map(Records, *self._records)
-        super().run()
-
-    def _project_onto(self, x: Tensor, weight: Weight, parts: int = 0) -> None:
-        if self._kernels.takes_few_tokens(x, weight):
-            self._kernels.project_tokens_onto(x, weight, self._residual)
-        else:
-            super()._project_onto(x, weight, parts)
+        super()._launch_layers()
 
     def _gated_delta_net(
         self, weights: GatedDeltaNetWeights, norm: "Norm", conv: Tensor, states: Tensor, first: bool
@@ -64,7 +58,7 @@ class VerifyStep(FusedStep):
         convolution, records = kernels.Convolution(weights.taps, conv, slots, active), next(self._layer_records)
         grouped, projected = self._buffer("grouped", size), self._buffer("projected", size)
         mixed = self._buffer("mixed", weights.output.inputs, dtype=self._dtype)
-        kernels.project(self._residual, norm, weights.inputs, self._low, grouped, None, first)
+        self._project(self._residual, norm, weights.inputs, grouped, first)
         kernels.convolve_tokens(grouped, weights.sources, convolution, self._tokens, records.inputs, projected)
         gates = weights.A_log, weights.dt_bias
         kernels.verify(projected, states, *gates, *weights.norm, slots, self._tokens, records.updates, mixed)
@@ -74,7 +68,7 @@ class VerifyStep(FusedStep):
         kernels, rows = self._kernels, (self._metadata, self._tokens)
         projected = self._buffer("heads", sum(weight.outputs for weight in weights.inputs))
         queries, attended = (self._buffer(x, weights.output.inputs, dtype=self._dtype) for x in ("queries", "attended"))
-        kernels.project(self._residual, norm, weights.inputs, self._low, projected, None, first)
+        self._project(self._residual, norm, weights.inputs, projected, first)
         norms = weights.q_norm.weight, *weights.k_norm
         kernels.append(projected, *norms, self._rotary, queries, keys, values, *rows)
         kernels.attend_tokens(

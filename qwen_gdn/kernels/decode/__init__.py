@@ -6,7 +6,6 @@ They are not public. Those of the step write into the caller's buffers, so their
 from qwen_gdn.kernels.decode.attention import Rotary, attend, attention_scratch
 from qwen_gdn.kernels.decode.checksum import checksums, spans_of
 from qwen_gdn.kernels.decode.commit import commit
-from qwen_gdn.kernels.decode.few_tokens import project_tokens_onto, takes_few_tokens
 from qwen_gdn.kernels.decode.gdn import advance
 from qwen_gdn.kernels.decode.linear import Convolution, project, project_gated, project_onto
 from qwen_gdn.kernels.decode.lookup import look_up
@@ -22,6 +21,7 @@ from qwen_gdn.kernels.decode.split_k import SplitScratch, split_scratch
 from qwen_gdn.kernels.decode.verify_attention import append, attend_tokens
 from qwen_gdn.kernels.decode.verify_conv import convolve_tokens
 from qwen_gdn.kernels.decode.verify_gdn import verify
+from qwen_gdn.kernels.triton.runtime import compiling_ahead
 
 __all__ = [
     "Convolution",
@@ -43,6 +43,7 @@ __all__ = [
     "checksums",
     "combine",
     "commit",
+    "compiling_ahead",
     "contract",
     "contract_grouped",
     "convolve_tokens",
@@ -56,7 +57,6 @@ __all__ = [
     "project_chosen",
     "project_gated",
     "project_onto",
-    "project_tokens_onto",
     "regroup",
     "route",
     "sample",
@@ -64,6 +64,5 @@ __all__ = [
     "sample_draft",
     "spans_of",
     "split_scratch",
-    "takes_few_tokens",
     "verify",
 ]

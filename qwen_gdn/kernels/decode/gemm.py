@@ -2,7 +2,7 @@
 
 One row is a GEMV on plain multiplications: the weights wait in registers until the input is ready, and the RMS norm in
 front is fused. More rows take the tensor cores. Either form adds a LoRA's up projection of the low-rank activations
-that `lora.py` has computed.
+that `lora.py` has computed. `few_rows.py` has a third form, for up to eight rows of a small model.
 
 `left` and `right` point at a block's first weight. If their packings LEFT and RIGHT are given, one or both are
 quantized, and they are the tuples that `triton/codes.py` describes.
@@ -44,11 +44,17 @@ def lora_row(lora):
 
 
 @triton.jit
+def load_addend(addend):
+    """What a product is added to, from a tile's pointers and mask, or None. Loaded early, it costs no latency."""
+    return -0.0 if addend is None else tl.load(addend[0], mask=addend[1], other=0.0)
+
+
+@triton.jit
 def times_row(
     x, norm_weight, eps, left, right, left_lora, right_lora, ns, exists, K: tl.constexpr, LEFT: tl.constexpr,
-    RIGHT: tl.constexpr, BK: tl.constexpr, RELEASE: tl.constexpr,
+    RIGHT: tl.constexpr, BK: tl.constexpr, RELEASE: tl.constexpr, addend=None,
 ):  # fmt: skip
-    """(left x, right x) as [BN, 1] tiles. `norm_weight`, `right` and the results of `lora_tiles` may be None."""
+    """(left x + addend, right x) as [BN, 1] tiles. `norm_weight`, `right`, the adapters and `addend` may be None."""
     BN: tl.constexpr = ns.shape[0]
     GATED: tl.constexpr = (right if LEFT is None else RIGHT) is not None  # Triton 3.6 cannot compare those tuples
     if LEFT is None:
@@ -67,7 +73,7 @@ def times_row(
     if right_lora is not None:
         right_up = _load_up(right_lora)
     await_inputs(RELEASE)
-    factor = 1.0
+    factor, earlier = 1.0, load_addend(addend)
     if LEFT is None:
         row = tl.load(x + ks[None, :], mask=inside[None, :], other=0.0).to(tl.float32)
     if left_lora is not None:
@@ -92,7 +98,7 @@ def times_row(
         second = tl.sum(right_tile.to(tl.float32) * row, 1, keep_dims=True) if LEFT is None else right_sums
         if right_lora is not None:
             second += tl.sum(right_up.to(tl.float32) * right_low, 1, keep_dims=True)
-    return first * factor, second * factor
+    return first * factor + earlier, second * factor
 
 
 @triton.jit
@@ -107,7 +113,7 @@ def times_rows(
 ):  # fmt: skip
     """(left x[ms]^T, right x[ms]^T) as [BN, BM] tiles. Like autocast, it rounds the weights to the dtype of x.
 
-    A quantized `left` may be summed over one of SPLITS ranges of K. The first of them has the adapter's update.
+    The sums are over one of SPLITS equal ranges of K. The first of them has the adapters' updates.
     """
     DTYPE: tl.constexpr = x.dtype.element_ty
     if left_lora is not None:
@@ -121,11 +127,13 @@ def times_rows(
             left_low *= (split == 0).to(tl.float32)
     if right_lora is not None:
         right_low = _load_low(right_lora)
+        if SPLITS > 1:
+            right_low *= (split == 0).to(tl.float32)
     if LEFT is None:
         first = tl.zeros((ns.shape[0], ms.shape[0]), tl.float32)
         second = tl.zeros((ns.shape[0], ms.shape[0]), tl.float32)
-        for start in tl.range(0, K, BK, num_stages=STAGES):
-            ks = start + tl.arange(0, BK)
+        for offset in tl.range(0, K // SPLITS, BK, num_stages=STAGES):
+            ks = split * (K // SPLITS) + offset + tl.arange(0, BK)
             inside = within(ks, K)[None, :]
             rows = tl.trans(tl.load(x + (ms[:, None] * K + ks[None, :]), mask=inside, other=0.0))
             places, mask = ns[:, None] * K + ks[None, :], exists[:, None] & inside

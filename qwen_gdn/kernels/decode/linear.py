@@ -15,15 +15,16 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from qwen_gdn.kernels.decode.few_rows import times_few_rows
 from qwen_gdn.kernels.decode.gemm import lora_tiles, times_row, times_rows
 from qwen_gdn.kernels.decode.lora import adapter_arguments, lora_down, rank_constants, rank_tile
 from qwen_gdn.kernels.decode.norm import Norm, normalize
 from qwen_gdn.kernels.decode.pdl import Release, enter, pdl_options
 from qwen_gdn.kernels.decode.split_k import SplitScratch, sum_splits
-from qwen_gdn.kernels.decode.tiles import large_tiles_for, quantized_tiles_for, tiles_for
+from qwen_gdn.kernels.decode.tiles import few_row_tiles, large_tiles_for, quantized_tiles_for, tiles_for
 from qwen_gdn.kernels.descriptors import Weight
 from qwen_gdn.kernels.triton.maths import sigmoid
-from qwen_gdn.kernels.triton.packing import Packing, gemv_outputs, packing_of, tensors_of
+from qwen_gdn.kernels.triton.packing import Packing, gemm_packings, gemv_outputs, packing_of, tensors_of
 from qwen_gdn.kernels.triton.runtime import cdiv, launch, padded
 
 Epilogue = Literal["convolve", "store", "gate", "add"]
@@ -59,7 +60,8 @@ def _project_block(
     K: tl.constexpr, N0: tl.constexpr, N1: tl.constexpr, N2: tl.constexpr, N3: tl.constexpr,
     R0: tl.constexpr, R1: tl.constexpr, R2: tl.constexpr, R3: tl.constexpr, PARTS: tl.constexpr, EPILOGUE: tl.constexpr,
     BRANCHES: tl.constexpr, INDEX: tl.constexpr, SPLITS: tl.constexpr,
-    BN: tl.constexpr, BK: tl.constexpr, BR: tl.constexpr, STAGES: tl.constexpr, RELEASE: tl.constexpr,
+    BN: tl.constexpr, BK: tl.constexpr, BR: tl.constexpr, STAGES: tl.constexpr, WARPS: tl.constexpr,
+    RELEASE: tl.constexpr,
 ):  # fmt: skip
     """One block of the matrix INDEX. If that is None, the blocks run through all the matrices, which have one type."""
     LEFT: tl.constexpr = None if INDEX is None else BRANCHES[INDEX].left
@@ -112,9 +114,16 @@ def _project_block(
         right_lora = lora_tiles(ups[1], (start + ns) * R1, 1, exists, lows + R0, R1, BR) if EPILOGUE == "gate" else None
     else:
         left_lora, right_lora = None, None
+    out += ms[:, None] * (N0 + N1 + N2 + N3) + (column + channels)
+    ADDS_EARLY: tl.constexpr = EPILOGUE == "add" and ms.shape[0] <= 8  # a larger tile would hold too many registers
+    addend = (tl.trans(out), tl.trans(mask)) if ADDS_EARLY else None
     if ms.shape[0] == 1:
         result, other = times_row(
-            x, norm_weight, eps, left, right, left_lora, right_lora, ns, exists, K, LEFT, RIGHT, BK, RELEASE
+            x, norm_weight, eps, left, right, left_lora, right_lora, ns, exists, K, LEFT, RIGHT, BK, RELEASE, addend
+        )
+    elif ms.shape[0] == 8:
+        result, other = times_few_rows(
+            x, norm_weight, eps, left, right, addend, size - start, rows, K, BN, BK, WARPS, RELEASE
         )
     else:
         result, other = times_rows(
@@ -122,11 +131,11 @@ def _project_block(
             tl.program_id(0) % SPLITS, SPLITS,
         )  # fmt: skip
     if SPLITS > 1:
-        result, is_last = sum_splits(result, partials, arrivals, SPLITS)
+        totals, is_last = sum_splits((result, other) if EPILOGUE == "gate" else (result,), partials, arrivals, SPLITS)
+        result, other = totals[0], totals[len(totals) - 1]
         mask &= (ms < tl.where(is_last, rows, 0))[:, None]
 
     result, other = tl.trans(result), tl.trans(other)
-    out += ms[:, None] * (N0 + N1 + N2 + N3) + (column + channels)
     if EPILOGUE == "convolve":
         window = shift(window.to(tl.float32), result)
         summed = tl.sum(window * weights.to(tl.float32), 2)
@@ -135,7 +144,7 @@ def _project_block(
         tl.store(history, window.to(history.dtype.element_ty), mask=shifts)
     elif EPILOGUE == "gate":
         result *= sigmoid(result) * other
-    elif EPILOGUE == "add":
+    elif EPILOGUE == "add" and not ADDS_EARLY:
         result += tl.load(out, mask=mask, other=0.0)
     tl.store(out, result.to(out.dtype.element_ty), mask=mask)
 
@@ -147,7 +156,7 @@ def _project(
     K: tl.constexpr, N0: tl.constexpr, N1: tl.constexpr, N2: tl.constexpr, N3: tl.constexpr,
     R0: tl.constexpr, R1: tl.constexpr, R2: tl.constexpr, R3: tl.constexpr, PARTS: tl.constexpr, EPILOGUE: tl.constexpr,
     BRANCHES: tl.constexpr, BM: tl.constexpr, BN: tl.constexpr, BK: tl.constexpr, BR: tl.constexpr,
-    STAGES: tl.constexpr, SPLITS: tl.constexpr, RELEASE: tl.constexpr,
+    STAGES: tl.constexpr, SPLITS: tl.constexpr, WARPS: tl.constexpr, RELEASE: tl.constexpr,
 ):  # fmt: skip
     enter(RELEASE)
     row_tiles = 1 if BM == 1 else tl.cdiv(rows, BM)
@@ -158,7 +167,7 @@ def _project(
         _project_block(
             x, norm_weight, eps, matrices, ups, low, out, taps, history, slots, active, partials, arrivals, rows,
             block, ms, K, N0, N1, N2, N3, R0, R1, R2, R3, PARTS, EPILOGUE, None, None, SPLITS, BN, BK, BR, STAGES,
-            RELEASE,
+            WARPS, RELEASE,
         )  # fmt: skip
     else:
         for index in tl.static_range(len(BRANCHES)):
@@ -166,7 +175,7 @@ def _project(
                 _project_block(
                     x, norm_weight, eps, matrices, ups, low, out, taps, history, slots, active, partials, arrivals,
                     rows, block - BRANCHES[index].first, ms, K, N0, N1, N2, N3, R0, R1, R2, R3, PARTS, EPILOGUE,
-                    BRANCHES, index, SPLITS, BRANCHES[index].outputs, BK, BR, STAGES, RELEASE,
+                    BRANCHES, index, SPLITS, BRANCHES[index].outputs, BK, BR, STAGES, WARPS, RELEASE,
                 )  # fmt: skip
 
 
@@ -179,11 +188,11 @@ class Convolution(NamedTuple):
     active: Tensor
 
 
-def _branches(weights: Sequence[Weight], gated: bool, tiles: dict[str, int]) -> tuple[_Branch, ...]:
+def _branches(x: Tensor, weights: Sequence[Weight], gated: bool, tiles: dict[str, int]) -> tuple[_Branch, ...]:
     """For one row, a matrix of wider weights has smaller blocks, so that all branches need as many registers."""
     branches, first = [], 0
     for group in [weights] if gated else [[weight] for weight in weights]:
-        packings = [packing_of(weight) for weight in group]
+        packings = list(map(packing_of, group)) if tiles["BM"] == 1 else gemm_packings(x, tiles, *group)
         outputs = gemv_outputs(tiles["BK"], *packings) if tiles["BM"] == 1 else tiles["BN"]
         is_packed = tiles["BM"] == 1 or any(weight.quantization for weight in group)
         end = first + cdiv(group[0].outputs, outputs)
@@ -192,6 +201,19 @@ def _branches(weights: Sequence[Weight], gated: bool, tiles: dict[str, int]) -> 
         )
         first = end
     return tuple(branches)
+
+
+def _unquantized_tiles(
+    x: Tensor, weight: Weight, outputs: int, epilogue: Epilogue, is_light: bool, adapted: bool, parts: int
+) -> dict[str, int]:
+    rows, width = x.shape
+    problem = x.device, weight.data.dtype, rows, outputs, width, epilogue == "gate"
+    tiles = (large_tiles_for(*problem, adapted) if is_light else None) or tiles_for(*problem)
+    if parts:  # the up matrix, repeated for each part, takes registers too
+        tiles["BN"] = max(tiles["BN"] // 2, 1)
+    if epilogue == "convolve" and rows == 1 and tiles["num_warps"] == 2:
+        tiles.setdefault("maxnreg", 168)  # left alone, ptxas takes 210, and fewer programs fit on an SM
+    return tiles
 
 
 def _launch(
@@ -211,26 +233,25 @@ def _launch(
     if adapted and not parts:
         lora_down(x, norm, weights, low, first)
         first = False
-    if norm is not None and rows > 1:
-        if not adapted:  # a quantized GEMM is bound by arithmetic, and measured faster if it does not start early
-            normalize(x, norm, first, "end" if weights[0].quantization else "inputs")
-        x, norm, first = norm.output, None, False
-    sizes = [weight.outputs for weight in weights[: 1 if gated else None]]
     is_quantized = any(weight.quantization for weight in weights)
-    problem = x.device, x.dtype if is_quantized else weights[0].data.dtype, rows, sum(sizes), width, gated
+    sizes = [weight.outputs for weight in weights[: 1 if gated else None]]
+    dtype = weights[0].data.dtype
+    is_plain = not (adapted or is_quantized) and dtype == (norm.output if norm else x).dtype
+    few = few_row_tiles(x.device, dtype, rows, sum(sizes), width, gated, norm is not None) if is_plain else None
+    if norm is not None and rows > 1 and few is None:
+        if not adapted:  # a quantized GEMM is bound by arithmetic, and measured faster if it does not start early
+            normalize(x, norm, first, "end" if is_quantized else "inputs")
+        x, norm, first = norm.output, None, False
     is_light = rank_tile(*weights) <= 32 and not convolution  # these take registers that a large tile needs
     if is_quantized:
+        problem = x.device, x.dtype, rows, sum(sizes), width, gated
         tiles = quantized_tiles_for(*problem, is_light, adapted, may_split=scratch is not None)
-        branches = _branches(weights, gated, tiles)
+        branches = _branches(x, weights, gated, tiles)
         blocks = branches[-1].end
     else:
-        tiles = (large_tiles_for(*problem, adapted) if is_light else None) or tiles_for(*problem)
-        if parts:  # the up matrix, repeated for each part, takes registers too
-            tiles["BN"] = max(tiles["BN"] // 2, 1)
-        if convolution and rows == 1 and tiles["num_warps"] == 2:
-            tiles.setdefault("maxnreg", 168)  # left alone, ptxas takes 210, and fewer programs fit on an SM
+        tiles = few or _unquantized_tiles(x, weights[0], sum(sizes), epilogue, is_light, adapted, parts)
         branches, blocks = None, sum(cdiv(size, tiles["BN"]) for size in sizes)
-    releases = _RELEASE_OF_ONE_ROW if rows == 1 else _RELEASE_OF_ADAPTED_ROWS if adapted else _RELEASE_OF_ROWS
+    releases = _RELEASE_OF_ONE_ROW if rows == 1 or few else _RELEASE_OF_ADAPTED_ROWS if adapted else _RELEASE_OF_ROWS
     matrices = [tensor for weight in [*weights, *[weights[0]] * (4 - len(weights))] for tensor in tensors_of(weight)]
     splits = tiles.setdefault("SPLITS", 1)
     launch(
@@ -239,7 +260,7 @@ def _launch(
         *adapter_arguments(weights, "up"), low if adapted else None, out, *(convolution or [None] * 4),
         *(scratch if scratch and splits > 1 else [None] * 2), rows,
         K=width, **dict(zip(("N0", "N1", "N2", "N3"), [*sizes, 0, 0, 0], strict=False)), **rank_constants(weights),
-        PARTS=max(parts, 1), EPILOGUE=epilogue, BRANCHES=branches,
+        PARTS=max(parts, 1), EPILOGUE=epilogue, BRANCHES=branches, WARPS=tiles["num_warps"],
         BR=max(rank_tile(*weights), padded(parts * weights[0].rank)),
         **tiles, **pdl_options(x, releases[epilogue], first),
     )  # fmt: skip
@@ -253,25 +274,31 @@ def project(
     out: Tensor,
     convolution: Convolution | None = None,
     first: bool = False,
+    scratch: SplitScratch | None = None,
 ) -> None:
     """Fills the fp32 `out` with the projections side by side. A convolution and its SiLU follow the first of them.
 
     Here and below, `low` is fp32 scratch memory with room for each row's low-rank activations. `first` marks the
-    first launch of a step.
+    first launch of a step. With `scratch`, several programs may share the sum of each tile of quantized weights.
     """
-    _launch(x, weights, low, out, "convolve" if convolution else "store", norm, convolution, first)
+    _launch(x, weights, low, out, "convolve" if convolution else "store", norm, convolution, first, scratch=scratch)
 
 
-def project_gated(residual: Tensor, norm: Norm, gate: Weight, up: Weight, low: Tensor, out: Tensor) -> None:
+def project_gated(
+    residual: Tensor,
+    norm: Norm,
+    gate: Weight,
+    up: Weight,
+    low: Tensor,
+    out: Tensor,
+    scratch: SplitScratch | None = None,
+) -> None:
     """Fills `out` with silu(x gate^T) x up^T, where x is the normalized residual stream."""
-    _launch(residual, (gate, up), low, out, "gate", norm)
+    _launch(residual, (gate, up), low, out, "gate", norm, scratch=scratch)
 
 
 def project_onto(
     x: Tensor, weight: Weight, low: Tensor, residual: Tensor, parts: int = 0, scratch: SplitScratch | None = None
 ) -> None:
-    """Adds x weight^T to the fp32 `residual`. With `parts`, the kernel before has already filled `low`.
-
-    With `scratch`, several programs may share the sum of each tile.
-    """
+    """Adds x weight^T to the fp32 `residual`. With `parts`, the kernel before has already filled `low`."""
     _launch(x, (weight,), low, residual, "add", parts=parts, scratch=scratch)

@@ -1,7 +1,8 @@
 """The MoE block of a small batch, in three launches that read only the chosen experts' weights.
 
-`route` chooses a row's experts, `expand` computes each one's SwiGLU, and `contract` adds their outputs and the shared
-expert's to the residual stream, in a fixed order. Each row reads its experts by itself; `moe_grouped.py` serves larger
+One GEMM before them computes the router's logits and the shared expert's gate and up projections. `route` chooses a
+row's experts and finishes that expert's SwiGLU, `expand` computes each chosen one's, and `contract` adds all their
+outputs to the residual stream, in a fixed order. Each row reads its experts by itself; `moe_grouped.py` serves larger
 batches. Which weights a program needs is a result of the step, so none are loaded ahead of the inputs.
 """
 
@@ -24,17 +25,28 @@ from qwen_gdn.kernels.triton.packing import quantized_packing, tensors_of
 from qwen_gdn.kernels.triton.runtime import cdiv, launch, padded
 
 _CONTRACTED_BYTES = 4096  # of each expert's weights, for one program
+_SHARED_COLUMNS = 256
 
 
 @triton.jit
 def _route(
-    logits, chosen, routing_weights, E: tl.constexpr, TOP: tl.constexpr, RENORMALIZE: tl.constexpr, BE: tl.constexpr,
-    BT: tl.constexpr, RELEASE: tl.constexpr,
+    projected, chosen, routing_weights, shared, E: tl.constexpr, S: tl.constexpr, TOP: tl.constexpr,
+    RENORMALIZE: tl.constexpr, BE: tl.constexpr, BT: tl.constexpr, BS: tl.constexpr, RELEASE: tl.constexpr,
 ):  # fmt: skip
+    """A row's first program routes it, and each of the others takes BS columns of the shared expert."""
     enter(RELEASE)
-    row, es, places = tl.program_id(0), tl.arange(0, BE), tl.arange(0, BT)
+    PROGRAMS: tl.constexpr = 1 + (S + BS - 1) // BS
+    row, part = tl.program_id(0) // PROGRAMS, tl.program_id(0) % PROGRAMS
+    projected += row * (2 * S + E + 1)
     await_inputs(RELEASE)
-    logits += row * (E + 1)
+    if part > 0:
+        columns = (part - 1) * BS + tl.arange(0, BS)
+        gate = tl.load(projected + columns, mask=columns < S, other=0.0)
+        up = tl.load(projected + S + columns, mask=columns < S, other=0.0)
+        tl.store(shared + row * S + columns, (gate * sigmoid(gate) * up).to(shared.dtype.element_ty), mask=columns < S)
+        return
+    logits, es, places = projected + 2 * S, tl.arange(0, BE), tl.arange(0, BT)
+    shared_logit = tl.load(logits + E)
     scores = tl.load(logits + es, mask=es < E, other=-float("inf"))
     odds = tl.exp(scores - tl.max(scores))
     # The bits of such numbers sort as they do, and a warp finds the largest integer in one instruction.
@@ -49,7 +61,7 @@ def _route(
     taken /= tl.sum(odds)
     if RENORMALIZE:
         taken /= tl.sum(taken)
-    taken = tl.where(places == TOP, sigmoid(tl.load(logits + E)), taken)
+    taken = tl.where(places == TOP, sigmoid(shared_logit), taken)
     tl.store(chosen + row * TOP + places, experts, mask=places < TOP)
     tl.store(routing_weights + row * (TOP + 1) + places, taken, mask=places <= TOP)
 
@@ -171,12 +183,18 @@ class Routing(NamedTuple):
     weights: Tensor
 
 
-def route(logits: Tensor, renormalize: bool, routing: Routing) -> None:
-    """Fills `routing` from the fp32 `logits` [rows, experts + 1], whose last column gates the shared expert."""
-    (rows, top), experts = routing.chosen.shape, logits.shape[1] - 1
+def route(projected: Tensor, renormalize: bool, routing: Routing, shared: Tensor) -> None:
+    """Fills `routing`, and `shared` [rows, S] with the shared expert's SwiGLU.
+
+    A row of the fp32 `projected` has that expert's gate and up projections, the router's logits, and the logit that
+    weighs the shared expert.
+    """
+    (rows, top), width = routing.chosen.shape, shared.shape[1]
+    experts = projected.shape[1] - 2 * width - 1
     launch(
-        _route, rows, logits, *routing, E=experts, TOP=top, RENORMALIZE=renormalize, BE=padded(experts),
-        BT=padded(top + 1), num_warps=1, **pdl_options(logits, "inputs"),
+        _route, rows * (1 + cdiv(width, _SHARED_COLUMNS)), projected, *routing, shared, E=experts, S=width, TOP=top,
+        RENORMALIZE=renormalize, BE=padded(experts), BT=padded(top + 1), BS=_SHARED_COLUMNS, num_warps=1,
+        **pdl_options(projected, "inputs"),
     )  # fmt: skip
 
 

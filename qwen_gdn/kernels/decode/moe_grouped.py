@@ -17,7 +17,7 @@ from qwen_gdn.kernels.decode.pdl import await_inputs, enter, pdl_options
 from qwen_gdn.kernels.decode.tiles import grouped_tiles_for
 from qwen_gdn.kernels.descriptors import Weight
 from qwen_gdn.kernels.triton.maths import sigmoid
-from qwen_gdn.kernels.triton.packing import quantized_packing, tensors_of
+from qwen_gdn.kernels.triton.packing import gemm_packings, tensors_of
 from qwen_gdn.kernels.triton.runtime import cdiv, launch
 
 _BLOCK = 512  # the pairs that `group` scans at a time, and the columns that one program of `combine` sums
@@ -119,11 +119,13 @@ def group(routing: Routing, active: Tensor, groups: Groups) -> None:
 def _launch(x: Tensor, weight: Weight, routing: Routing, groups: Groups, low: Tensor, out: Tensor, gated: bool) -> None:
     (rows, top, size), experts, width = out.shape, len(groups.counts), x.shape[-1]
     expert_lora_down(x, None, weight, routing.chosen, low)
-    tiles = grouped_tiles_for(x.device, x.dtype, rows * top / experts, width, gated, weight.quantization is not None)
+    kind = weight.quantization is not None, weight.adapter is not None
+    tiles = grouped_tiles_for(x.device, x.dtype, rows * top / experts, width, gated, *kind)
+    packing = gemm_packings(x, tiles, weight)[0] if weight.quantization else None
     launch(
         _grouped_gemm, experts * cdiv(size, tiles["BN"]),
         x, *tensors_of(weight), *expert_up_arguments(weight), low, *groups, out, rows,
-        K=width, N=size, R=weight.rank, PAIRS_A_ROW=top if gated else 1, GATED=gated, P=quantized_packing(weight),
+        K=width, N=size, R=weight.rank, PAIRS_A_ROW=top if gated else 1, GATED=gated, P=packing,
         BR=rank_tile(weight), **tiles, **pdl_options(out, "end"),
     )  # fmt: skip
 

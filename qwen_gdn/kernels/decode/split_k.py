@@ -4,6 +4,7 @@ Adjacent programs each sum one range of K for the same tile. The last of them to
 fixed order, so the result never depends on timing. On 16-bit weights this measured no faster on an H100.
 """
 
+import math
 from typing import NamedTuple
 
 import torch
@@ -11,9 +12,10 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from qwen_gdn.kernels.decode.tiles import MOST_SPLITS, SPLIT_TILE
+from qwen_gdn.kernels.decode.tiles import SPLIT_TILE, SPLIT_WAVES
 from qwen_gdn.kernels.descriptors import FEW_ROWS
-from qwen_gdn.kernels.triton.runtime import cdiv
+from qwen_gdn.kernels.launch import gpu_info
+from qwen_gdn.kernels.triton.runtime import padded
 
 
 class SplitScratch(NamedTuple):
@@ -24,25 +26,32 @@ class SplitScratch(NamedTuple):
 
 
 def split_scratch(out: Tensor) -> SplitScratch | None:
-    """For GEMMs into the fp32 `out` [rows, outputs], or None if none of that many rows is split."""
+    """For all GEMMs with the rows and the device of the fp32 `out`, or None if none of that many rows is split."""
     if not 1 < len(out) <= FEW_ROWS:
         return None
-    height, width = SPLIT_TILE
-    tiles = cdiv(len(out), height) * cdiv(out.shape[1], width)
-    return SplitScratch(out.new_empty(tiles * MOST_SPLITS * height * width), out.new_zeros(tiles, dtype=torch.int32))
+    (height, width), tiles = SPLIT_TILE, math.ceil(SPLIT_WAVES * gpu_info(out.device).processors)
+    a_program = 2 * max(min(padded(len(out)), height), 16) * width  # a gated GEMM has two sums
+    return SplitScratch(out.new_empty(2 * tiles * a_program), out.new_zeros(2 * tiles, dtype=torch.int32))
 
 
 @triton.jit
-def sum_splits(tile, partials, arrivals, SPLITS: tl.constexpr):
-    """The sum of SPLITS programs' tiles if this program is the last of them, and whether it is."""
-    SIZE: tl.constexpr = tile.shape[0] * tile.shape[1]
-    group = tl.program_id(0) // SPLITS
-    places = tl.arange(0, tile.shape[0])[:, None] * tile.shape[1] + tl.arange(0, tile.shape[1])[None, :]
-    tl.store(partials + tl.program_id(0) * SIZE + places, tile)
+def sum_splits(tiles, partials, arrivals, SPLITS: tl.constexpr):
+    """The sums of SPLITS programs' `tiles` if this program is the last of them, and whether it is."""
+    HEIGHT: tl.constexpr = tiles[0].shape[0]
+    WIDTH: tl.constexpr = tiles[0].shape[1]
+    SIZE: tl.constexpr = HEIGHT * WIDTH
+    group, totals = tl.program_id(0) // SPLITS, ()
+    places = tl.arange(0, HEIGHT)[:, None] * WIDTH + tl.arange(0, WIDTH)[None, :]
+    for index in tl.static_range(len(tiles)):
+        tl.store(partials + (tl.program_id(0) * len(tiles) + index) * SIZE + places, tiles[index])
     tl.debug_barrier()
     is_last = tl.atomic_add(arrivals + group, 1) == SPLITS - 1
-    total, mask = tl.zeros_like(tile), places < tl.where(is_last, SIZE, 0)
-    for split in tl.static_range(SPLITS):
-        total += tl.load(partials + (group * SPLITS + split) * SIZE + places, mask, other=0.0, cache_modifier=".cg")
+    mask = places < tl.where(is_last, SIZE, 0)
+    for index in tl.static_range(len(tiles)):
+        total = tl.zeros_like(tiles[0])
+        for split in tl.static_range(SPLITS):
+            first = ((group * SPLITS + split) * len(tiles) + index) * SIZE
+            total += tl.load(partials + first + places, mask, other=0.0, cache_modifier=".cg")
+        totals += (total,)  # type: ignore[assignment]  # Triton takes no annotation here
     tl.store(arrivals + group, 0, mask=is_last)
-    return total, is_last
+    return totals, is_last

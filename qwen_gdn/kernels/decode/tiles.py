@@ -1,12 +1,12 @@
 """Tile sizes of the decode GEMMs. They were tuned on an H100, for the 0.8B, 9B and 35B-A3B shapes.
 
-Those of quantized weights were tuned there too, for the 9B, 27B and 35B-A3B.
+Those of several rows on quantized weights, and of `few_rows.py`, were tuned on an H200.
 """
 
 import torch
 
 from qwen_gdn.kernels.decode.pdl import Release
-from qwen_gdn.kernels.descriptors import VECTOR
+from qwen_gdn.kernels.descriptors import FEW_ROWS, VECTOR
 from qwen_gdn.kernels.launch import GpuInfo, gpu_info
 from qwen_gdn.kernels.triton.packing import Packing, gemv_outputs, gemv_tiles
 from qwen_gdn.kernels.triton.runtime import cdiv, padded
@@ -14,6 +14,7 @@ from qwen_gdn.kernels.triton.settings import has_dot_race
 
 _WARP_BYTES = 8192  # of weights, held in one warp's registers
 _SM_REGISTERS = 65536
+_SM_WEIGHT_BYTES = 2**17  # half of those registers
 # The first tile that gives so many programs for each SM is taken: then BM, BN, BK, the stages and the warps. Two
 # programs of the first share an SM, which leaves no registers for an adapter.
 _LARGE_TILES = (
@@ -31,7 +32,8 @@ _DEEP_TILES = (
     (0.8, 64, 64, 128, 4, 4),
     (0.0, 32, 64, 256, 4, 4),
 )
-SPLIT_TILE, MOST_SPLITS = (32, 64), 8  # of a split-K GEMM: the most rows and outputs in a tile, and programs for it
+SPLIT_TILE, _MOST_SPLITS = (32, 64), 8  # of a split-K GEMM: the most rows and outputs in a tile, and programs for it
+SPLIT_WAVES = 2.75  # K is halved for as long as there are fewer programs than this for each SM
 
 
 def tiles_for(
@@ -92,32 +94,28 @@ def quantized_tiles_for(
     info = gpu_info(device)
     if rows == 1:
         return {"BM": 1, "BN": 0, "STAGES": 1, **gemv_tiles(info, width, outputs > width)}
-    is_tuned = info.capability == 90 and dtype.itemsize == 2
-    four_an_sm = {"maxnreg": 128} if is_tuned and is_light and not adapted and rows <= 32 else {}
-    if may_split and dtype.itemsize == 2 and (tiles := _split_tiles(info, rows, outputs, width)):
-        return tiles | four_an_sm
+    if dtype.itemsize == 2 and rows <= FEW_ROWS and not has_dot_race(info):
+        tiles = _split_tiles(info, rows, outputs, width, may_split)
+        if info.capability == 90 and width >= tiles["BK"]:
+            return tiles | {"maxnreg": 255 if adapted or not is_light else 168 if gated else 128}
+        if tiles["SPLITS"] > 1 and is_light and not gated:
+            return tiles | _registers(False, 4)
     problem = device, dtype, rows, outputs, width, gated
-    large = large_tiles_for(*problem, adapted=True) if is_light else None
-    tiles = large or tiles_for(*problem)
-    if large is None and is_tuned and outputs > width:
-        tiles |= _registers(False, 4)
-        return tiles | ({"BN": 16, "num_warps": 2} if gated else {"BN": 64, "STAGES": 3, **four_an_sm})
+    tiles = (large_tiles_for(*problem, adapted=True) if is_light else None) or tiles_for(*problem)
     # Beside the decoded weights, the split operands of tf32x3 would spill, and before Hopper so would a heavy epilogue.
     if dtype.itemsize == 4 or (info.capability < 90 and not is_light):
         tiles["BK"] = max(tiles["BK"] // 2, 16)
     return tiles | _registers(False, tiles["num_warps"])
 
 
-def _split_tiles(gpu: GpuInfo, rows: int, outputs: int, width: int) -> dict[str, int] | None:
-    """With the constant SPLITS, for up to five programs an SM. None if the width has no such parts."""
+def _split_tiles(gpu: GpuInfo, rows: int, outputs: int, width: int, may_split: bool) -> dict[str, int]:
+    """With the constant SPLITS. Decoding is a long chain of instructions, so an SM needs several programs."""
     (height, block), depth = SPLIT_TILE, 128 if gpu.capability == 90 else 64
-    tiles, splits = cdiv(rows, height) * cdiv(outputs, block), MOST_SPLITS
-    while splits > 1 and (width % (splits * depth) or tiles * splits > 5 * gpu.processors):
-        splits //= 2
-    if splits == 1 or has_dot_race(gpu):
-        return None
+    tiles, splits, most = cdiv(rows, height) * cdiv(outputs, block), 1, _MOST_SPLITS if may_split else 1
+    while splits < most and tiles * splits < SPLIT_WAVES * gpu.processors and width % (2 * splits * depth) == 0:
+        splits *= 2
     sizes = {"BM": max(min(padded(rows), height), 16), "BN": block, "BK": depth, "SPLITS": splits}
-    return {**sizes, "STAGES": 3, "num_warps": 4, **_registers(False, 4)}
+    return {**sizes, "STAGES": 3, "num_warps": 4}
 
 
 def quantized_expand_tiles(device: torch.device, packing: Packing) -> dict[str, int]:
@@ -151,12 +149,17 @@ def verify_tiles(device: torch.device, programs: int, key_dim: int, value_dim: i
     return {"BK": 8, "GROUPS": groups, "BV": 16, "num_warps": warps, **registers}
 
 
-def few_token_tiles(dtype: torch.dtype, width: int) -> dict[str, int]:
-    """For the GEMV of up to four tokens. A thread holds at most 8 outputs' sums for each token."""
-    columns = padded(width)
-    warps = min(max(columns // 512, 1), 4)
-    block = min(warps * _WARP_BYTES // (columns * dtype.itemsize), max(2048 // columns, 8))
-    return {"BN": block, "BK": columns, "num_warps": warps, **_registers(False, warps)}
+def few_row_tiles(
+    device: torch.device, dtype: torch.dtype, rows: int, outputs: int, width: int, gated: bool, normed: bool
+) -> dict[str, int] | None:
+    """For 2 to 8 rows, if the weights are narrow enough to wait in registers. Otherwise None."""
+    columns = max(padded(width), 32)
+    fits = outputs * width * dtype.itemsize << gated <= _SM_WEIGHT_BYTES * gpu_info(device).processors
+    if not (1 < rows <= 8 and dtype.itemsize == 2 and fits) or columns > (2048 if normed else 4096):
+        return None
+    warps = min(columns // 32, 8 if normed and columns > 1024 else 4)
+    block = min(max(32768 // columns >> gated, 8), 32) if outputs > width else 8
+    return {"BM": 8, "BN": block, "BK": columns, "STAGES": 1, "num_warps": warps, **_registers(False, warps)}
 
 
 def lora_tiles_for(rows: int, width: int) -> tuple[dict[str, int], Release]:
@@ -169,18 +172,24 @@ def lora_tiles_for(rows: int, width: int) -> tuple[dict[str, int], Release]:
 
 
 def grouped_tiles_for(
-    device: torch.device, dtype: torch.dtype, pairs_an_expert: float, width: int, gated: bool, is_quantized: bool
+    device: torch.device,
+    dtype: torch.dtype,
+    pairs_an_expert: float,
+    width: int,
+    gated: bool,
+    is_quantized: bool,
+    adapted: bool,
 ) -> dict[str, int]:
     """The constants of the routed experts' grouped GEMMs. One tile of rows should hold most experts' pairs."""
-    roomy = gpu_info(device).shared_bytes >= 227 * 1024
-    is_wide = is_quantized and roomy and dtype.itemsize == 2
+    gpu = gpu_info(device)
+    roomy, is_tuned = gpu.shared_bytes >= 227 * 1024, is_quantized and gpu.capability == 90 and dtype.itemsize == 2
     return {
         "BM": 16 if pairs_an_expert <= 8 else 32,
-        "BN": min(64 if is_wide else 64 >> gated, _most_outputs(device)),
+        "BN": 128 >> gated if is_tuned else min(64 >> gated, _most_outputs(device)),
         "BK": max(min((256 if roomy else 128) // dtype.itemsize, padded(width)), 16),
         "STAGES": 3,
         "num_warps": 4,
-        **_registers(not is_quantized, 4),
+        **({"maxnreg": 168} if is_tuned and not adapted else _registers(not is_quantized, 4)),
     }
 
 

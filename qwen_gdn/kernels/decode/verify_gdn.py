@@ -18,19 +18,10 @@ from qwen_gdn.kernels import descriptors
 from qwen_gdn.kernels.decode.pdl import await_inputs, enter, pdl_options
 from qwen_gdn.kernels.decode.tiles import verify_tiles
 from qwen_gdn.kernels.descriptors import TokenMetadata
-from qwen_gdn.kernels.triton.maths import L2_EPS, divides, gates, sigmoid
+from qwen_gdn.kernels.triton.maths import L2_EPS, gates, sigmoid, within
 from qwen_gdn.kernels.triton.runtime import launch, padded
 
 TAIL = tl.constexpr(descriptors.RECORD_TAIL)
-
-
-@triton.jit
-def _below(index, SIZE: tl.constexpr, TILE: tl.constexpr):
-    """As `within`, for an index of any rank."""
-    mask = tl.full(index.shape, True, tl.int1)
-    if not divides(TILE, SIZE):
-        mask &= index < SIZE
-    return mask
 
 
 @triton.jit
@@ -56,18 +47,18 @@ def _verify(
     ks, ts = tl.arange(0, BK)[None, :, None], tl.arange(0, BW)[None, :, None]
     state_rows, state_columns = _flat_tile(GROUPS, BK, BV)
     tokens, vs = _flat_tile(GROUPS, BW, BV)
-    v_mask, real = (tokens < count) & _below(vs, V, GROUPS * BV), ts < count
+    v_mask, real = (tokens < count) & within(vs, V, GROUPS * BV), ts < count
     states += (slot * HV + head) * (K * V) + (state_rows * V + state_columns)
     tiles = ()
     for first in tl.static_range(0, K, BK):
-        inside = _below(first + state_rows, K, BK) & _below(state_columns, V, GROUPS * BV)
+        inside = within(first + state_rows, K, BK) & within(state_columns, V, GROUPS * BV)
         tiles += (tl.reshape(tl.load(states + first * V, mask=inside, other=0.0), (GROUPS, BK, BV)),)
     rate, bias = tl.load(A_log + head), tl.load(dt_bias + head)
     weight = tl.load(norm_weight + vs, mask=v_mask, other=0.0).to(tl.float32)
     await_inputs(RELEASE)
 
     columns, projected = tl.arange(0, BC)[None, None, :], projected + row * width * N
-    k_mask = real & _below(columns, K, BC)
+    k_mask = real & within(columns, K, BC)
     queries, keys = projected + head // (HV // HK) * K, projected + (HK + head // (HV // HK)) * K
     values, gate_inputs = (
         projected + 2 * HK * K + head * V + (tokens * N + vs),
@@ -91,7 +82,7 @@ def _verify(
     for t in range(count):
         reads, erasures, key_tiles = tl.zeros((GROUPS, BK, BV), tl.float32), tl.zeros((GROUPS, BK, BV), tl.float32), ()
         for index in tl.static_range(len(tiles)):
-            places, mask = t * N + index * BK + ks, _below(index * BK + ks, K, BK)
+            places, mask = t * N + index * BK + ks, within(index * BK + ks, K, BK)
             key_tiles += (tl.load(keys + places, mask=mask, other=0.0),)
             reads += tiles[index] * tl.load(queries + places, mask=mask, other=0.0)
             erasures += tiles[index] * key_tiles[index]

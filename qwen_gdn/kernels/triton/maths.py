@@ -46,10 +46,10 @@ def divides(tile: int, size: int) -> bool:
 
 
 @triton.jit
-def within(index, SIZE: tl.constexpr):
-    """index < SIZE for a tile of an axis; a constant when such tiles cover the axis evenly."""
+def within(index, SIZE: tl.constexpr, TILE: tl.constexpr = None):
+    """index < SIZE for a tile of an axis; a constant when such tiles cover it evenly. TILE defaults to len(index)."""
     mask = tl.full(index.shape, True, tl.int1)
-    if not divides(index.shape[0], SIZE):
+    if not divides(index.shape[0] if TILE is None else TILE, SIZE):
         mask &= index < SIZE
     return mask
 

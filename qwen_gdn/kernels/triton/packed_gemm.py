@@ -16,16 +16,16 @@ import triton
 import triton.language as tl
 
 from qwen_gdn.kernels.triton.codes import (
-    E2M1_DEFICIT,
-    E4M3_DEFICIT,
-    INT4_DEFICIT,
+    NVFP4_SHORTFALL,
     VECTOR,
-    decode,
+    deficit,
+    gemm_operand,
     int4_place,
     load_codes,
     load_global_scales,
     load_inputs,
     load_scales,
+    operand_columns,
     power_of_two,
     raw_weights,
     vector_scales,
@@ -53,11 +53,11 @@ def products(tile, xs, P: tl.constexpr, BN: tl.constexpr):
         total = xs[0]
         for index in tl.static_range(1, VECTOR):
             total += xs[index]
-        sums = zero_points(tile[1], P, BN) * (total * -power_of_two(_LIFT - INT4_DEFICIT))
+        sums = zero_points(tile[1], P, BN) * (total * -power_of_two(_LIFT - deficit(P)))
         for index in tl.static_range(VECTOR):
             sums += weights[index] * (xs[index] * power_of_two(_LIFT - int4_place(index)))
     else:
-        LIFT: tl.constexpr = power_of_two(0 if P.format == "dense" else _LIFT)
+        LIFT: tl.constexpr = power_of_two(_LIFT if deficit(P) else 0)
         sums = weights[0] * (xs[0] * LIFT)
         for index in tl.static_range(1, VECTOR):
             sums += weights[index] * (xs[index] * LIFT)
@@ -71,10 +71,7 @@ def finish(terms, global_scales, P: tl.constexpr):
     """The sums of `terms`, as a [BN, 1] tile."""
     sums = tl.sum(terms, 1, keep_dims=True)
     if P.format != "dense":
-        DEFICIT: tl.constexpr = (
-            E4M3_DEFICIT if P.format == "fp8" else INT4_DEFICIT if P.format == "int4" else E2M1_DEFICIT
-        )
-        sums = sums * power_of_two(DEFICIT - _LIFT) * global_scales
+        sums = sums * power_of_two(deficit(P) - _LIFT if deficit(P) else 0) * global_scales
     return sums
 
 
@@ -126,15 +123,23 @@ def packed_gemv(
 
 
 @triton.jit
-def _gemm_step(total, rows, matrix, start, scales, factors, P: tl.constexpr):
-    """Triton pipelines the loads of the codes. A scale is too small for that, so each step loads the next one's."""
+def _gemm_step(total, rows, matrix, start, scales, P: tl.constexpr):
+    """Triton pipelines the loads of the codes, and each step loads the next one's scales.
+
+    Several lanes read each scale, and an asynchronous copy would serve them one by one, which doubled the GEMM's time.
+    """
     BN: tl.constexpr = total.shape[0]
     BK: tl.constexpr = rows.shape[0]
     next_scales = load_scales(matrix, tl.minimum(start + BK, (P.inputs - 1) // BK * BK), P, BN, BK)
-    tile = decode(load_codes(matrix, start, P, BN, BK), scales, factors, P, BN, False)
+    tile = gemm_operand(load_codes(matrix, start, P, BN, BK), scales, P, BN)
     # Behind a join, Triton lays out the operands of mma so that ldmatrix cannot load them, which takes up to four more
     # instructions for each weight.
     return awaited_dot(opaque(tile).to(rows.dtype), rows, total), next_scales
+
+
+@triton.jit
+def _finish_gemm(total, global_scales, P: tl.constexpr):
+    return total * (global_scales * power_of_two(NVFP4_SHORTFALL)) if P.format == "nvfp4" else total
 
 
 @triton.jit
@@ -150,10 +155,12 @@ def packed_gemm(
         right_scales, right_factors = load_scales(right, begin, RIGHT, BN, BK), load_global_scales(right, RIGHT, BN)
     first, second = tl.zeros((BN, ms.shape[0]), tl.float32), tl.zeros((BN, ms.shape[0]), tl.float32)
     for offset in tl.range(0, K // SPLITS, BK, num_stages=STAGES):
-        start = begin + offset
-        ks = start + tl.arange(0, BK)
-        rows = tl.trans(tl.load(x + (ms[:, None] * K + ks[None, :]), mask=within(ks, K)[None, :], other=0.0))
-        first, left_scales = _gemm_step(first, rows, left, start, left_scales, left_factors, LEFT)
+        start, ks = begin + offset, operand_columns(LEFT, BK)
+        inside = within(start + ks, K)[None, :]
+        rows = tl.trans(tl.load(x + start + (ms[:, None] * K + ks[None, :]), mask=inside, other=0.0))
+        first, left_scales = _gemm_step(first, rows, left, start, left_scales, LEFT)
         if RIGHT is not None:
-            second, right_scales = _gemm_step(second, rows, right, start, right_scales, right_factors, RIGHT)
-    return first, second
+            second, right_scales = _gemm_step(second, rows, right, start, right_scales, RIGHT)
+    if RIGHT is not None:
+        second = _finish_gemm(second, right_factors, RIGHT)
+    return _finish_gemm(first, left_factors, LEFT), second

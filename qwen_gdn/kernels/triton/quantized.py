@@ -13,7 +13,7 @@ from qwen_gdn.kernels.descriptors import Quantization, Weight
 from qwen_gdn.kernels.launch import gpu_info
 from qwen_gdn.kernels.triton.codes import decode, e4m3, load_codes, load_global_scales, load_scales
 from qwen_gdn.kernels.triton.packed_gemm import fetch, packed_gemm, packed_gemv
-from qwen_gdn.kernels.triton.packing import Packing, gemv_outputs, gemv_tiles, packing_of, tensors_of
+from qwen_gdn.kernels.triton.packing import Packing, gemm_packings, gemv_outputs, gemv_tiles, packing_of, tensors_of
 from qwen_gdn.kernels.triton.runtime import cdiv, launch, padded
 from qwen_gdn.kernels.triton.settings import has_dot_race
 
@@ -37,7 +37,7 @@ def _dequantize(
         matrix = (codes, scales, zero_points, global_scales), expert, first
         tile = decode(
             load_codes(matrix, start, P, BN, BK), load_scales(matrix, start, P, BN, BK),
-            load_global_scales(matrix, P, BN), P, BN, True,
+            load_global_scales(matrix, P, BN), P, BN,
         )  # fmt: skip
     else:
         blocks = (expert.to(tl.int64) * P.row_blocks + (first + ns) // P.height) * P.column_blocks + ks // P.width
@@ -99,6 +99,9 @@ def _linear_tiles(x: Tensor, packing: Packing) -> dict[str, int]:
     if len(x) == 1:
         tiles = gemv_tiles(gpu, packing.inputs, packing.outputs > packing.inputs)
         return {"BM": 1, "BN": gemv_outputs(tiles["BK"], packing), "STAGES": 1, **tiles}
+    if gpu.capability == 90 and x.itemsize == 2 and len(x) <= 32 and packing.outputs >= 512 * gpu.processors:
+        sizes = {"BM": max(padded(len(x)), 16), "BN": 128, "BK": min(128, padded(packing.inputs))}
+        return {**sizes, "STAGES": 3, "num_warps": 4, "maxnreg": 168}  # as for an output head
     fills_gpu = packing.outputs >= 64 * gpu.processors
     return {
         "BM": max(padded(len(x)), 16),
@@ -120,6 +123,8 @@ def quantized_linear(x: Tensor, codes: Tensor, quantization: Quantization) -> Te
     if type(rows) is int:  # torch.compile needs only the shape, and choosing tiles would fix its symbolic rows
         packing = packing_of(weight)
         tiles = _linear_tiles(x, packing)
+        if rows > 1:
+            (packing,) = gemm_packings(x, tiles, weight)
         programs = cdiv(packing.outputs, tiles["BN"])
         launch(_quantized_linear, programs, x, *tensors_of(weight), out, rows, P=packing, **tiles)
     return out
@@ -129,11 +134,12 @@ def _grouped_tiles(x: Tensor, packing: Packing, experts: int) -> dict[str, int]:
     """One tile should hold most experts' rows."""
     gpu = gpu_info(x.device)
     is_roomy = gpu.capability == 90 and x.itemsize == 2
+    rows = min(max(padded(cdiv(3 * len(x), 2 * experts)), 16), 128 if is_roomy else 32)
     return {
-        "BM": min(max(padded(cdiv(3 * len(x), 2 * experts)), 16), 128 if is_roomy else 32),
+        "BM": rows,
         "BN": 128 if is_roomy else 32 if has_dot_race(gpu) else 64,
-        "BK": min(64 if x.itemsize == 2 else 32, padded(packing.inputs)),
-        "STAGES": 3,
+        "BK": min(128 if is_roomy and rows <= 32 else 128 // x.itemsize, padded(packing.inputs)),
+        "STAGES": 4 if rows == 128 else 3,
         "num_warps": 8 if is_roomy else 4,
         "maxnreg": 128 if is_roomy else 255,
     }
@@ -144,8 +150,8 @@ def quantized_grouped_linear(x: Tensor, ends: Tensor, codes: Tensor, quantizatio
     weight = Weight(codes, None, quantization)
     out = x.new_empty((x.shape[0], weight.outputs))
     if type(x.shape[0]) is int:  # as above
-        packing = packing_of(weight)
-        tiles = _grouped_tiles(x, packing, len(codes))
+        tiles = _grouped_tiles(x, packing_of(weight), len(codes))
+        (packing,) = gemm_packings(x, tiles, weight)
         programs = len(codes) * cdiv(packing.outputs, tiles["BN"])
         launch(_quantized_grouped_linear, programs, x, ends, *tensors_of(weight), out, P=packing, **tiles)
     return out
