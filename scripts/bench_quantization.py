@@ -168,7 +168,9 @@ def our_speeds(config: Config, format: Format | None, sizes: Sizes, repeats: int
 
 def peer_speeds(config: Config, peer: str, sizes: Sizes, repeats: int, compiles: bool) -> Row:
     start()
-    model, error = quantized_peers.random_peer_model(config, peer, [1, sizes.rows])
+    begun = time.perf_counter()
+    model, error = quantized_peers.random_peer_model(config, peer, [1, sizes.rows, sizes.prefill], tunes=compiles)
+    print(f"Built and checked the model of {peer} in {time.perf_counter() - begun:.0f} s.", flush=True)
     if "failure" in (row := verdict({"projections": error})):
         return row
     if compiles:
@@ -254,6 +256,8 @@ def speed_table(report: Report, sizes: Sizes, args: argparse.Namespace) -> str:
     if args.peers:
         how = "with a static cache and torch.compile" if args.compile_peers else "without torch.compile"
         title += f" The other libraries run in stock Transformers {how}, and leave routed experts in bf16."
+    if "gemlite" in args.peers:
+        title += f" GemLite has {'autotuned' if args.compile_peers else 'its default'} tiles."
     return table(title, header, lines)
 
 

@@ -5,7 +5,6 @@ None of the three replaces routed experts, which stay in bf16.
 
 from __future__ import annotations
 
-import functools
 import importlib
 from collections.abc import Callable
 from typing import TYPE_CHECKING
@@ -13,6 +12,7 @@ from typing import TYPE_CHECKING
 import torch
 from torch import Tensor, nn
 
+from harness.autotuning import compiling_ahead
 from harness.measure import DEVICE, relative_error
 from harness.models import release
 from harness.quantized import Config, empty_model, fill_unquantized, matrices, random_matrix
@@ -40,12 +40,6 @@ def _torchao(weight: Tensor) -> nn.Module:
     return layer
 
 
-@functools.cache
-def _skip_gemlite_tuning() -> None:
-    """It would take minutes for each model, whose decoding is bound by the host anyway."""
-    importlib.import_module("gemlite").set_autotune(False)
-
-
 def _gemlite(weight: Tensor) -> nn.Module:
     """Our own int4 codes, in groups of 32."""
     from qwen_gdn.kernels.reference.quantized import unpack_nibbles
@@ -53,7 +47,6 @@ def _gemlite(weight: Tensor) -> nn.Module:
 
     codes, _, quantization = quantize(weight, "int4")
     assert quantization is not None
-    _skip_gemlite_tuning()
     maker = importlib.import_module("gemlite.helper").A16W4_HQQ_INT(weight.device, weight.dtype)
     return maker.from_weights(unpack_nibbles(codes), quantization.scales, torch.full_like(quantization.scales, 8))
 
@@ -65,19 +58,47 @@ LAYERS: dict[str, Callable[[Tensor], nn.Module]] = {
 }
 
 
+def _prepare_gemlite(calls: list[tuple[nn.Module, Tensor]], tunes: bool) -> None:
+    """Its kernels have a weight's shape compiled in. Each shape needs four of them, or about forty if it `tunes`."""
+    if not tunes:
+        importlib.import_module("gemlite").set_autotune(False)
+    with compiling_ahead():
+        for layer, x in calls:
+            layer(x)
+
+
 @torch.no_grad()
-def random_peer_model(config: Config, peer: str, batches: list[int]) -> tuple[PreTrainedModel, float]:
-    """The model, and the worst error over `LIMIT` of its first layer of each shape, with these numbers of rows."""
+def random_peer_model(
+    config: Config, peer: str, batches: list[int], tunes: bool = False
+) -> tuple[PreTrainedModel, float]:
+    """The model, and the worst error over `LIMIT` of its first layer of each shape, with these numbers of rows.
+
+    GemLite searches for its tiles if it `tunes`, and otherwise takes its default ones.
+    """
     model, generator = empty_model(config, False, torch.bfloat16), torch.Generator(DEVICE).manual_seed(0)
-    errors = dict[tuple[int, ...], float]()
+    firsts = dict[tuple[int, ...], tuple[nn.Module, Tensor]]()
     for path, name, shape in matrices(model):
         if name == "weight":
             weight = random_matrix(shape, torch.bfloat16, generator)
             model.set_submodule(path, layer := LAYERS[peer](weight.clone()))
-            if shape not in errors:
-                inputs = [random_matrix((rows, 1, shape[1]), weight.dtype, generator) for rows in batches]
-                errors[shape] = max(relative_error(layer(x), x.float() @ weight.float().T) for x in inputs)
+            firsts.setdefault(shape, (layer, weight))
+    error = _worst_error(list(firsts.values()), peer, batches, tunes, generator)
+    del firsts
+    release()  # before the routed experts of an MoE model take most of the GPU
     fill_unquantized(model, generator, meta_only=True)
     model.get_submodule("model.rotary_emb").to(DEVICE)
-    release()
-    return model, max(errors.values()) / LIMIT
+    return model, error / LIMIT
+
+
+def _worst_error(
+    layers: list[tuple[nn.Module, Tensor]], peer: str, batches: list[int], tunes: bool, generator: torch.Generator
+) -> float:
+    """Each layer comes with the weight that it was made from."""
+    cases = [
+        (layer, weight, random_matrix((rows, 1, weight.shape[1]), weight.dtype, generator))
+        for layer, weight in layers
+        for rows in batches
+    ]
+    if peer == "gemlite":
+        _prepare_gemlite([(layer, x) for layer, _, x in cases], tunes)
+    return max(relative_error(layer(x), x.float() @ weight.float().T) for layer, weight, x in cases)
