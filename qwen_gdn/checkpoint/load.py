@@ -19,7 +19,7 @@ from qwen_gdn.checkpoint.quantizer import Quantizer, lazy_tensors
 from qwen_gdn.compat.mixin import Mixin
 from qwen_gdn.distributed.fsdp import Shardable
 from qwen_gdn.kernels.dispatch import check_torch
-from qwen_gdn.quantization.formats import check_unused_scales, warn_of_unquantized_experts
+from qwen_gdn.quantization.formats import check_no_codes, check_unused_scales, warn_of_unquantized_experts
 
 _TEXT_PREFIX = re.compile(r"^model\.(?!language_model\.|visual\.)")
 _ONE_EXPERT = re.compile(r"(.*\.experts)\.(\d+)\.(gate|up|down)_proj\.weight")
@@ -68,6 +68,10 @@ class Loading(Mixin):
             warn_of_unquantized_experts(model, quantizer)
         _check_devices(load_config.device_map or {})
         stored = read_headers(Path(file) for file in checkpoint_files or () if str(file).endswith(".safetensors"))
+        if is_base and quantizer is None:
+            check_no_codes(
+                {name: x.dtype for name, x in stored.items() if not is_spare(name, model)}, model.name_or_path
+            )
         quantized, kept = ours.sort_tensors(model) if ours else (set(), set())
         plain = {name: entry for name, entry in stored.items() if name not in quantized and name not in kept}
         _check_experts(model, plain, quantized)

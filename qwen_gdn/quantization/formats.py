@@ -87,6 +87,15 @@ def check_unused_scales(unexpected: Iterable[str], source: object) -> None:
         )
 
 
+def check_no_codes(dtypes: Mapping[str, str], source: object) -> None:
+    """Refuse FP8 tensors where no quantizer runs: Transformers would cast the codes and take them for the weights."""
+    if coded := sorted(name for name, dtype in dtypes.items() if dtype.startswith("F8_")):
+        raise ValueError(
+            f"{coded[0]} of {source} is quantized to {dtypes[coded[0]]}, but config.json has no quantization_config "
+            f"that says how. {REMEDY}"
+        )
+
+
 def warn_of_unquantized_experts(model: PreTrainedModel, quantizer: HfQuantizer) -> None:
     """bitsandbytes, like most quantizers, replaces `nn.Linear` modules. Routed experts are 3-D parameters."""
     skipped = [

@@ -282,3 +282,12 @@ def test_a_quantized_head_cannot_be_tied(tmp_path):
     quantized, _ = write_quantized(tmp_path, "modelopt")
     with pytest.raises(ValueError, match="quantized lm_head, but its config ties"):
         QwenGDNForCausalLM.from_pretrained(quantized, tie_word_embeddings=True)
+
+
+@pytest.mark.parametrize(("only", "lost"), [(r"experts\.\d", ()), ("", "_scale_inv")], ids=["experts", "no scales"])
+def test_fp8_codes_that_the_config_does_not_declare_are_refused(only, lost, tmp_path):
+    quantized, _ = write_quantized(tmp_path, "fp8", "moe_text", only=only)
+    write_tensors(quantized, {name: x for name, x in stored_tensors(quantized).items() if not name.endswith(lost)})
+    edit_config(quantized, quantization_config=None)
+    with pytest.raises(ValueError, match=r"weight of .* is quantized to F8_E4M3, but config\.json has no"):
+        QwenGDNForCausalLM.from_pretrained(quantized)
