@@ -17,7 +17,7 @@ from qwen_gdn.checkpoint.companions import copy_companions, warn_of_outside_link
 from qwen_gdn.checkpoint.extra import HEAD
 from qwen_gdn.checkpoint.hub import fetch, read_config, refuse_gguf
 from qwen_gdn.checkpoint.quantized_copy import write_quantized
-from qwen_gdn.checkpoint.quantizer import already_quantized, make_plan, settings_of, stored_settings
+from qwen_gdn.checkpoint.quantizer import already_quantized, check_group_order, make_plan, settings_of, stored_settings
 from qwen_gdn.checkpoint.staging import check_empty, staged
 from qwen_gdn.checkpoint.validation import parse_config
 from qwen_gdn.modeling import QwenGDNForCausalLM
@@ -60,7 +60,7 @@ def convert(
         raise already_quantized(source)
     if formats.is_ours(settings):
         formats.check_settings(settings, source)
-        make_plan(model, stored, settings, source)
+        check_group_order(make_plan(model, stored, settings, source), stored, source)
     _check_tensors(model, stored, source)
     plan = None if quantize is None else make_plan(model, stored, quantize, source)
 

@@ -24,7 +24,7 @@ from qwen_gdn.layers.quantized import PARTS, Quantized, QuantizedLinear
 from qwen_gdn.quantization import packing, stacks
 from qwen_gdn.quantization.config import METHOD, QuantizationConfig, StoredQuantization, saved_settings
 from qwen_gdn.quantization.formats import REMEDY, Settings, check_settings, is_ours
-from qwen_gdn.quantization.layouts import Header
+from qwen_gdn.quantization.layouts import Header, activation_order
 from qwen_gdn.quantization.plan import Plan, Planned, plan_quantized, plan_rounded
 from qwen_gdn.quantization.spare import expand_spare
 from qwen_gdn.quantization.stacks import LazyTensor
@@ -92,6 +92,15 @@ def lazy_tensors(stored: Mapping[str, Stored]) -> Iterator[dict[str, LazyTensor]
         files = {entry.file for entry in stored.values()}
         opened = {file: stack.enter_context(safe_open(file, framework="pt")) for file in files}
         yield {name: opened[entry.file].get_slice(name) for name, entry in stored.items()}
+
+
+def check_group_order(plan: Plan, stored: Mapping[str, Stored], source: object) -> None:
+    """Refuse GPTQ's activation order, which shows only in the values of `g_idx`, without reading a weight."""
+    with lazy_tensors({name: entry for name, entry in stored.items() if name.endswith(".g_idx")}) as tensors:
+        for planned, origin in zip(plan.weights, plan.sources, strict=True):
+            for name in (parts["g_idx"] for parts in origin.matrices if "g_idx" in parts):
+                if packing.is_reordered(planned.layout, tensors[name][...]):
+                    raise ValueError(f"{name.removesuffix('.g_idx')} of {source} {activation_order()}")
 
 
 class Quantizer(HfQuantizer):

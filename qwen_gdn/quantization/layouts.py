@@ -173,6 +173,10 @@ def _gptq_or_awq(parts: Mapping[str, Header], shape: tuple[int, ...], settings: 
 
 def _compressed_tensors(parts: Mapping[str, Header], shape: tuple[int, ...], settings: Settings) -> Layout:
     rows, columns = shape
+    schemes = [scheme for scheme in weight_schemes(settings) if scheme.get("type") == "int"]
+    # "weight" and "static" order the columns only while quantizing. The others need a weight_g_idx, and it has none.
+    if schemes and all(scheme.get("actorder") in (True, "group", "dynamic") for scheme in schemes):
+        raise activation_order()
     _check_bits(parts["weight_packed"], shape)
     group = _group_size(parts, "weight_scale", -1, columns)
     taken = _take(
@@ -180,9 +184,7 @@ def _compressed_tensors(parts: Mapping[str, Header], shape: tuple[int, ...], set
     )
     if "weight_shape" in parts:
         taken |= _take(parts, weight_shape=(("I32", "I64"), (2,)))
-    symmetric = {
-        bool(scheme.get("symmetric", True)) for scheme in weight_schemes(settings) if scheme.get("type") == "int"
-    }
+    symmetric = {bool(scheme.get("symmetric", True)) for scheme in schemes}
     if "weight_zero_point" in parts or symmetric == {False}:
         taken |= _take(parts, weight_zero_point=(("I32",), (-(-rows // 8), columns // group)))
     return Layout("compressed-tensors", shape, (1, group), taken)

@@ -19,7 +19,7 @@ _AWQ_PLACES = [_AWQ_ORDER.index(column) for column in range(8)]
 
 def read(layout: Layout, parts: Mapping[str, Tensor]) -> Weight:
     """The result's tensors may be strided views of `parts`."""
-    rows, columns = layout.shape[-2:]
+    rows = layout.shape[-2]
     scales, zero_points, factor = parts[layout.scale_part], None, None
     if layout.packing == "fp8":
         codes = parts["weight"].view(torch.uint8)
@@ -36,7 +36,7 @@ def read(layout: Layout, parts: Mapping[str, Tensor]) -> Weight:
         codes = pack_nibbles(_reordered(_nibbles(parts["qweight"]), _AWQ_PLACES).T)
         scales, zero_points = scales.T, _reordered(_nibbles(parts["qzeros"]), _AWQ_PLACES).T
     else:
-        if "g_idx" in parts and not parts["g_idx"].long().equal(_groups(columns, layout).to(scales.device)):
+        if "g_idx" in parts and is_reordered(layout, parts["g_idx"]):
             raise activation_order()
         codes, scales = parts["qweight"].T, scales.T
         zero_points = _nibbles(parts["qzeros"] + _ONES * (layout.packing == "gptq")).T[:rows]
@@ -74,6 +74,11 @@ def write(layout: Layout, weight: Weight) -> dict[str, Tensor]:
         for name, (dtype, shape) in layout.parts.items()
         if name != KEPT_PART
     }
+
+
+def is_reordered(layout: Layout, g_idx: Tensor) -> bool:
+    """Whether GPTQ's group of each column differs from that of consecutive groups."""
+    return not g_idx.long().equal(_groups(layout.shape[-1], layout).to(g_idx.device))
 
 
 def _nibbles(words: Tensor) -> Tensor:

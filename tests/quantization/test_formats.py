@@ -266,6 +266,7 @@ def test_a_faulty_tensor_is_refused_by_name(format, damage, message, tmp_path):
         ("awq", {"version": "GEMV"}, "in the layout 'gemv'"),
         ("int4", {"transform_config": {"config_groups": {}}}, "after a rotation"),
         ("int4", {"config_groups": {"a": {"weights": {"type": "int", "num_bits": 8}}}}, "integers of 8 bits"),
+        ("int4", {"config_groups": {"a": {"weights": {"type": "int", "actorder": "group"}}}}, "activation order"),
     ],
 )
 def test_a_variant_that_we_do_not_run_is_refused_by_loading_and_converting(format, changes, message, tmp_path):
@@ -291,3 +292,16 @@ def test_fp8_codes_that_the_config_does_not_declare_are_refused(only, lost, tmp_
     edit_config(quantized, quantization_config=None)
     with pytest.raises(ValueError, match=r"weight of .* is quantized to F8_E4M3, but config\.json has no"):
         QwenGDNForCausalLM.from_pretrained(quantized)
+
+
+def test_activation_order_is_refused_by_converting_unless_the_groups_stay_consecutive(tmp_path):
+    quantized, _ = write_quantized(tmp_path / "gptq", "gptq", "moe_text")
+    qwen_gdn.convert(quantized, tmp_path / "consecutive")
+    write_tensors(quantized, changed(f"{EXPERT}g_idx", lambda x: x.flip(0))(stored_tensors(quantized)))
+    with pytest.raises(ValueError, match=r"2\.up_proj of .* activation order"):
+        qwen_gdn.convert(quantized, tmp_path / "reordered")
+
+    quantized, _ = write_quantized(tmp_path / "int4", "int4")
+    groups = {"a": {"weights": {"type": "int", "actorder": "weight"}}}
+    edit_config(quantized, quantization_config=FORMATS["int4"][0] | {"config_groups": groups})
+    qwen_gdn.convert(quantized, tmp_path / "static")
