@@ -144,15 +144,20 @@ class Quantizer(HfQuantizer):
     def sort_tensors(self, model: PreTrainedModel) -> tuple[set[str], set[str]]:
         """The names of the tensors that `load` reads, and of those beside them that are only kept for a save."""
         assert self._plan is not None
-        read, self.kept = set[str](), set[str]()
+        read, self.kept = set[str](), dict[str, str]()  # the module to which each kept tensor belongs
         for planned, source in zip(self.weights, self._plan.sources, strict=True):
             has_bias = getattr(model.get_submodule(planned.module), "bias", None) is not None
             for part, name in (item for parts in source.matrices for item in parts.items()):
                 if part in ("weight", *planned.layout.parts):
                     read.add(name)
                 if (name not in read or part == packing.KEPT_PART) and not (part == "bias" and has_bias):
-                    self.kept.add(name)
-        return read, self.kept
+                    self.kept[name] = planned.module
+        return read, set(self.kept)
+
+    def outdated(self, model: PreTrainedModel) -> set[str]:
+        """The kept tensors of modules that have been replaced since, as the head is when the vocabulary is resized."""
+        quantized = {path for path, module in model.named_modules() if isinstance(module, Quantized)}
+        return {name for name, module in self.kept.items() if module not in quantized}
 
     def load(
         self, model: PreTrainedModel, tensors: Mapping[str, LazyTensor], config: LoadStateDictConfig, offloaded: dict

@@ -59,6 +59,9 @@ class Saving(Mixin):
         # Taken first: upstream's save uses up the state dict, and leaves out a tied head.
         head = (state_dict or self.state_dict()).get(HEAD) if self._carried.stores_head else None
         extra = self._carried.tensors | ({} if head is None else {HEAD: head.detach().contiguous()})
+        if isinstance(quantizer := getattr(self, "hf_quantizer", None), Quantizer):
+            outdated = quantizer.outdated(self)
+            extra = {name: tensor for name, tensor in extra.items() if name not in outdated}
         # An earlier save's single file or index would be loaded in place of the new weights.
         with staged(destination, obsolete=files.weight_files(variant)) as scratch:
             super().save_pretrained(scratch, True, state_dict, **options)

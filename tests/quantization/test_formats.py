@@ -28,6 +28,7 @@ from tests.quantization.checkpoints import (
     awq,
     edit_config,
     fp8,
+    nvfp4,
     write_quantized,
 )
 
@@ -305,3 +306,16 @@ def test_activation_order_is_refused_by_converting_unless_the_groups_stay_consec
     groups = {"a": {"weights": {"type": "int", "actorder": "weight"}}}
     edit_config(quantized, quantization_config=FORMATS["int4"][0] | {"config_groups": groups})
     qwen_gdn.convert(quantized, tmp_path / "static")
+
+
+@pytest.mark.parametrize("divides", [False, True], ids=["modelopt", "compressed-tensors"])
+def test_a_resized_head_is_saved_without_the_scales_that_it_had(divides, tmp_path):
+    quantized, _ = write_quantized(tmp_path, "nvfp4")
+    tensors, ids = stored_tensors(quantized), tokens(1, 5).cpu()
+    head, _ = nvfp4(tensors.pop("lm_head.weight"), divides)
+    write_tensors(quantized, tensors | {f"lm_head.{part}": x for part, x in head.items()})
+    model = QwenGDNForCausalLM.from_pretrained(quantized)
+    model.resize_token_embeddings(136, mean_resizing=False)
+    model.save_pretrained(tmp_path / "saved")
+    assert stored_tensors(tmp_path / "saved").keys() == tensors.keys() | {"lm_head.weight"}
+    assert_close(QwenGDNForCausalLM.from_pretrained(tmp_path / "saved")(ids).logits, model(ids).logits)
