@@ -70,6 +70,11 @@ class Quantized(nn.Module):
             self.register_parameter(name, nn.Parameter(weight))
         del self.encodings, self.weight_dtype, self.unquantized_class
 
+    def requires_grad_(self, requires_grad: bool = True) -> "Quantized":
+        if requires_grad:
+            refuse_unfreezing(self)
+        return super().requires_grad_(requires_grad)
+
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> "Quantized":
         self.weight_dtype = fn(torch.empty(0, dtype=self.weight_dtype)).dtype
         return super()._apply(fn, recurse)
@@ -160,6 +165,15 @@ def _refuse_write() -> NoReturn:
         "A quantized weight cannot be changed, so no adapter can be merged into it or initialized out of it. Keep a "
         "plain adapter unmerged, use the 16-bit checkpoint, or call model.dequantize() first."
     )
+
+
+def refuse_unfreezing(module: nn.Module) -> None:
+    """torch would stop halfway through the parameters, and say only that integers have no gradients."""
+    if any(isinstance(part, Quantized) for part in module.modules()):
+        raise ValueError(
+            "Quantized weights cannot be trained, so they can neither require gradients nor be in PEFT's "
+            "modules_to_save. Give those layers a LoRA adapter, or call model.dequantize() first."
+        )
 
 
 def refuse_full_finetuning(model: nn.Module) -> None:

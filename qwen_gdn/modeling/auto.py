@@ -24,6 +24,7 @@ from qwen_gdn.compat.auto_classes import children, drop_device_hook
 from qwen_gdn.compat.modes import call_observer
 from qwen_gdn.distributed.fsdp import Shardable
 from qwen_gdn.engine.request import RequestOutput
+from qwen_gdn.layers.quantized import refuse_unfreezing
 from qwen_gdn.modeling.adapter_names import AdapterNames
 from qwen_gdn.modeling.batching import ContinuousBatching
 from qwen_gdn.modeling.classification import SequencePooling
@@ -140,6 +141,11 @@ class TaskModel(AutoClass, AdapterNames, Loading, Saving):
                 start, gates = f"{layer.layer_idx}.linear_attn.", model._carried.gates
                 layer.keep_stored_gates({name[len(start) :]: gates[name] for name in gates if name.startswith(start)})
         return loaded
+
+    def requires_grad_(self, requires_grad: bool = True) -> "TaskModel":
+        if requires_grad:
+            refuse_unfreezing(self)
+        return super().requires_grad_(requires_grad)
 
     @classmethod
     def _choose(cls, config: PreTrainedConfig) -> tuple[Any, PreTrainedConfig]:

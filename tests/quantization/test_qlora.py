@@ -212,3 +212,12 @@ def test_finetune_refuses_to_train_quantized_weights_or_to_resume_on_others(cli,
     assert not out.exists()
     cli("finetune", source, data, out, "--lora", 2, "--quantize", "fp8", *SMALL)
     assert "--quantize was fp8" in cli("finetune", source, data, out, "--lora", 2, *SMALL, "--resume", status=1).err
+
+
+def test_unfreezing_quantized_weights_is_refused_with_the_remedy(tmp_path):
+    model = QwenGDNForCausalLM.from_pretrained(write_quantized(tmp_path, "modelopt")[0]).requires_grad_(False)
+    with pytest.raises(ValueError, match="Give those layers a LoRA adapter"):
+        model.requires_grad_()
+    assert not any(parameter.requires_grad for parameter in model.parameters())
+    with pytest.raises(ValueError, match="modules_to_save"):
+        get_peft_model(model, LoraConfig(target_modules=["q_proj"], modules_to_save=["lm_head"]))
