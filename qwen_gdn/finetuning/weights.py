@@ -105,7 +105,7 @@ def _load(
     if prepared.images is None:
         return QwenGDNForCausalLM.from_pretrained(source, **options)
     model = QwenGDNForConditionalGeneration.from_pretrained(source, **options)
-    model.get_submodule(_TOWER).requires_grad_(config.train_vision)
+    model.get_submodule(_TOWER).requires_grad_(config.train_vision and not config.lora)
     return model
 
 

@@ -1,6 +1,7 @@
 """Chats with images: the stock model's loss, with the vision tower frozen unless it is asked for."""
 
 import base64
+import shutil
 
 import pytest
 import torch
@@ -11,6 +12,7 @@ from qwen_gdn.data.records import read_records
 from qwen_gdn.data.sources import open_source
 from tests.finetuning.helpers import make_thinking_tokenizer, read_log, write_image, write_jsonl
 from tests.modeling import tiny
+from tests.quantization.checkpoints import FORMATS, awq, edit_config
 
 Image = pytest.importorskip("PIL.Image")
 
@@ -60,6 +62,17 @@ def test_the_loss_is_stocks_and_the_tower_trains_only_if_asked(flags, cli, think
     assert after.keys() == before.keys()
     changed = {name.split(".")[1] for name in before if not torch.equal(after[name], before[name])}
     assert changed == ({"language_model", "visual"} if "--train-vision" in flags else {"language_model"})
+
+
+@pytest.mark.full
+def test_a_quantized_tower_takes_an_adapter(cli, thinking_model, data, tmp_path, in_fp32):
+    source, name = shutil.copytree(thinking_model, tmp_path / "source"), "model.visual.blocks.0.mlp.linear_fc1."
+    tensors = tiny.stored_tensors(source)
+    parts, _ = awq(tensors.pop(f"{name}weight"))
+    tiny.write_tensors(source, tensors | {name + part: tensor.contiguous() for part, tensor in parts.items()})
+    edit_config(source, quantization_config=FORMATS["awq"][0])
+    cli("finetune", source, data, tmp_path / "out", *ONE_STEP, "--lora", 4, "--train-vision")
+    assert tiny.stored_tensors(tmp_path / "out/adapter")[f"base_model.model.{name}lora_B.weight"].any()
 
 
 def test_every_way_to_give_an_image(data, tmp_path):
