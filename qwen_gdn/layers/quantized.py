@@ -163,7 +163,9 @@ class _ReadOnlyWeight(Tensor):
 def _refuse_write() -> NoReturn:
     raise ValueError(
         "A quantized weight cannot be changed, so no adapter can be merged into it or initialized out of it. Keep a "
-        "plain adapter unmerged, use the 16-bit checkpoint, or call model.dequantize() first."
+        "plain adapter unmerged, use the 16-bit checkpoint, or call model.dequantize() first. PEFT has already "
+        "merged any unquantized layers that come before this one, so an adapter saved now would lack those. "
+        "To keep them, call model.dequantize() and merge again."
     )
 
 

@@ -221,3 +221,16 @@ def test_unfreezing_quantized_weights_is_refused_with_the_remedy(tmp_path):
     assert not any(parameter.requires_grad for parameter in model.parameters())
     with pytest.raises(ValueError, match="modules_to_save"):
         get_peft_model(model, LoraConfig(target_modules=["q_proj"], modules_to_save=["lm_head"]))
+
+
+def test_a_merge_that_is_refused_halfway_says_so_and_can_be_finished(tmp_path):
+    model, ids = (
+        adapted(QwenGDNForCausalLM.from_pretrained(write_quantized(tmp_path, "gptq", only="mlp")[0])),
+        tokens(1, 6),
+    )
+    wanted = model(ids).logits
+    with pytest.raises(ValueError, match="already merged any unquantized layers"):
+        model.merge_and_unload()
+    assert_close(model(ids).logits, wanted)
+    model.dequantize()
+    assert_close(model.merge_and_unload()(ids).logits, wanted)
