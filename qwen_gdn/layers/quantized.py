@@ -173,8 +173,8 @@ def refuse_unfreezing(module: nn.Module) -> None:
     """torch would stop halfway through the parameters, and say only that integers have no gradients."""
     if any(isinstance(part, Quantized) for part in module.modules()):
         raise ValueError(
-            "Quantized weights cannot be trained, so they can neither require gradients nor be in PEFT's "
-            "modules_to_save. Give those layers a LoRA adapter, or call model.dequantize() first."
+            "Quantized weights cannot be trained, so they cannot require gradients. Give those layers a LoRA "
+            "adapter, or call model.dequantize() first."
         )
 
 

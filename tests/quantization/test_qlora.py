@@ -219,8 +219,8 @@ def test_unfreezing_quantized_weights_is_refused_with_the_remedy(tmp_path):
     with pytest.raises(ValueError, match="Give those layers a LoRA adapter"):
         model.requires_grad_()
     assert not any(parameter.requires_grad for parameter in model.parameters())
-    with pytest.raises(ValueError, match="modules_to_save"):
-        get_peft_model(model, LoraConfig(target_modules=["q_proj"], modules_to_save=["lm_head"]))
+    with pytest.raises(ValueError, match="Give those layers a LoRA adapter"):
+        model.lm_head.requires_grad_()
 
 
 def test_a_merge_that_is_refused_halfway_says_so_and_can_be_finished(tmp_path):
