@@ -2,7 +2,9 @@
 
 import contextlib
 import os
+import time
 from collections.abc import Callable, Iterator
+from pathlib import Path
 
 from accelerate.tracking import GeneralTracker, TensorBoardTracker, WandBTracker
 
@@ -12,6 +14,8 @@ from qwen_gdn.finetuning.log import Log
 from qwen_gdn.finetuning.output import TENSORBOARD
 
 Track = Callable[[dict[str, float], int], None]  # takes the values of a step, and its number
+
+_LONGEST_WAIT = 5  # in seconds, for a clock that is behind that of the earlier run
 
 
 @contextlib.contextmanager
@@ -34,6 +38,7 @@ def _started(name: str, config: FinetuneConfig, log: Log) -> Iterator[GeneralTra
         run_name = os.environ.get("WANDB_NAME") or config.out.resolve().name
         tracker = WandBTracker(os.environ.get("WANDB_PROJECT") or "qwen-gdn", name=run_name)
     else:  # a killed run has reported steps after its last checkpoint, and those are taken again
+        _wait_for_a_later_name(config.out / TENSORBOARD)
         tracker = TensorBoardTracker(TENSORBOARD, config.out, purge_step=log["step"] + 1 if log["step"] else 0)
     try:
         tracker.start()
@@ -49,3 +54,14 @@ def _started(name: str, config: FinetuneConfig, log: Log) -> Iterator[GeneralTra
         raise
     finally:
         tracker.finish()
+
+
+def _wait_for_a_later_name(folder: Path) -> None:
+    """TensorBoard reads event files by name, which holds the time only to the second.
+
+    If it read the earlier run's file last, that file's purge would remove the points of this run.
+    """
+    stamps = [path.name.split(".")[3] for path in folder.glob("events.out.tfevents.*")]
+    wait = max((int(stamp) for stamp in stamps if stamp.isdecimal()), default=0) + 1 - time.time()
+    if 0 < wait <= _LONGEST_WAIT:
+        time.sleep(wait)

@@ -4,11 +4,15 @@ import importlib.metadata
 import json
 import shutil
 import signal
+import time
+from types import SimpleNamespace
 
 import pytest
+from accelerate import PartialState
 from matplotlib.figure import Figure
 from matplotlib.image import imread
 
+from qwen_gdn.finetuning.trackers import tracking
 from tests.finetuning.helpers import pairs, read_log, write_jsonl
 from tests.finetuning.test_finetune import SMALL, before_step
 
@@ -67,6 +71,19 @@ def test_tensorboard_shows_each_step_once_after_crashes(cli, command, tmp_path, 
         assert scalars(out, tag) == [(step, pytest.approx(loss)) for step, loss in want]
     assert [rate for _, rate in scalars(out, "train/learning_rate")][::3] == pytest.approx([3e-3, 3e-4])
     assert all(speed > 0 for _, speed in scalars(out, "train/tokens_per_second"))
+
+
+def test_tensorboard_keeps_the_order_of_runs_that_start_within_a_second(tmp_path, monkeypatch):
+    """A file's name has the second, the host and the process, and TensorBoard reads the files by name."""
+    pytest.importorskip("tensorboard")
+    PartialState()  # Accelerate's trackers log through it
+    config = SimpleNamespace(out=tmp_path, report_to=["tensorboard"])
+    time.sleep(1 - time.time() % 1)
+    for done, host in enumerate(["b", "a"]):
+        monkeypatch.setattr("socket.gethostname", lambda host=host: host)
+        with tracking(config, {"step": done, "settings": {}}) as track:
+            track({"train/loss": 1.0}, done + 1)
+    assert scalars(tmp_path, "train/loss") == [(1, 1.0), (2, 1.0)]
 
 
 @pytest.mark.full
