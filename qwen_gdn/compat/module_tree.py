@@ -1,11 +1,13 @@
 """Faster forms of torch's walks through a model's modules, with the same results.
 
-`Trainer` makes five such walks in each step, while the GPU waits. LoRA gives the 0.8B over 2,000 modules.
+`Trainer` asks for five such walks in each step, while the GPU waits. LoRA gives the 0.8B over 2,000 modules.
 """
 
 from collections.abc import Iterable, Iterator
 
 from torch import nn
+
+from qwen_gdn.compat.hooks import is_library_code
 
 
 def set_training(modules: Iterable[nn.Module | None], mode: bool) -> None:
@@ -13,9 +15,10 @@ def set_training(modules: Iterable[nn.Module | None], mode: bool) -> None:
     for module in modules:
         if module is None:
             continue
-        if type(module).train is nn.Module.train and "train" not in vars(module) and module.training is mode:
-            if module._modules:
-                set_training(module._modules.values(), mode)
+        attributes = module.__dict__  # faster than attribute access on a class with a `__getattr__`
+        if type(module).train is nn.Module.train and "train" not in attributes and attributes.get("training") is mode:
+            if children := attributes["_modules"]:
+                set_training(children.values(), mode)
         else:
             module.train(mode)
 
@@ -41,3 +44,28 @@ def named_descendants(
                     break
         else:
             stack.pop()
+
+
+def count_parameters(root: nn.Module, only_trainable: bool, exclude_embeddings: bool) -> int | None:
+    """Transformers' `num_parameters`, from one walk that builds no names. None if a class has a walk of its own.
+
+    As there, a shared weight counts once, and is an embedding's if the first module that holds it is one.
+    """
+    counts: dict[int, int] = {}
+    seen: set[nn.Module] = set()
+    stack: list[nn.Module | None] = [root]
+    while stack:
+        if (module := stack.pop()) is None or module in seen:
+            continue
+        seen.add(module)
+        attributes = module.__dict__
+        if parameters := attributes["_parameters"]:
+            skipped = "weight" if exclude_embeddings and isinstance(module, nn.Embedding) else None
+            for name, weight in parameters.items():
+                if weight is not None:
+                    is_counted = name != skipped and (not only_trainable or weight.requires_grad)
+                    counts.setdefault(id(weight), weight.numel() if is_counted else 0)
+        if children := attributes["_modules"]:
+            stack += reversed(children.values())
+    walks = [type(root).named_parameters, *(kind.named_modules for kind in {type(module) for module in seen})]
+    return sum(counts.values()) if all(map(is_library_code, set(walks))) else None

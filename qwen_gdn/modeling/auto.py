@@ -22,6 +22,7 @@ from qwen_gdn.checkpoint.quantizer import choose_quantizer
 from qwen_gdn.checkpoint.save import Saving
 from qwen_gdn.compat.auto_classes import children, drop_device_hook
 from qwen_gdn.compat.modes import call_observer
+from qwen_gdn.compat.module_tree import count_parameters
 from qwen_gdn.distributed.fsdp import Shardable
 from qwen_gdn.engine.request import RequestOutput
 from qwen_gdn.layers.quantized import refuse_unfreezing
@@ -154,6 +155,12 @@ class TaskModel(AutoClass, AdapterNames, Loading, Saving):
         if issubclass(cls, QwenGDNForCausalLM):
             config = text_config(config)
         return cls._concrete_class(config), config
+
+    def num_parameters(self, only_trainable: bool = False, exclude_embeddings: bool = False) -> int:
+        """Transformers' count in a fraction of its time. `Trainer` asks for it at each step, while the GPU waits."""
+        is_packed = getattr(self, "is_loaded_in_4bit", False)  # Transformers counts bitsandbytes' weights, not bytes
+        count = None if is_packed else count_parameters(cast(nn.Module, self), only_trainable, exclude_embeddings)
+        return super().num_parameters(only_trainable, exclude_embeddings) if count is None else count
 
 
 class WithHead(TaskModel, FusedLoss, ContinuousBatching):

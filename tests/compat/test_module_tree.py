@@ -1,8 +1,14 @@
-"""The backbone's walks through its modules do what torch's own do."""
+"""A model's walks through its modules do what those of torch and Transformers do."""
 
+import itertools
+from unittest import mock
+
+import peft
 import pytest
 from torch import nn
+from transformers import PreTrainedModel
 
+import qwen_gdn
 from tests.modeling.tiny import make_ours
 
 
@@ -54,3 +60,32 @@ def test_named_modules_follows_a_child_that_is_replaced_on_the_way():
         if name == "layers.0.mlp":
             module.up_proj = nn.Sequential(module.up_proj)
     assert "layers.0.mlp.up_proj.0" in names
+
+
+def assert_counts_as_upstream(model):
+    for options in itertools.product([False, True], repeat=2):
+        assert model.num_parameters(*options) == PreTrainedModel.num_parameters(model, *options)
+
+
+@pytest.mark.parametrize("kind", ["text", "moe_multimodal"])
+def test_num_parameters_follows_every_change_without_a_walk_by_name(kind):
+    model = make_ours(kind, tied=True)
+    with mock.patch.object(model, "named_modules", side_effect=AssertionError):
+        model.num_parameters(exclude_embeddings=True)
+    assert_counts_as_upstream(model)
+    model.resize_token_embeddings(140, mean_resizing=False)
+    peft.get_peft_model(model, peft.LoraConfig(target_modules=[*qwen_gdn.lora_targets(model), "embed_tokens"]))
+    assert_counts_as_upstream(model)
+    model.first, model.second, model.absent = nn.Linear(3, 5, bias=False), nn.Embedding(5, 3), nn.Identity()
+    model.second.weight, model.shared, model.absent = model.first.weight, model.model, None
+    assert_counts_as_upstream(model)
+
+
+def test_num_parameters_leaves_out_what_a_module_hides():
+    class Hiding(nn.Linear):
+        def named_modules(self, *args, **kwargs):
+            return iter(())
+
+    model = make_ours()
+    model.hiding = Hiding(3, 5)
+    assert_counts_as_upstream(model)
