@@ -229,11 +229,15 @@ def _aliased(layers: Sequence[nn.Module]) -> Iterator[list[nn.Parameter]]:
 
 
 def _copies(tensors: Sequence[Tensor], dtypes: Sequence[torch.dtype]) -> list[Tensor]:
-    """Contiguous copies in `dtypes`, made in a few launches for each kind of conversion."""
-    copies = [tensor.new_empty(tensor.shape, dtype=dtype) for tensor, dtype in zip(tensors, dtypes, strict=True)]
-    kinds = collections.defaultdict[tuple[torch.dtype, torch.dtype], list[int]](list)
-    for place, tensor in enumerate(tensors):
-        kinds[tensor.dtype, dtypes[place]].append(place)
+    """Contiguous copies in `dtypes`, made in a few launches for each kind of conversion.
+
+    Strided tensors are copied apart, since one of them makes torch launch a kernel for every tensor of its list.
+    """
+    copies: list[Tensor] = []
+    kinds = collections.defaultdict[tuple[torch.dtype, torch.dtype, bool], list[int]](list)
+    for place, (tensor, dtype) in enumerate(zip(tensors, dtypes, strict=True)):
+        copies.append(torch.empty_like(tensor, dtype=dtype, memory_format=torch.contiguous_format))
+        kinds[tensor.dtype, dtype, tensor.is_contiguous()].append(place)
     for places in kinds.values():
         foreach_copy_([copies[place] for place in places], [tensors[place] for place in places])
     return copies
