@@ -63,6 +63,7 @@ class Trainer:
         fused = accelerator.device.type == "cuda"
         optimizer = torch.optim.AdamW(trained.values(), config.peak_rate, weight_decay=0.0, fused=fused)
         self._model, self._optimizer = accelerator.prepare(model, optimizer)
+        self._training: bool | None = None  # the model's own flag may differ from those of its modules
         # Sharding and wrapping change the parameters and their names, but not their order.
         self._parameters = dict(zip(trained, optimizer.param_groups[0]["params"], strict=True))
         for parameter in self._parameters.values():  # AdamW would make these at its first step, too late to load into
@@ -83,7 +84,7 @@ class Trainer:
         """Take one optimizer step on the mean losses of the trained tokens, and return them."""
         accelerator, samples, counts = self._accelerator, list(batch), self._label_counts(batch)
         total = torch.zeros(len(counts), device=accelerator.device)
-        self._model.train()
+        self._set_mode(training=True)
         rows = self._own_rows(samples)
         for number, row in enumerate(rows, 1):
             # Under FSDP, putting off the reduction would keep every gradient whole on every process.
@@ -107,12 +108,18 @@ class Trainer:
         """The mean losses of the trained tokens."""
         counts = self._label_counts(samples)
         total = torch.zeros(len(counts), device=self._accelerator.device)
-        self._model.eval()
+        self._set_mode(training=False)
         for batch in fill(samples, 8 * self._config.max_length * self._groups):
             group = list(batch)
             for row in self._own_rows(group):
                 total += self._losses(row, group, counts)
         return Losses(*self._sum_over_groups(total))
+
+    def _set_mode(self, training: bool) -> None:
+        """Walks through the modules only for a change, since the GPU is idle meanwhile."""
+        if training is not self._training:
+            self._model.train(training)
+            self._training = training
 
     def _label_counts(self, samples: Samples) -> list[float]:
         """What the model's summed loss is divided by, and then the MTP head's."""
@@ -121,7 +128,9 @@ class Trainer:
     def _clip_gradients(self) -> Tensor:
         """The MTP head's are clipped apart, so that they never shorten the model's step. Returns the norms' sum."""
         if not self._config.train_mtp:
-            return self._accelerator.clip_grad_norm_(self._model.parameters(), _MAX_GRADIENT_NORM)
+            # Under FSDP, Accelerate finds the model by all of its parameters. Otherwise that walk is saved.
+            parameters = self._model.parameters() if self._accelerator.is_fsdp2 else self._parameters.values()
+            return self._accelerator.clip_grad_norm_(parameters, _MAX_GRADIENT_NORM)
         self._accelerator.unscale_gradients()  # Accelerate's clipping does so at each call, which a scaler refuses
         head = [parameter for name, parameter in self._parameters.items() if name.startswith("mtp.")]
         others = [parameter for name, parameter in self._parameters.items() if not name.startswith("mtp.")]
