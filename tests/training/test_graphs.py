@@ -125,6 +125,15 @@ def test_results_outlive_later_steps_and_follow_the_optimizer():
     assert all(torch.equal(first[name], kept[name]) for name in kept)
 
 
+def test_copies_are_contiguous_and_in_order_whatever_the_sources_strides_and_dtypes():
+    wide = torch.randn(4, 6, device=DEVICE)
+    tensors = [wide.half(), wide.half().t(), wide[:, :3], wide[0].expand(2, 6), wide.half() + 1, wide]
+    dtypes = [torch.float32, torch.float32, torch.float32, torch.float32, torch.float32, torch.float16]
+    for got, tensor, dtype in zip(segments._copies(tensors, dtypes), tensors, dtypes, strict=True):
+        assert got.is_contiguous() and got.dtype == dtype and got.data_ptr() != tensor.data_ptr()
+        assert torch.equal(got, tensor.to(dtype))
+
+
 def test_a_weight_that_changes_before_the_backward_pass_is_refused():
     model = warm(trainable())
     loss = model(**dense(1, 20)).loss
