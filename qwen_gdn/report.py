@@ -145,6 +145,10 @@ def _training(backbone: Backbone) -> list[str]:
         lines.append(f"The last training step ran layer by layer: {graphs.fallback}")
     elif graphs is not None and graphs.shapes:
         lines.append(f"The last training step did so. The graphs hold {graphs.nbytes / 2**30:.1f} GiB.")
+    if not backbone.training:  # as `from_pretrained` leaves it, also inside a new PEFT wrapper
+        lines.append(
+            "The model is in evaluation mode, where it takes no training graphs. For those, call model.train()."
+        )
     return lines
 
 

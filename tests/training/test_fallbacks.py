@@ -20,6 +20,7 @@ from qwen_gdn.training import graphs as policy
 from qwen_gdn.training import segments
 from tests.modeling.tiny import DEVICE, TOLERANCE, enable_checkpointing, error, make_ours
 from tests.training.helpers import (
+    adapted,
     assert_same,
     dense,
     graphs_of,
@@ -91,6 +92,13 @@ def test_a_step_that_cannot_be_graphed_frees_the_graphs_and_describe_says_why(ca
         assert_same(model, step(batch | options), graphed=False)
         assert reason in qwen_gdn.describe(model)
     assert not graphs_of(model).shapes
+
+
+def test_describe_tells_a_loop_that_trains_in_evaluation_mode_to_call_train():
+    model = adapted(make_ours())
+    assert model.training  # only PEFT's wrapper is
+    assert "call model.train()" in qwen_gdn.describe(model)
+    assert "call model.train()" not in qwen_gdn.describe(model.train())
 
 
 def test_a_model_without_its_final_norm_and_a_functional_call_run_layer_by_layer():
