@@ -24,6 +24,8 @@ SIZE = 248_320
 def cost_of(shape):
     path = models.RELEASED_CONFIG.with_name("Qwen3.5-35B-A3B-8-layers.json") if shape == "MoE" else None
     text = models.read_config(path or models.RELEASED_CONFIG)["text_config"] | (NINE_B if shape == "9B" else {})
+    if shape == "MoE":
+        text |= {"num_hidden_layers": 40, "layer_types": text["layer_types"][:4] * 10}
     with torch.device("meta"):
         model = qwen_gdn.QwenGDNForCausalLM.from_config(transformers.AutoConfig.for_model(**text), dtype=torch.bfloat16)
     layers = [read_layer(layer, model.dtype) for layer in model.model.layers]
@@ -46,6 +48,15 @@ def simulate(shape, rows, chances):
         policy.observe(rows, sum(right), sum(n < count for n in right))
         tokens += 1 + sum(right) / rows
     return tokens * cost(rows, 0) / sum(cost(rows, count) for count in counts), counts
+
+
+@pytest.mark.parametrize(
+    ("shape", "rows", "step_ms", "round_ms"),
+    [("0.8B", 1, 0.64, 1.14), ("9B", 1, 4.76, 5.79), ("9B", 32, 6.12, 9.08), ("MoE", 1, 2.34, 4.87)],
+)
+def test_the_estimate_of_the_break_even_acceptance_is_that_of_the_benchmarks(shape, rows, step_ms, round_ms):
+    cost = cost_of(shape)
+    assert cost(rows, 3) / cost(rows, 0) == pytest.approx(round_ms / step_ms, rel=0.1)
 
 
 @pytest.mark.parametrize("shape", ["0.8B", "9B", "MoE"])

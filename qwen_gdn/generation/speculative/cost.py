@@ -13,9 +13,9 @@ from qwen_gdn.generation.speculative.vocabulary import DraftVocabulary
 from qwen_gdn.generation.step_weights import HeadWeights, LayerWeights
 from qwen_gdn.kernels.descriptors import Weight
 
-# Fitted to rounds of the 0.8B and 9B shapes on an H200, which reads 3.5 MB of weights in a microsecond.
-_LAYER_OF_ONE_TOKEN, _LAYER_OF_TOKENS, _DRAFT = 30e6, 75e6, 280e6  # the gaps between launches
-_BYTES_AN_OPERATION = 1 / 130
+# Fitted to the rounds in docs/benchmarks.md on an H200, which reads 3.5 MB of weights in a microsecond.
+_LAYER_OF_ONE_TOKEN, _LAYER_OF_TOKENS, _DRAFT = 30e6, 65e6, 120e6  # the gaps between launches
+_BYTES_AN_OPERATION = 1 / 200
 _DECODING_CODES = 0.9  # for each quantized weight in a GEMM of several tokens, which is bound by that work
 _LOGIT_BYTES = 12
 _CONTEXT = 1024  # tokens; a longer one only makes drafts pay sooner, since a round reads the KV cache once
@@ -82,8 +82,8 @@ class RoundCost:
     def _compute(self, rows: int, drafts: int, share: float) -> float:
         """The head drafts over that `share` of the vocabulary."""
         tokens, sampling = rows * (drafts + 1), self._logits * _LOGIT_BYTES
-        # With drafts the states are read twice, and each token's arithmetic on them takes about as long as a read.
-        cache = rows * ((4 + drafts if drafts else 2) * self._state + self._kv)
+        # With drafts the states are read twice, and each token's arithmetic on them takes a quarter of a read's time.
+        cache = rows * ((3 + (drafts + 1) / 4 if drafts else 2) * self._state + self._kv)
         total = self._layers.cost(tokens) + self._lm_head.cost(tokens) + tokens * sampling + cache
         if self._head:
             total += drafts * (self._head[0].cost(rows) + share * self._lm_head.cost(rows) + rows * sampling + _DRAFT)
