@@ -7,7 +7,7 @@ by then, whose token is dropped.
 import contextlib
 import time
 import traceback
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import cast
 
@@ -28,6 +28,7 @@ from qwen_gdn.generation.speculative.settings import Drafting
 from qwen_gdn.layers.types import TextBackbone
 
 _NAN = "The logits are NaN or infinite, or every token is banned. Check the weights; in float16, try bfloat16."
+_Gain = Iterable[tuple[int, float]]  # the tokens that a step gives one request, each with its log-probability
 
 
 @dataclass
@@ -206,31 +207,25 @@ class Engine:
     def _read(self) -> None:
         queued, self._queued = self._queued, []
         for requests, wait, drafts in queued:
-            if drafts is not None:
-                self._read_round(requests, wait(), drafts)
-                continue
-            for request, (token, logprob) in zip(requests, wait().tolist(), strict=True):
+            gains = wait()[:, None].tolist() if drafts is None else self._count_round(requests, wait(), drafts)
+            for request, gain in zip(requests, gains, strict=True):
                 if request.finish_reason is not None:
                     continue
-                if token < 0:
-                    self.finish(request, "error", _NAN)
-                elif reason := request.add_token(int(token), logprob):
-                    self.finish(request, reason)
+                for token, logprob in gain:
+                    if reason := "error" if token < 0 else request.add_token(int(token), logprob):
+                        self.finish(request, reason, _NAN if token < 0 else None)
+                        break
                 if request.streaming or request.finish_reason is not None:
                     self._updated.append(request)
 
-    def _read_round(self, requests: Sequence[Request], report: Tensor, drafts: int) -> None:
+    def _count_round(self, requests: Sequence[Request], report: Tensor, drafts: int) -> list[_Gain]:
+        """Notes how far a round has taken each request and how many drafts it kept. Returns the requests' tokens."""
         loaded = cast(_Loaded, self.loaded)
-        for request, outcome in zip(requests, cast(Speculator, loaded.executor.speculator).read(report), strict=True):
-            if request.finish_reason is not None:
-                continue
-            loaded.scheduler.after_reading(request, drafts, outcome.tokens)
-            if outcome.drafted:
-                request.acceptance = outcome.acceptance.plus(request.acceptance or Acceptance())
-                self.acceptance = outcome.acceptance.plus(self.acceptance or Acceptance())
-            for token, logprob in zip(outcome.tokens, outcome.logprobs, strict=True):
-                if reason := "error" if token < 0 else request.add_token(token, logprob):
-                    self.finish(request, reason, _NAN if token < 0 else None)
-                    break
-            if request.streaming or request.finish_reason is not None:
-                self._updated.append(request)
+        outcomes = cast(Speculator, loaded.executor.speculator).read(report)
+        for request, outcome in zip(requests, outcomes, strict=True):
+            if request.finish_reason is None:
+                loaded.scheduler.after_reading(request, drafts, outcome.tokens)
+                if outcome.drafted:
+                    request.acceptance = outcome.acceptance.plus(request.acceptance or Acceptance())
+                    self.acceptance = outcome.acceptance.plus(self.acceptance or Acceptance())
+        return [zip(outcome.tokens, outcome.logprobs, strict=True) for outcome in outcomes]
