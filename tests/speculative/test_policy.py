@@ -92,5 +92,9 @@ def test_the_draft_vocabulary_follows_the_text_and_gives_way_to_the_whole():
     assert not known.is_whole
     known.note_generated(range(200_000, 200_030))
     assert known.is_whole
+    known.update_device()
+    assert set(known.ids.tolist()) == ids  # no draft reads them now, so no round waits for a copy
     known.note_generated(range(100))
     assert not known.is_whole
+    known.update_device()
+    assert 200_029 in known.ids

@@ -67,8 +67,8 @@ class DraftVocabulary:
                 self._misses += (self._add(token) - self._misses) * _MEMORY
 
     def update_device(self) -> None:
-        """Queues a copy of the recent tokens, if they have changed. Never call it under a capture."""
-        if self.ids is not None and self._is_stale:
+        """Queues a copy of the recent tokens, if they are new and in use. Never call it under a capture."""
+        if self.ids is not None and self._is_stale and not self.is_whole:
             upload(self.ids[:RECENT], self._recent)
             self._is_stale = False
 
