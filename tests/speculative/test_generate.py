@@ -129,6 +129,11 @@ def test_the_cache_moves_to_a_larger_pool(tmp_path, fused, monkeypatch, on_host)
     assert grow.call_count == 1
 
 
+def test_a_round_that_is_wider_than_its_records_is_refused(fused):
+    with fixed_drafts(2), pytest.raises(ValueError, match="2 x 3 tokens has more than the 4"):
+        greedy(make_ours(), tokens(2, 4), prompt_lookup_num_tokens=1)
+
+
 @pytest.mark.parametrize("path", [full("fused"), "forward"], indirect=True)
 def test_the_callers_processors_and_criteria_see_each_token_once(path):
     model, prompt = make_ours(), tokens(2, 5)

@@ -104,6 +104,8 @@ class Rounds:
 
     def _new_buffers(self, width: int) -> _Buffers:
         context, count = self.context, len(self._kept)
+        if width > 1 and count * width > (most := context.records.inputs.shape[1]):  # the kernels check no bounds
+            raise ValueError(f"A round of {count} x {width} tokens has more than the {most} that it can record.")
         model, like, rows = context.model, context.model.backbone.norm.weight, self.inputs.at_depth(0, self._rows)
         outputs = like.new_zeros((count * width, len(like)))
         residual, shared = outputs.to(torch.float32, copy=True), (model.backbone, *model.weights, context.stores, rows)
