@@ -121,9 +121,11 @@ def _candidate_generator(model: Mixin, call: Call, assistant: nn.Module) -> Cand
     kwargs = _extended(model, call.model_kwargs, 1)
     if kwargs.get("attention_mask") is None:  # without one, the assistant could not tell which tokens it has read
         kwargs["attention_mask"] = call.input_ids.new_ones((1, call.input_ids.shape[1] + 1))
+    # The assistant's own `generate` adds the warpers of the config, and would otherwise apply the temperature twice.
+    processors = LogitsProcessorList(x for x in call.processors if not type(x).__name__.endswith("LogitsWarper"))
     return model._get_candidate_generator(
         generation_config=call.config, input_ids=call.input_ids, inputs_tensor=None,
-        logits_processor=call.processors, model_kwargs=kwargs, assistant_model=assistant,
+        logits_processor=processors, model_kwargs=kwargs, assistant_model=assistant,
     )  # fmt: skip
 
 

@@ -193,8 +193,9 @@ def test_an_assistant_model_verifies_through_the_fused_step(fused, sample):
     for parameter in () if sample else assistant.parameters():
         parameter += 0.01 * torch.randn_like(parameter)
     want = plain(model, prompt, 9, **WITH_CACHE)
+    options = {"do_sample": True, "temperature": 0.5, "top_p": 0.8} if sample else {}
     with mock.patch.object(Rounds, "verify", autospec=True, side_effect=Rounds.verify) as verify:
-        got = model.generate(prompt, max_new_tokens=9, do_sample=sample, assistant_model=assistant, **WITH_CACHE)
+        got = model.generate(prompt, max_new_tokens=9, assistant_model=assistant, **options, **WITH_CACHE)
     assert verify.call_count >= model.last_acceptance.rounds > 0
     if sample:  # the drafts have the model's own distribution, so speculative sampling keeps them all
         assert model.last_acceptance == Acceptance(2, 6, 6)
