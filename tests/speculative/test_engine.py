@@ -6,6 +6,7 @@ import transformers
 from qwen_gdn.generation import fallback
 from qwen_gdn.generation.speculative.acceptance import Acceptance
 from tests.engine.helpers import answers, ask, assert_all_returned, prompts, small
+from tests.finetuning.helpers import make_tokenizer
 from tests.modeling.mtp_heads import load_with_head
 from tests.modeling.tiny import make_ours
 from tests.speculative.helpers import LOOKUP, MTP, Oracle, fixed_drafts, layer_by_layer
@@ -84,6 +85,19 @@ def test_a_preempted_request_continues_rightly(tmp_path, fused):
         assert manager.engine.loaded.scheduler.preemptions == 1
         assert_all_returned(manager.engine)
         manager.stop()
+
+
+@pytest.mark.full
+def test_a_stop_string_or_invalid_logits_end_a_request_within_a_round(fused):
+    model, inputs, tokenizer = make_ours(), prompts(6), make_tokenizer()
+    free = without_drafts(model, inputs, max_new_tokens=6)
+    (reply,), options = answers(free), {"continuous_batching_config": small(), "max_new_tokens": 6, **LOOKUP}
+    with oracle_of(free, [[]]).drafting(), fixed_drafts(3):
+        got = model.generate_batch(inputs, stop_strings=[tokenizer.decode(reply[2])], tokenizer=tokenizer, **options)
+        assert answers(got) == [reply[:3]]
+        model.model.embed_tokens.weight[reply[1]] = float("nan")
+        with pytest.raises(RuntimeError, match="logits are NaN"):
+            model.generate_batch(inputs, **options)
 
 
 @pytest.mark.gpu
