@@ -23,7 +23,8 @@ if TYPE_CHECKING:
     from qwen_gdn.kernels.decode import Norm, SplitScratch
 
 GROUPED_ROWS = 16  # from this batch size on, grouped GEMMs are faster for the routed experts (35B-A3B shape, H200)
-CONVOLVED_ROWS = 16  # up to here the GEMM of 16-bit weights also convolves; otherwise a launch of its own is faster
+# Up to these sizes, the GEMM of 16-bit weights also convolves. Otherwise a launch of its own is faster.
+CONVOLVED_ROWS, _CONVOLVED_WIDTH = 16, 2048
 
 
 class FusedStep:
@@ -121,7 +122,8 @@ class FusedStep:
         projected = self._buffer("projected", size)
         mixed = self._buffer("mixed", weights.output.inputs, dtype=self._dtype)
         is_quantized = any(weight.quantization for weight in weights.inputs)
-        if weights.sources is None and len(projected) <= CONVOLVED_ROWS and not is_quantized:
+        is_small = len(projected) <= CONVOLVED_ROWS and self._residual.shape[1] <= _CONVOLVED_WIDTH
+        if weights.sources is None and is_small and not is_quantized:
             kernels.project(self._residual, norm, weights.inputs, self._low, projected, convolution, first)
         else:
             grouped = projected if weights.sources is None else self._buffer("grouped", size)

@@ -16,7 +16,7 @@ from qwen_gdn.kernels.descriptors import Weight
 # Fitted to the rounds in docs/benchmarks.md on an H200, which reads 3.5 MB of weights in a microsecond.
 _LAYER_OF_ONE_TOKEN, _LAYER_OF_TOKENS, _DRAFT = 30e6, 65e6, 120e6  # the gaps between launches
 _BYTES_AN_OPERATION = 1 / 200
-_DECODING_CODES = 0.9  # for each quantized weight in a GEMM of several tokens, which is bound by that work
+_DECODING_CODES = 0.5  # for each quantized weight in a GEMM of several tokens, which is bound by that work
 _LOGIT_BYTES = 12
 _CONTEXT = 1024  # tokens; a longer one only makes drafts pay sooner, since a round reads the KV cache once
 

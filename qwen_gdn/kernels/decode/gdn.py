@@ -17,6 +17,7 @@ from qwen_gdn.kernels.decode.lora import load_down, partial_lora, store_partial_
 from qwen_gdn.kernels.decode.pdl import await_inputs, enter, pdl_options
 from qwen_gdn.kernels.decode.tiles import state_tiles
 from qwen_gdn.kernels.descriptors import RowMetadata, Weight
+from qwen_gdn.kernels.launch import gpu_info
 from qwen_gdn.kernels.triton.maths import L2_EPS, gates, sigmoid, within
 from qwen_gdn.kernels.triton.runtime import launch, padded
 
@@ -86,12 +87,12 @@ def advance(
     """
     rows, (_, heads, key_dim, value_dim) = len(out), states.shape
     key_heads = (projected.shape[1] - 2 * heads * (value_dim + 1)) // (2 * key_dim)
-    tiles = state_tiles(states.device, rows * heads, key_dim, value_dim)
+    tiles = state_tiles(key_dim, value_dim)
     lora = partial_lora(following, low, rows, heads)
     launch(
         _advance, rows * heads,
         projected, states, A_log, dt_bias, norm_weight, eps, metadata.slots, metadata.active, out, *lora.arguments,
         HK=key_heads, HV=heads, K=key_dim, V=value_dim, BC=padded(key_dim), **tiles, **lora.constants,
-        **pdl_options(out, "start" if rows == 1 else "end"),
+        **pdl_options(out, "start" if rows * heads <= gpu_info(out.device).processors else "end"),
     )  # fmt: skip
     return lora.parts

@@ -211,8 +211,9 @@ def _unquantized_tiles(
     tiles = (large_tiles_for(*problem, adapted) if is_light else None) or tiles_for(*problem)
     if parts:  # the up matrix, repeated for each part, takes registers too
         tiles["BN"] = max(tiles["BN"] // 2, 1)
-    if epilogue == "convolve" and rows == 1 and tiles["num_warps"] == 2:
-        tiles.setdefault("maxnreg", 168)  # left alone, ptxas takes 210, and fewer programs fit on an SM
+    if epilogue == "convolve" and rows == 1 and tiles["num_warps"] <= 2:
+        # Left alone, ptxas takes more, and fewer programs fit on an SM.
+        tiles.setdefault("maxnreg", 168 if tiles["num_warps"] == 2 else 200)
     return tiles
 
 
@@ -239,8 +240,8 @@ def _launch(
     is_plain = not (adapted or is_quantized) and dtype == (norm.output if norm else x).dtype
     few = few_row_tiles(x.device, dtype, rows, sum(sizes), width, gated, norm is not None) if is_plain else None
     if norm is not None and rows > 1 and few is None:
-        if not adapted:  # a quantized GEMM is bound by arithmetic, and measured faster if it does not start early
-            normalize(x, norm, first, "end" if is_quantized else "inputs")
+        if not adapted:
+            normalize(x, norm, first)
         x, norm, first = norm.output, None, False
     is_light = rank_tile(*weights) <= 32 and not convolution  # these take registers that a large tile needs
     if is_quantized:

@@ -6,7 +6,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from qwen_gdn.kernels.decode.pdl import Release, await_inputs, enter, pdl_options
+from qwen_gdn.kernels.decode.pdl import await_inputs, enter, pdl_options
 from qwen_gdn.kernels.triton.maths import within
 from qwen_gdn.kernels.triton.runtime import launch, padded
 
@@ -31,10 +31,10 @@ class Norm(NamedTuple):
     output: Tensor
 
 
-def normalize(x: Tensor, norm: Norm, first: bool = False, release: Release = "inputs") -> None:
-    """Fills `norm.output` from `x` [rows, D]. `release` applies to several rows."""
+def normalize(x: Tensor, norm: Norm, first: bool = False) -> None:
+    """Fills `norm.output` from `x` [rows, D]."""
     rows, size = x.shape
     launch(
         _normalize, rows, x, norm.weight, norm.output, norm.eps, D=size, BD=padded(size), num_warps=4,
-        **pdl_options(x, "start" if rows == 1 else release, first),
+        **pdl_options(x, "start" if rows == 1 else "inputs", first),
     )  # fmt: skip

@@ -44,7 +44,10 @@ def tiles_for(
     if rows == 1:
         row_bytes = padded(width) * dtype.itemsize << gated
         warps = min(max(2 if widens else 4, row_bytes // _WARP_BYTES), 16)
-        block = min(max(warps * _WARP_BYTES // row_bytes, 1), padded(outputs))
+        block = max(warps * _WARP_BYTES // row_bytes, 1)
+        if widens and row_bytes <= 2048 << gated:  # one warp needs no barrier for its sums
+            warps, block = 1, block >> (not gated)
+        block = min(block, padded(outputs))
         return {"BM": 1, "BN": block, "BK": padded(width), "STAGES": 1, "num_warps": warps, **_registers(roomy, warps)}
     if widens:
         most_rows, block, depth_bytes, stages = 32, 64 >> gated, 256, 4
@@ -93,7 +96,7 @@ def quantized_tiles_for(
     """
     info = gpu_info(device)
     if rows == 1:
-        return {"BM": 1, "BN": 0, "STAGES": 1, **gemv_tiles(info, width, outputs > width)}
+        return {"BM": 1, "BN": 0, "STAGES": 1, **gemv_tiles(info, width, outputs > width, gated)}
     if dtype.itemsize == 2 and rows <= FEW_ROWS and not has_dot_race(info):
         tiles = _split_tiles(info, rows, outputs, width, may_split)
         if info.capability == 90 and width >= tiles["BK"]:
@@ -132,13 +135,11 @@ def quantized_contract_tiles(depth: int, outputs: int) -> dict[str, int]:
     return {"BN": block, "num_warps": warps, **_registers(False, warps)}
 
 
-def state_tiles(device: torch.device, programs: int, key_dim: int, value_dim: int) -> dict[str, int]:
-    """For the update of the recurrent states. Two programs share an SM only if there are more programs than SMs."""
+def state_tiles(key_dim: int, value_dim: int) -> dict[str, int]:
+    """For the update of the recurrent states. Two programs of four warps share an SM; eight measured slower."""
     keys, values = padded(key_dim), padded(value_dim)
-    warps = 8 if keys * values <= 128 * 128 else 16
-    if programs <= gpu_info(device).processors:
-        return {"BK": keys, "BV": values, "num_warps": warps}
-    return {"BK": min(warps * 128 // values, keys), "BV": values, "num_warps": warps, "maxnreg": 128}
+    warps = 4 if keys * values <= 128 * 128 else 16
+    return {"BK": min(warps * 512 // values, keys), "BV": values, "num_warps": warps, **_registers(False, warps)}
 
 
 def verify_tiles(device: torch.device, programs: int, key_dim: int, value_dim: int) -> dict[str, int]:

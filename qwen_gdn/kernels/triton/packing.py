@@ -90,9 +90,9 @@ def tensors_of(weight: Weight) -> tuple[Tensor, Tensor | None, Tensor | None, Te
     return (weight.data, None, None, None) if weight.quantization is None else (weight.data, *weight.quantization[2:])
 
 
-def gemv_tiles(gpu: GpuInfo, width: int, widens: bool) -> dict[str, int]:
+def gemv_tiles(gpu: GpuInfo, width: int, widens: bool, gated: bool = False) -> dict[str, int]:
     """BK and Triton's options for one row. Each thread owns one vector of a tile's BK columns."""
-    warps = 2 if widens else 4
+    warps = 4 if not widens else 1 if gated and width > 4096 else 2
     while warps > 1 and -width % (32 * warps * VECTOR) > _MOST_PADDING * width:
         warps //= 2
     registers = {} if gpu.capability == 90 else {"maxnreg": 255}  # elsewhere ptxas would stop at fewer, and spill
