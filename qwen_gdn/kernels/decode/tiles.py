@@ -46,7 +46,7 @@ def tiles_for(
         warps = min(max(2 if widens else 4, row_bytes // _WARP_BYTES), 16)
         block = max(warps * _WARP_BYTES // row_bytes, 1)
         if widens and row_bytes <= 2048 << gated:  # one warp needs no barrier for its sums
-            warps, block = 1, block >> (not gated)
+            warps, block = 1, (_WARP_BYTES << gated) // row_bytes
         block = min(block, padded(outputs))
         return {"BM": 1, "BN": block, "BK": padded(width), "STAGES": 1, "num_warps": warps, **_registers(roomy, warps)}
     if widens:
@@ -100,7 +100,14 @@ def quantized_tiles_for(
     if dtype.itemsize == 2 and rows <= FEW_ROWS and not has_dot_race(info):
         tiles = _split_tiles(info, rows, outputs, width, may_split)
         if info.capability == 90 and width >= tiles["BK"]:
-            return tiles | {"maxnreg": 255 if adapted or not is_light else 168 if gated else 128}
+            programs = cdiv(rows, tiles["BM"]) * cdiv(outputs, tiles["BN"]) * tiles["SPLITS"]
+            if outputs <= width and not gated and tiles["SPLITS"] > 1 and 3 < programs / info.processors <= 4:
+                # Three programs fit on an SM, so a fourth would wait. Two of twice the depth do not.
+                return tiles | {"BK": 2 * tiles["BK"], "SPLITS": tiles["SPLITS"] // 2, **_registers(False, 4)}
+            if adapted or not is_light:
+                return tiles | _registers(False, 4)
+            # The sum of eight ranges spills under that cap, though ptxas stays below it if left alone.
+            return tiles | ({"maxnreg": 168} if gated or tiles["SPLITS"] < _MOST_SPLITS else {})
         if tiles["SPLITS"] > 1 and is_light and not gated:
             return tiles | _registers(False, 4)
     problem = device, dtype, rows, outputs, width, gated
@@ -186,11 +193,11 @@ def grouped_tiles_for(
     roomy, is_tuned = gpu.shared_bytes >= 227 * 1024, is_quantized and gpu.capability == 90 and dtype.itemsize == 2
     return {
         "BM": 16 if pairs_an_expert <= 8 else 32,
-        "BN": 128 >> gated if is_tuned else min(64 >> gated, _most_outputs(device)),
+        "BN": 64 if is_tuned else min(64 >> gated, _most_outputs(device)),
         "BK": max(min((256 if roomy else 128) // dtype.itemsize, padded(width)), 16),
         "STAGES": 3,
         "num_warps": 4,
-        **({"maxnreg": 168} if is_tuned and not adapted else _registers(not is_quantized, 4)),
+        **_registers(not is_quantized or (is_tuned and not adapted), 4),
     }
 
 

@@ -308,8 +308,8 @@ def decode(codes, scales, global_scales, P: tl.constexpr, BN: tl.constexpr):
 def gemm_operand(codes, scales, P: tl.constexpr, BN: tl.constexpr):
     """The weights as one fp32 tile [BN, BK], whose columns are those that `operand_columns` lists.
 
-    A floating-point code takes one multiplication. For that, an FP8 scale must be below 256, and NVFP4 weights lack
-    their global scale and a factor of 2^NVFP4_SHORTFALL, which also makes them exact in 16 bits.
+    A floating-point code takes one multiplication. For that, an FP8 scale must be below 256 before SM89, and NVFP4
+    weights lack their global scale and a factor of 2^NVFP4_SHORTFALL, which also makes them exact in 16 bits.
     """
     if P.format == "int4":
         tiles = _decode_int4(codes, scales, P, BN)

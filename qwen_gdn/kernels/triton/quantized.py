@@ -72,7 +72,7 @@ def _quantized_grouped_linear(
     matrix = (codes, scales, zero_points, global_scales), expert, first
     ms, ns = tl.arange(0, BM), first + tl.arange(0, BN)
     begin, end = tl.load(ends + expert - 1, mask=expert > 0, other=0), tl.load(ends + expert)
-    for row in range(begin, end, BM):
+    for row in tl.range(begin, end, BM, disable_licm=True):  # hoisted addresses would spill
         start, count = tl.cast(row, tl.int64), end - row
         result = packed_gemm(x + start * P.inputs, matrix, None, tl.minimum(ms, count - 1), P, None, BN, BK, STAGES)[0]
         places, mask = ms[:, None] * P.outputs + ns[None, :], (ms < count)[:, None] & (ns < P.outputs)[None, :]
@@ -99,9 +99,6 @@ def _linear_tiles(x: Tensor, packing: Packing) -> dict[str, int]:
     if len(x) == 1:
         tiles = gemv_tiles(gpu, packing.inputs, packing.outputs > packing.inputs)
         return {"BM": 1, "BN": gemv_outputs(tiles["BK"], packing), "STAGES": 1, **tiles}
-    if gpu.capability == 90 and x.itemsize == 2 and len(x) <= 32 and packing.outputs >= 512 * gpu.processors:
-        sizes = {"BM": max(padded(len(x)), 16), "BN": 128, "BK": min(128, padded(packing.inputs))}
-        return {**sizes, "STAGES": 3, "num_warps": 4, "maxnreg": 168}  # as for an output head
     fills_gpu = packing.outputs >= 64 * gpu.processors
     return {
         "BM": max(padded(len(x)), 16),
@@ -139,7 +136,7 @@ def _grouped_tiles(x: Tensor, packing: Packing, experts: int) -> dict[str, int]:
         "BM": rows,
         "BN": 128 if is_roomy else 32 if has_dot_race(gpu) else 64,
         "BK": min(128 if is_roomy and rows <= 32 else 128 // x.itemsize, padded(packing.inputs)),
-        "STAGES": 4 if rows == 128 else 3,
+        "STAGES": 3,
         "num_warps": 8 if is_roomy else 4,
         "maxnreg": 128 if is_roomy else 255,
     }
