@@ -74,3 +74,27 @@ def compare_launches():
 
 if __name__ == "__main__":
     compare_launches()
+
+
+@pytest.mark.gpu
+def test_kernels_that_compile_ahead_do_not_run_and_are_ready_afterwards(monkeypatch):
+    import threading
+
+    import triton
+
+    from qwen_gdn.kernels import decode
+
+    def normalize(size):
+        out = torch.zeros(2, size, device="cuda")
+        decode.normalize(torch.ones_like(out), decode.Norm(out.new_zeros(size), 0.0, out), first=True)
+        return out
+
+    threads, sizes = [], (1237, 1239)  # that no other test has
+    monkeypatch.setattr(
+        triton.knobs.runtime, "jit_post_compile_hook", lambda **details: threads.append(threading.get_ident())
+    )
+    with decode.compiling_ahead():
+        assert not any(normalize(size).any() for size in (*sizes, *sizes))
+    for size in sizes:
+        torch.testing.assert_close(normalize(size), torch.ones(2, size, device="cuda"))
+    assert len(threads) == 2 and threading.get_ident() not in threads

@@ -20,6 +20,7 @@ from tests.kernels.compile_targets import SHARED_BYTES, compile_for, resources
 from tests.kernels.quantized_cases import random_weight
 
 PARTS = ("ops", "dense", "moe")
+IN_REGISTERS = ("_project", "_grouped_gemm", "_quantized_linear")
 SPILLED_BYTES = {"_quantized_grouped_linear": 16}  # its registers are capped, so that two programs share an SM
 VARIANTS = [
     (capability, *variant)
@@ -42,6 +43,9 @@ def compile_and_check(capability, *arguments):
     assert [kernel for kernel in kernels if kernel["shared"] > SHARED_BYTES[capability]] == []
     assert [kernel for kernel in kernels if kernel["stack"] > SPILLED_BYTES.get(kernel["kernel"], 0)] == []
     assert [kernel for kernel in kernels if kernel["flushes"] or kernel["races"]] == []
+    dtype, _, rows, rank = arguments[:4]
+    if capability == 90 and dtype != "float32" and rows <= 32 and not rank:  # the weights stay in registers
+        assert [kernel for kernel in kernels if kernel["reloads"] and kernel["kernel"] in IN_REGISTERS] == []
     return {kernel["kernel"] for kernel in kernels}
 
 
@@ -120,7 +124,9 @@ def main(capability, dtype, name, rows, rank, *parts):
     def report(compiled, seconds):
         """The kernels multiply subnormal numbers, which must not be flushed to zero."""
         flushes = bool(re.search(r"\b(?:fma|mul|add|sub)\.\S*ftz", compiled.asm["ptx"]))
-        print(json.dumps({**resources(compiled), "flushes": flushes, "seconds": round(seconds, 1)}), flush=True)
+        reloads = bool(re.search(r"local_load .*dot_op<\{opIdx = 0", compiled.asm["ttgir"]))
+        found = {"flushes": flushes, "reloads": reloads, "seconds": round(seconds, 1)}
+        print(json.dumps(resources(compiled) | found), flush=True)
 
     def gpu_info(device):
         return launch.GpuInfo(capability, SHARED_BYTES[capability], 132)
