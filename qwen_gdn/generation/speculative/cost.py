@@ -14,7 +14,8 @@ from qwen_gdn.generation.step_weights import HeadWeights, LayerWeights
 from qwen_gdn.kernels.descriptors import Weight
 
 # Fitted to the rounds in docs/benchmarks.md on an H200, which reads 3.5 MB of weights in a microsecond.
-_LAYER_OF_ONE_TOKEN, _LAYER_OF_TOKENS, _DRAFT = 30e6, 65e6, 120e6  # the gaps between launches
+_LAYER_OF_ONE_TOKEN, _LAYER_OF_TOKENS, _DRAFT = 25e6, 65e6, 120e6  # the gaps between launches
+_LAYER_OF_FEW_TOKENS, _FEW_TOKENS, _SMALL_LAYER = 40e6, 8, 100e6  # the weights of such a layer wait in registers
 _BYTES_AN_OPERATION = 1 / 200
 _DECODING_CODES = 0.5  # for each quantized weight in a GEMM of several tokens, which is bound by that work
 _LOGIT_BYTES = 12
@@ -47,6 +48,7 @@ class _Layers:
         self._experts = _Size.of([matrix for experts in routed for matrix in (experts.gate_up, experts.down)])
         self._share = routed[0].top_k / len(routed[0].down.data) if routed else 0.0
         self._launches = len(layers) + len(routed) / 2
+        self._is_small = not self._dense.quantized and self._dense.bytes < _SMALL_LAYER * len(layers)
 
     def cost(self, tokens: int) -> float:
         if tokens < GROUPED_ROWS or not self._share:  # each token reads its experts by itself
@@ -54,8 +56,8 @@ class _Layers:
         else:
             used = 1 - (1 - self._share) ** tokens
             experts = used * self._experts.cost(max(tokens * self._share / used, 2))
-        gaps = self._launches * (_LAYER_OF_ONE_TOKEN if tokens == 1 else _LAYER_OF_TOKENS)
-        return self._dense.cost(tokens) + experts + gaps
+        gap = _LAYER_OF_FEW_TOKENS if self._is_small and tokens <= _FEW_TOKENS else _LAYER_OF_TOKENS
+        return self._dense.cost(tokens) + experts + self._launches * (_LAYER_OF_ONE_TOKEN if tokens == 1 else gap)
 
 
 class RoundCost:
