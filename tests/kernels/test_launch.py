@@ -98,3 +98,22 @@ def test_kernels_that_compile_ahead_do_not_run_and_are_ready_afterwards(monkeypa
     for size in sizes:
         torch.testing.assert_close(normalize(size), torch.ones(2, size, device="cuda"))
     assert len(threads) == 2 and threading.get_ident() not in threads
+
+
+@pytest.mark.filterwarnings("ignore:.*torch.jit.trace")
+def test_only_a_plain_first_call_warms_up(monkeypatch):
+    from qwen_gdn.kernels.autograd import warm_up
+    from qwen_gdn.kernels.spec import RuleArgs
+
+    def call(q):
+        answers.append(
+            warm_up.is_first("compile", RuleArgs(q, q, q, *[q[..., 0]] * 2, None, None, 1.0, False, False), False)
+        )
+        return q.sum()
+
+    monkeypatch.setattr(warm_up, "_seen", set())
+    answers, q = [], torch.ones(1, 2, 1, 4)
+    torch.func.grad(call)(q)
+    torch.jit.trace(call, q, check_trace=False)
+    call(q), call(q)
+    assert answers == [False, False, True, False]

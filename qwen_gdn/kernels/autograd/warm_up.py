@@ -1,6 +1,7 @@
 """Compiles the kernels of the chunked rule or the mixer side by side, before the first call needs them one by one.
 
-Under torch.compile and in dispatch modes nothing happens here, and each kernel compiles at its first launch.
+Under torch.compile, tracing, function transforms and dispatch modes nothing happens here, and each kernel compiles at
+its first launch.
 """
 
 from typing import cast
@@ -8,7 +9,7 @@ from typing import cast
 import torch
 from torch import Tensor
 
-from qwen_gdn.compat.torch import dispatch_mode_count
+from qwen_gdn.compat.modes import call_observer, is_eager
 from qwen_gdn.kernels import dispatch
 from qwen_gdn.kernels.spec import ChunkedKernels, MixerArgs, MixerKernels, OpSignature, RuleArgs
 
@@ -20,7 +21,7 @@ _seen: set[tuple[object, ...]] = set()
 def is_first(purpose: str, args: RuleArgs | MixerArgs, training: bool) -> bool:
     """Whether this is the first call with tokens that needs these variants of the kernels, for that purpose."""
     inputs, gates = (args.q, args.g) if isinstance(args, RuleArgs) else (args.x, args.a)
-    if type(gates) is not Tensor or not gates.numel() or dispatch_mode_count():
+    if type(gates) is not Tensor or call_observer(modes=True, device=gates.device) or not gates.numel():
         return False
     layout = gates.shape[2], inputs.dtype, inputs.shape[2], inputs.stride(1)
     if (variant := (purpose, type(args), training, gates.device, *layout)) in _seen:
@@ -51,7 +52,7 @@ def run_first_token(backend: str, args: RuleArgs | MixerArgs, training: bool) ->
 
 def compile_kernels(signature: OpSignature, args: RuleArgs | MixerArgs, training: bool) -> None:
     """For a call that names no backend. A training call waits for TileLang, which compiles in the meantime."""
-    if torch.compiler.is_compiling() or signature.device.type != "cuda":
+    if signature.device.type != "cuda" or not is_eager():
         return
     _, length, heads = (args.g if isinstance(args, RuleArgs) else args.a).shape
     if length == 1 or not is_first("compile", args, training):  # one token may be a decode step, with other kernels

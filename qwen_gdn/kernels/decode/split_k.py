@@ -30,6 +30,7 @@ def split_scratch(out: Tensor) -> SplitScratch | None:
     if not 1 < len(out) <= FEW_ROWS:
         return None
     (height, width), tiles = SPLIT_TILE, math.ceil(SPLIT_WAVES * gpu_info(out.device).processors)
+    tiles += 24  # each of a launch's four matrices may end in a part of a tile
     a_program = 2 * max(min(padded(len(out)), height), 16) * width  # a gated GEMM has two sums
     return SplitScratch(out.new_empty(2 * tiles * a_program), out.new_zeros(2 * tiles, dtype=torch.int32))
 
