@@ -181,6 +181,7 @@ def test_short_calls_take_triton_and_the_first_compiles_both(tilelang_backend, m
     used, load = [], dispatch.load
     monkeypatch.setattr(warm_up, "_seen", set())
     monkeypatch.setattr(dispatch, "choose", lambda *request: "tilelang")
+    monkeypatch.setattr(dispatch, "explain", lambda signature: dispatch.Choice("tilelang", {}))
     monkeypatch.setattr(dispatch, "load", lambda backend: used.append(backend) or load(backend))
     assert backends(dense(1, 512)) == ["tilelang", "triton"]
     assert backends(dense(1, 1024)) == ["triton"]
