@@ -48,7 +48,7 @@ class _Layers:
         self._experts = _Size.of([matrix for experts in routed for matrix in (experts.gate_up, experts.down)])
         self._share = routed[0].top_k / len(routed[0].down.data) if routed else 0.0
         self._launches = len(layers) + len(routed) / 2
-        self._is_small = not self._dense.quantized and self._dense.bytes < _SMALL_LAYER * len(layers)
+        self._is_small = 2 * self._dense.weights == self._dense.bytes < _SMALL_LAYER * len(layers)  # and in 16 bits
 
     def cost(self, tokens: int) -> float:
         if tokens < GROUPED_ROWS or not self._share:  # each token reads its experts by itself
