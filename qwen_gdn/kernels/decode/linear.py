@@ -211,9 +211,8 @@ def _unquantized_tiles(
     tiles = (large_tiles_for(*problem, adapted) if is_light else None) or tiles_for(*problem)
     if parts:  # the up matrix, repeated for each part, takes registers too
         tiles["BN"] = max(tiles["BN"] // 2, 1)
-    if epilogue == "convolve" and rows == 1 and tiles["num_warps"] <= 2:
-        # Left alone, ptxas takes more, and fewer programs fit on an SM.
-        tiles.setdefault("maxnreg", 168 if tiles["num_warps"] == 2 else 200)
+    if epilogue == "convolve" and rows == 1 and tiles["num_warps"] == 2:
+        tiles.setdefault("maxnreg", 168)  # left alone, ptxas takes 210, and fewer programs fit on an SM
     return tiles
 
 

@@ -44,10 +44,7 @@ def tiles_for(
     if rows == 1:
         row_bytes = padded(width) * dtype.itemsize << gated
         warps = min(max(2 if widens else 4, row_bytes // _WARP_BYTES), 16)
-        block = max(warps * _WARP_BYTES // row_bytes, 1)
-        if widens and row_bytes <= 2048 << gated:  # one warp needs no barrier for its sums
-            warps, block = 1, (_WARP_BYTES << gated) // row_bytes
-        block = min(block, padded(outputs))
+        block = min(max(warps * _WARP_BYTES // row_bytes, 1), padded(outputs))
         return {"BM": 1, "BN": block, "BK": padded(width), "STAGES": 1, "num_warps": warps, **_registers(roomy, warps)}
     if widens:
         most_rows, block, depth_bytes, stages = 32, 64 >> gated, 256, 4
