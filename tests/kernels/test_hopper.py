@@ -225,3 +225,12 @@ def test_a_full_gpu(tilelang_backend, op, heads, regime):
         assert_same(run(op, tilelang_backend, inputs, cotangents), got)
     chunked = op._replace(oracle=op.on("reference"))
     assert_close(got, expect(chunked, inputs, cotangents), op.tolerance(torch.bfloat16))
+
+
+@pytest.mark.parametrize(("heads", "counts"), [(16, (8, 8)), (32, (4, 4)), (48, (5, 8)), (64, (2, 2))])
+def test_one_sequence_takes_fewer_ranges_only_where_they_nearly_fill_the_gpu(heads, counts):
+    """With five ranges, a batch of eight sequences would take four waves instead of three."""
+    pytest.importorskip("triton")
+    from qwen_gdn.kernels.tilelang.schedule import _ranges_to_fill
+
+    assert _ranges_to_fill(heads, 132) == counts

@@ -158,16 +158,24 @@ class Schedule(NamedTuple):
 
 
 @functools.cache
-def _ranges_to_fill(heads: int, processors: int) -> int:
-    """One block to a processor, or two or three in turn where that leaves far fewer processors idle."""
+def _ranges_to_fill(heads: int, processors: int) -> tuple[int, int]:
+    """One block to a processor, or two or three in turn where that leaves far fewer processors idle.
+
+    The first count is for one sequence, in which every split needs a summary, so it is the lowest that is good enough.
+    The second is for several, whose ends make free splits.
+    """
     counts = [min(max(waves * processors // heads, 1), _MOST_RANGES) for waves in (1, 2, 3)]
     times = {count: cdiv(count * heads, processors) / count for count in counts}
-    return next(count for count in counts if 0.85 * times[count] <= min(times.values()))
+    best = min(times, key=times.__getitem__)
+    lowest = next(count for count in counts if 0.85 * times[count] <= times[best])
+    return lowest, lowest if lowest == counts[0] else best
 
 
 def count_ranges(ops: Operands) -> tuple[int, int]:
     """How many ranges each head has, and how many of the splits between them may fall inside a sequence."""
-    most = _ranges_to_fill(ops.layout["HV"], ops.settings.processors)
+    for_one, most = _ranges_to_fill(ops.layout["HV"], ops.settings.processors)
+    if for_one != most and ops.sequences.sequences == 1:
+        most = for_one
     if ops.sequences.length >= 0 and ops.sequences.sequences % most == 0:
         return most, 0
     count = torch.sym_min(most, torch.sym_max(ops.slots // _SHORTEST_RANGE, 1))
