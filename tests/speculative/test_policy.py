@@ -52,7 +52,7 @@ def simulate(shape, rows, chances):
 
 @pytest.mark.parametrize(
     ("shape", "rows", "step_ms", "round_ms"),
-    [("0.8B", 1, 0.64, 1.14), ("9B", 1, 4.76, 5.79), ("9B", 32, 6.12, 9.08), ("MoE", 1, 2.34, 4.87)],
+    [("0.8B", 1, 0.62, 0.95), ("9B", 1, 4.23, 5.84), ("9B", 32, 5.98, 9.50), ("MoE", 1, 2.22, 4.49)],
 )
 def test_the_estimate_of_the_break_even_acceptance_is_that_of_the_benchmarks(shape, rows, step_ms, round_ms):
     cost = cost_of(shape)

@@ -18,6 +18,7 @@ _LAYER_OF_ONE_TOKEN, _LAYER_OF_TOKENS, _DRAFT = 25e6, 65e6, 120e6  # the gaps be
 _LAYER_OF_FEW_TOKENS, _FEW_TOKENS, _SMALL_LAYER = 40e6, 8, 100e6  # the weights of such a layer wait in registers
 _BYTES_AN_OPERATION = 1 / 200
 _DECODING_CODES = 0.5  # for each quantized weight in a GEMM of several tokens, which is bound by that work
+_STATE_UPDATE = 1.7  # a plain step reads and writes the states somewhat faster than it reads weights
 _LOGIT_BYTES = 12
 _CONTEXT = 1024  # tokens; a longer one only makes drafts pay sooner, since a round reads the KV cache once
 
@@ -85,7 +86,7 @@ class RoundCost:
         """The head drafts over that `share` of the vocabulary."""
         tokens, sampling = rows * (drafts + 1), self._logits * _LOGIT_BYTES
         # With drafts the states are read twice, and each token's arithmetic on them takes a quarter of a read's time.
-        cache = rows * ((3 + (drafts + 1) / 4 if drafts else 2) * self._state + self._kv)
+        cache = rows * ((3 + (drafts + 1) / 4 if drafts else _STATE_UPDATE) * self._state + self._kv)
         total = self._layers.cost(tokens) + self._lm_head.cost(tokens) + tokens * sampling + cache
         if self._head:
             total += drafts * (self._head[0].cost(rows) + share * self._lm_head.cost(rows) + rows * sampling + _DRAFT)
