@@ -8,12 +8,12 @@ from matplotlib.figure import Figure
 
 DOCS = Path(__file__).resolve().parents[1] / "docs"
 GENERATION = ("qwen_gdn", "Stock", "Stock, compiled", "FLA + FlashQLA")
-TRAINING = ("qwen_gdn", "FLA + FlashQLA + Liger", "and its fused loss")
+TRAINING = ("qwen_gdn", "without its graphs", "FLA + FlashQLA + Liger")
 # A panel's title, the start of its table row, and the names of that row's figures.
 PANELS = (
     ("Decoding, tokens/s", "| Batch 1, greedy, tokens/s |", GENERATION),
     ("First token after 8,192, ms", "| First token after 8,192, ms |", GENERATION),
-    ("Training step, ms", "| 0.8B | 2 x 4,096 tokens |", TRAINING),
+    ("LoRA step on 2,048 tokens, ms", "| LoRA, 1 x 2,048 |", TRAINING),
 )
 
 
