@@ -55,13 +55,14 @@ def tiles_for(
     block = min(block, _most_outputs(device))
     if dtype.itemsize == 4 and (not roomy or (gated and not widens)):  # the split operands of tf32x3 would spill
         depth_bytes //= 2
+    needs_registers = (block < 64 and not roomy) or (dtype.itemsize == 4 and gpu_info(device).capability == 100)
     return {
         "BM": max(min(padded(rows), most_rows), 16),
         "BN": block,
         "BK": max(min(depth_bytes // dtype.itemsize, padded(width)), 16),
         "STAGES": stages if roomy else 3,
         "num_warps": 4,
-        **(_registers(roomy, 4) if block < 64 else {}),
+        **_registers(not needs_registers, 4),
     }
 
 
