@@ -117,3 +117,22 @@ def test_only_a_plain_first_call_warms_up(monkeypatch):
     torch.jit.trace(call, q, check_trace=False)
     call(q), call(q)
     assert answers == [False, False, True, False]
+
+
+@pytest.mark.parametrize(("training", "traced"), [(False, {"_scan"}), (True, {"_schedule", "_scan", "_scan_backward"})])
+def test_a_first_call_compiles_ahead_while_tilelang_is_not_ready(monkeypatch, training, traced):
+    pytest.importorskip("triton")
+    from qwen_gdn.kernels import dispatch
+    from qwen_gdn.kernels.autograd import warm_up
+    from qwen_gdn.kernels.spec import OpSignature, RuleArgs
+    from qwen_gdn.kernels.triton import runtime
+
+    names, tracing = set(), runtime.tracing
+    monkeypatch.setattr(runtime, "tracing", lambda start: tracing(lambda kernel, *_: names.add(kernel.fn.__name__)))
+    monkeypatch.setattr(warm_up, "_seen", set())
+    monkeypatch.setattr(dispatch, "choose", lambda *request: "triton")
+    monkeypatch.setattr(dispatch, "explain", lambda signature: dispatch.Choice("tilelang", {}))
+    q, g = torch.ones(1, 2, 1, 128, dtype=torch.bfloat16), torch.zeros(1, 2, 1)
+    signature = OpSignature("chunk_gated_delta_rule", torch.device("cuda"), q.dtype, 128, 128)
+    warm_up.compile_kernels(signature, RuleArgs(q, q, q, g, g, None, None, 1.0, False, False), training)
+    assert names & {"_schedule", "_scan", "_scan_backward"} == traced

@@ -64,8 +64,6 @@ def compile_kernels(signature: OpSignature, args: RuleArgs | MixerArgs, training
     if backends == ["tilelang"] and heads <= MOST_TRITON_HEADS:
         backends.append("triton")
     if backends[0] in ("tilelang", "triton"):
-        from qwen_gdn.kernels.triton.runtime import compiling_ahead  # it imports Triton
-
-        with compiling_ahead():
+        with dispatch.load(backends[0]).compiling_ahead():
             for backend in backends:
                 run_first_token(backend, args, training)

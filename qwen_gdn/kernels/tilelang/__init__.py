@@ -16,6 +16,7 @@ OPS = ("chunk_gated_delta_rule", "gated_delta_mixer", "chunk_local_cumsum", "gro
 
 _MODULES = {
     "tracing": "triton.runtime",
+    "compiling_ahead": "triton.runtime",
     "rule_forward": "tilelang.rule",
     "rule_backward": "tilelang.rule",
     "mixer_forward": "tilelang.mixer",

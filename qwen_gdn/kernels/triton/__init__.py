@@ -18,6 +18,7 @@ HEAD_SIZES = range(64, 257)
 
 _MODULES = {
     "tracing": "runtime",
+    "compiling_ahead": "runtime",
     "rule_forward": "rule",
     "rule_backward": "rule",
     "mixer_forward": "mixer",
