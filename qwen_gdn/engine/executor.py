@@ -130,6 +130,9 @@ class Executor:
             return None
         if not self._graphs:
             return Fallback("use_cuda_graph is False")
+        headless = round_model(self._backbone, self._head(), None)
+        if isinstance(headless, Fallback):  # so the MTP head is not loaded
+            return headless
         return round_model(self._backbone, self._head(), self._drafter.head())
 
     @contextlib.contextmanager

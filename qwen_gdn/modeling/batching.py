@@ -25,9 +25,10 @@ from qwen_gdn.generation.fallback import Fallback
 from qwen_gdn.generation.paths import choose_decode
 from qwen_gdn.generation.speculative.acceptance import Acceptance
 from qwen_gdn.generation.speculative.settings import drafting_of
+from qwen_gdn.generation.speculative.support import round_model
 from qwen_gdn.kernels.dispatch import check_torch
 from qwen_gdn.modeling.generate import Generation, loop_fallback, text_model_of
-from qwen_gdn.modeling.mtp import load_head
+from qwen_gdn.modeling.mtp import load_head, require_head
 from qwen_gdn.modeling.registry import follow_stock
 
 
@@ -190,7 +191,10 @@ def _new_engine(
     drafter = None
     if (drafting := drafting_of(settings)) is not None:
         drafter = Drafter(drafting, lambda: load_head(model) if drafting.kind == "mtp" else None)
-        drafter.head()  # refuses a model without one, and takes its memory before the rest is shared out
+        if not isinstance(round_model(text_model_of(model), model.lm_head, None), Fallback):
+            drafter.head()  # takes its memory before the rest is shared out
+        elif drafting.kind == "mtp":
+            require_head(model)
     return Engine(text_model_of(model), lambda: model.lm_head, options, _autocast(model), lengths, drafter)
 
 

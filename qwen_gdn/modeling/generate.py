@@ -41,7 +41,7 @@ from qwen_gdn.generation.speculative.support import round_model
 from qwen_gdn.generation.stop_strings import stop_string_criterion
 from qwen_gdn.kernels.dispatch import check_torch
 from qwen_gdn.modeling.backbone import Backbone, reading_last_token, warn_of_slow_decode
-from qwen_gdn.modeling.mtp import load_head
+from qwen_gdn.modeling.mtp import load_head, require_head
 from qwen_gdn.modeling.speculative import Call, Drafts, generate_with_drafts, next_positions
 
 _STEPWISE_METHODS = ("prepare_inputs_for_generation", "_update_model_kwargs_for_generation")
@@ -232,19 +232,25 @@ class Generation(Mixin):
         assistant = kwargs.get("assistant_model") if _suits_assistant(input_ids, config, kwargs) else None
         if (drafting := _own_drafting(config, assistant)) is None:
             return self._assist_as_upstream(*arguments, **kwargs)
-        head = load_head(self) if drafting.kind == "mtp" else None
         is_ours, device = isinstance(backbone, Backbone), backbone.norm.weight.device
         if refusal := self._arguments_fallback(config, synced_gpus, model_kwargs) if is_ours else loop_fallback(self):
-            if head is not None:
+            if drafting.kind == "mtp":
+                require_head(self)
                 raise ValueError(f"generate() cannot draft with use_mtp=True, because {refusal}")
             return self._assist_as_upstream(*arguments, reason=refusal, **kwargs)
 
         unlooped = mode_fallback(device) or loop_fallback(self)
-        fused = unlooped or round_model(backbone, self.lm_head, head)
+        fused, head = unlooped or round_model(backbone, self.lm_head, None), None
+        has_graph = unlooped is None and choose_decode(backbone, None, None).runner is not None
+        if drafting.kind == "mtp" and isinstance(fused, Fallback) and has_graph:
+            require_head(self)  # it would not be used
+        elif drafting.kind == "mtp":
+            head = load_head(self)
+            fused = unlooped or round_model(backbone, self.lm_head, head)
         if isinstance(fused, Fallback):
             if drafting.kind == "assistant":
                 return self._assist_as_upstream(*arguments, reason=fused, **kwargs)
-            if unlooped is None and choose_decode(backbone, None, None).runner is not None:  # faster than any forward
+            if has_graph:  # faster than any forward
                 fused.or_remedy("Turn drafting off").warn_once("generate() decodes without drafts")
                 backbone.last_acceptance = Acceptance()
                 return self._sample(*arguments, synced_gpus, streamer, **model_kwargs)

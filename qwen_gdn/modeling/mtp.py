@@ -10,7 +10,7 @@ from torch import nn
 from transformers import PreTrainedConfig, PreTrainedModel
 
 from qwen_gdn.checkpoint.extra import ExtraTensors
-from qwen_gdn.checkpoint.mtp import fill_head, with_head
+from qwen_gdn.checkpoint.mtp import check_head, fill_head, head_names, with_head
 from qwen_gdn.checkpoint.quantizer import stored_settings
 from qwen_gdn.compat.transformers import experts_implementation, set_attention_implementation
 from qwen_gdn.layers.mtp import KEPT_HEAD, MTPHead
@@ -19,6 +19,7 @@ from qwen_gdn.modeling.backbone import Backbone
 from qwen_gdn.modeling.registry import swap_modules
 from qwen_gdn.modeling.stock import original_class
 from qwen_gdn.quantization.formats import Settings
+from qwen_gdn.quantization.spare import header_of
 
 _FAMILIES = {"qwen3_5": "Qwen3_5", "qwen3_5_moe": "Qwen3_5Moe", "qwen3_next": "Qwen3Next"}
 
@@ -61,6 +62,13 @@ def read_head(model: nn.Module, device: torch.device, dtype: torch.dtype) -> MTP
     head, config = empty_head(backbone_of(model).config).to(dtype), _owners(model)[0].config
     fill_head(head, _carried(model).tensors, quantization_settings(config), device, config.name_or_path or "This model")
     return head.requires_grad_(False).eval()
+
+
+def require_head(model: nn.Module) -> None:
+    """Refuse a model without a whole head, as `load_head` does, from the shapes of its tensors alone."""
+    head, config, tensors = empty_head(backbone_of(model).config), _owners(model)[0].config, _carried(model).tensors
+    headers = {name: header_of(tensors[stored]) for name, stored in head_names(tensors).items()}
+    check_head(head, headers, quantization_settings(config), config.name_or_path or "This model")
 
 
 def store_head(model: nn.Module, head: MTPHead) -> None:

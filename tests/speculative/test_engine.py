@@ -5,6 +5,7 @@ import transformers
 
 from qwen_gdn.generation import fallback
 from qwen_gdn.generation.speculative.acceptance import Acceptance
+from qwen_gdn.layers.mtp import KEPT_HEAD
 from tests.engine.helpers import answers, ask, assert_all_returned, prompts, small
 from tests.finetuning.helpers import make_tokenizer
 from tests.modeling.mtp_heads import load_with_head
@@ -125,4 +126,5 @@ def test_without_the_fused_step_the_engine_warns_and_drafts_nothing(tmp_path, mo
     with pytest.warns(fallback.SlowPathWarning, match="decodes without drafts, because QWEN_GDN_GRAPHS is 0"):
         got = without_drafts(model, inputs, max_new_tokens=4, **MTP)
     assert answers(got) == answers(without_drafts(model, inputs, max_new_tokens=4))
+    assert getattr(model.model, KEPT_HEAD, None) is None
     assert model.last_acceptance == Acceptance()

@@ -13,6 +13,7 @@ import qwen_gdn
 from qwen_gdn.generation import fallback, support
 from qwen_gdn.generation.speculative import acceptance
 from qwen_gdn.generation.speculative.acceptance import Acceptance, judge_head
+from qwen_gdn.layers.mtp import KEPT_HEAD
 from qwen_gdn.modeling.mtp import load_head
 from tests.finetuning.conftest import cli  # noqa: F401
 from tests.finetuning.helpers import make_tokenizer
@@ -110,6 +111,9 @@ def test_a_graph_of_the_modules_decodes_without_drafts_and_says_so(tmp_path, mon
         assert torch.equal(greedy(model, prompt, **MTP), plain(model, prompt))
     assert "decodes without drafts, because the fused kernels need" in str(caught[0].message)
     assert model.last_acceptance == Acceptance()
+    assert getattr(model.model, KEPT_HEAD, None) is None
+    with pytest.raises(ValueError, match="has no MTP head"):
+        greedy(make_ours(), prompt, **MTP)
     assert "Speculative decoding is off, and such calls decode without drafts: the fused" in qwen_gdn.describe(model)
 
 
