@@ -241,8 +241,11 @@ class Generation(Mixin):
 
         unlooped = mode_fallback(device) or loop_fallback(self)
         fused, head = unlooped or round_model(backbone, self.lm_head, None), None
-        has_graph = unlooped is None and choose_decode(backbone, None, None).runner is not None
-        if drafting.kind == "mtp" and isinstance(fused, Fallback) and has_graph:
+
+        def has_graph() -> bool:
+            return unlooped is None and choose_decode(backbone, None, None).runner is not None
+
+        if drafting.kind == "mtp" and isinstance(fused, Fallback) and has_graph():
             require_head(self)  # it would not be used
         elif drafting.kind == "mtp":
             head = load_head(self)
@@ -250,7 +253,7 @@ class Generation(Mixin):
         if isinstance(fused, Fallback):
             if drafting.kind == "assistant":
                 return self._assist_as_upstream(*arguments, reason=fused, **kwargs)
-            if has_graph:  # faster than any forward
+            if has_graph():  # faster than any forward
                 fused.or_remedy("Turn drafting off").warn_once("generate() decodes without drafts")
                 backbone.last_acceptance = Acceptance()
                 return self._sample(*arguments, synced_gpus, streamer, **model_kwargs)
