@@ -94,7 +94,7 @@ def backward(
         "systems": do.new_empty((slots, heads, CHUNK, CHUNK), dtype=torch.float16),
         "progress": do.new_empty(blocks, dtype=torch.int32),
     }
-    launch("replay", ops.v, blocks, result=dvalues, wants_result=1, **arguments, **_given(initial))
+    launch("replay", ops.v, blocks, result=dvalues, **arguments, **_given(initial))
 
     arguments |= {"values": dout, "split_states": torch.empty_like(saved.split_states), **_given(dfinal)}
     _compute_split_states(ops, arguments, True)

@@ -372,5 +372,6 @@ template <int PENDING> OUTLINE void await_wgmma() {
 }
 
 template <int COUNT> void pin(void*) {}
+template <int COUNT> void materialize(void*) {}
 
 }  // namespace ptx

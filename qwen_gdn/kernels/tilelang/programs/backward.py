@@ -7,9 +7,10 @@
 
 Warpgroups 0 and 1 hold dS, find dV, and then each take half the columns of dQ and dK. Warpgroup 2 finds A and P, then
 X and Y. Each of the three writes one part of the gates' partial sums, which are those of `triton/chunk_grads.py`.
-Warpgroup 3 has a thread that loads and one that stores.
+Warpgroup 3 has a thread that loads, one that stores, and two warps that find <S, dS'>.
 """
 
+from collections.abc import Callable
 from functools import partial
 from types import SimpleNamespace
 from typing import Any
@@ -37,7 +38,7 @@ _BARRIERS = {
     "written": 8,  # dS' and dV
     "state_full": 1,
     "squares": 4,  # X and Y
-    "consumed": 13,  # dO, R, dV, S and dS' have been read, and q and k by all but their own warpgroup
+    "consumed": 15,  # dO, R, dV, S and dS' have been read, and q and k by all but their own warpgroup
 }
 
 
@@ -63,6 +64,7 @@ class _Layout:
         q = self.base + self._tiles + place * (2 * TILE)
         return SimpleNamespace(
             q=q, k=q + TILE, vectors=self.base + self._vectors + place * chunk.VECTORS, step=step, phase=step // 2,
+            earlier_done=self.barrier(len(_BARRIERS) + 3 - place),
             **{name: self.base + offset for name, offset in self._buffers.items()},
             **{name: self.barrier(index) for index, name in enumerate(_BARRIERS)},
             **{name: self.barrier(len(_BARRIERS) + 2 * index + place) for index, name in enumerate(_STAGE_BARRIERS)},
@@ -194,17 +196,19 @@ def _through_states(p: Parameters, work: Range, lane: Lane, half: Value, s: Any)
     tiles.multiply(dq, s.x, k, add=True)
     do.commit_wgmma()
     token = lane.row + (lane.column & 2) * 4
-    terms = {
-        formats.SUM_FROM_HERE: _own(lane, with_queries) + erased,
-        formats.SUM_BEFORE: written * f32.read(s.vectors + chunk.WRITE + token * 4),
-        formats.SUM_DBETA: written * f32.read(s.vectors + chunk.WEAK_TAIL + token * 4),
-    }
+    of_queries = _own(lane, with_queries) + erased
     header = ranges.read_header(work, s.vectors)
     tiles.finish(dq, dk)
-    if lane.column < 4:
-        _write_sums(p, work, header, 1 + half, token, terms)
     do.sync(1 + half, 128)  # every warp's matmuls have read q and k
     do.wait(s.consumed, s.step)
+    if lane.column < 4:
+        trace = f32.read(s.traces + half * 4) * f32.read(s.vectors + chunk.THROUGH)
+        terms = {
+            formats.SUM_FROM_HERE: of_queries + T.Select(token == 63, trace, 0.0),
+            formats.SUM_BEFORE: written * f32.read(s.vectors + chunk.WRITE + token * 4),
+            formats.SUM_DBETA: written * f32.read(s.vectors + chunk.WEAK_TAIL + token * 4),
+        }
+        _write_sums(p, work, header, 1 + half, token, terms)
     tiles.write_block(lane, q, tiles.rounded(dq))
     tiles.write_block(lane, k, tiles.rounded(dk))
 
@@ -239,24 +243,29 @@ def _carry(p: Parameters, layout: _Layout, work: Range, warp: Value) -> None:
 
 
 @T.macro
-def _write_trace(lane: Lane, s: Any) -> None:
-    """This warp's quarter of <S, dS'>: the diagonals of small matmuls, whichever way their operands are laid out."""
-    left, right, upper, lower = tiles.words(4), tiles.words(4), tiles.sums(4), tiles.sums(4)
-    tiles.fill(upper, 0.0)
-    tiles.fill(lower, 0.0)
-    for i in T.unroll(16):
-        offset = lane.warp * BLOCK + lane.index * 16 + i * 512
-        do.read_words(at(left), s.state + offset)
-        do.read_words(at(right), s.dstate + offset)
-        do.mma(at(upper), left[0], left[2], left[1], left[3], right[0], right[1])
-        do.mma(at(lower), left[0], left[2], left[1], left[3], right[2], right[3])
-    offset = (lane.index >> 2) - lane.column
-    trace = T.alloc_var("float32")
-    trace = T.Select(offset == 0, upper[0] + lower[2], T.Select(offset == 1, upper[1] + lower[3], 0.0))
-    for bits in (1, 2, 4, 8, 16):
-        trace += f32.swap(trace, bits)
-    if lane.index == 0:
-        do.write(s.traces + lane.warp * 4, trace)
+def _trace(layout: _Layout, work: Range, warp: Value) -> None:
+    """This warp's half of <S, dS'>: the diagonals of small matmuls, whichever way their operands are laid out."""
+    for step in tiles.loop(work.steps):
+        s, lane = layout.stage(step), tiles.lane_in(warp)
+        left, right, upper, lower = tiles.words(4), tiles.words(4), tiles.sums(4), tiles.sums(4)
+        tiles.fill(upper, 0.0)
+        tiles.fill(lower, 0.0)
+        do.wait(s.written, step)
+        do.wait(s.state_full, step)
+        for i in T.unroll(32, unroll_factor=8):
+            offset = (warp & 1) * TILE + lane.index * 16 + i * 512
+            do.read_words(at(left), s.state + offset)
+            do.read_words(at(right), s.dstate + offset)
+            do.mma(at(upper), left[0], left[2], left[1], left[3], right[0], right[1])
+            do.mma(at(lower), left[0], left[2], left[1], left[3], right[2], right[3])
+        offset = (lane.index >> 2) - lane.column
+        trace = T.alloc_var("float32")
+        trace = T.Select(offset == 0, upper[0] + lower[2], T.Select(offset == 1, upper[1] + lower[3], 0.0))
+        for bits in (1, 2, 4, 8, 16):
+            trace += f32.swap(trace, bits)
+        if lane.index == 0:
+            do.write(s.traces + (warp & 1) * 4, trace)
+        tiles.signal(lane, s.consumed, False)
 
 
 @T.macro
@@ -272,106 +281,128 @@ def _write_column_sums(lane: Lane, target: Value, partial: Buffer) -> None:
 
 
 @T.macro
-def _sum_paths(p: Parameters, work: Range, lane: Lane, s: Any, paths: Buffer, direct: Buffer) -> None:
-    """Writes the chunk's own part of the sums, given E without its columns' scales, and the diagonal of dV R^T."""
-    of_rows, of_columns = tiles.sums(4), tiles.sums(16)  # the diagonal, then the sums of N
+def _sum_paths(p: Parameters, work: Range, lane: Lane, s: Any, paths: Buffer, diagonals: Buffer) -> None:
+    """Writes the chunk's own part of the sums.
+
+    `paths` is E without its diagonal and its columns' scales. `diagonals` has that of E, and then that of dV R^T.
+    """
+    of_rows, of_columns = tiles.sums(2), tiles.sums(16)
     tiles.fill(of_rows, 0.0)
-    tiles.fill(of_columns, 0.0)
     for j in T.unroll(8):
         strengths = tiles.columns_of(lane, s.vectors + chunk.STRENGTH, j)
         for n in T.unroll(4):
-            below = T.Select(chunk.distance(lane, 4 * j + n) > 0, paths[4 * j + n], 0.0)
-            of_rows[n // 2] = T.Select(chunk.distance(lane, 4 * j + n) == 0, paths[4 * j + n], of_rows[n // 2])
-            of_rows[2 + n // 2] += below * strengths[n % 2]
-            of_columns[2 * j + n % 2] += below
+            of_rows[n // 2] += paths[4 * j + n] * strengths[n % 2]
+        for e in T.unroll(2):
+            of_columns[2 * j + e] = paths[4 * j + e] + paths[4 * j + 2 + e]
     tiles.sum_rows(of_rows)
-    tiles.sum_rows(direct)
+    tiles.sum_rows(diagonals)
     _write_column_sums(lane, s.column_sums, of_columns)
     do.sync(3, 128)
     if lane.column < 4:
         token = lane.row + lane.column * 4
         later = sum(f32.read(s.column_sums + warp * VECTOR + token * 4) for warp in (0, 1, 2, 3))
-        trace = sum(f32.read(s.traces + warp * 4) for warp in (0, 1, 2, 3)) * f32.read(s.vectors + chunk.THROUGH)
         strength = f32.read(s.vectors + chunk.STRENGTH + token * 4)
         k_scale = f32.read(s.vectors + chunk.K_SCALE + token * 4)
-        of_strong = _own(lane, direct) * f32.reciprocal(strength)
+        of_strong = _own(lane, diagonals, 1) * f32.reciprocal(strength)
         terms = {
-            formats.SUM_FROM_HERE: _own(lane, of_rows, 1) - later * strength + T.Select(token == 63, trace, 0.0),
+            formats.SUM_FROM_HERE: _own(lane, of_rows) - later * strength,
             formats.SUM_DBETA: k_scale
-            * T.Select(chunk.is_strong(strength, k_scale), of_strong, _own(lane, of_rows) + later),
+            * T.Select(chunk.is_strong(strength, k_scale), of_strong, _own(lane, diagonals) + later),
         }
         _write_sums(p, work, ranges.read_header(work, s.vectors), 0, token, terms)
 
 
 @T.macro
+def _write_square(lane: Lane, s: Any, block: Value, entry: Callable[[Value], Value]) -> None:
+    """Writes `entry(i)` for each sum i, with the columns scaled by beta."""
+    tiles.write_block(lane, block, tiles.by_column(lane, s.vectors + chunk.STRENGTH, lambda i, beta: entry(i) * beta))
+
+
+@T.macro
 def _within_chunk(p: Parameters, work: Range, lane: Lane, s: Any, paths: Buffer) -> None:
-    """The paths between the chunk's own tokens. `paths` comes as D * q k^T."""
-    x, y, kk, direct = tiles.sums(), tiles.sums(), tiles.sums(), tiles.sums(2)
+    """The paths between the chunk's own tokens. `paths` comes as D * q k^T. X is found while dV is under way."""
+    x, y, kk, diagonals = tiles.sums(), tiles.sums(), tiles.sums(), tiles.sums(4)
     do.wait(s.tiles_full, s.step)
-    do.wait(s.written, s.step)
     tiles.begin()
     tiles.multiply(x, s.dout, s.residuals, depth=128, right_transposed=True)
+    do.commit_wgmma()
+    decays = chunk.decays(lane, s.vectors, False)
+    q_scales, k_scales = tiles.rows_of(lane, s.vectors + chunk.Q_SCALE), tiles.rows_of(lane, s.vectors + chunk.K_SCALE)
+    tiles.fill(diagonals, 0.0)
+    tiles.finish(x)
+    for i in T.unroll(32):
+        h, is_own = i % 4 // 2, chunk.on_diagonal(lane, i)
+        x[i] *= q_scales[h]
+        paths[i] *= x[i]
+        x[i] *= decays[i]
+        diagonals[h] = T.Select(is_own, paths[i], diagonals[h])
+        paths[i] = T.Select(is_own, 0.0, paths[i])
+        decays[i] = T.Select(is_own, 0.0, decays[i] * -k_scales[h])
+    tiles.materialize(paths, decays, diagonals)
+    do.wait(s.earlier_done, (s.step + 1) // 2 + 1)  # X and Y have been read
+    _write_square(lane, s, s.x, lambda i: x[i])
+
+    do.wait(s.written, s.step)
+    tiles.begin()
     tiles.multiply(y, s.dvalues, s.residuals, depth=128, right_transposed=True)
     do.commit_wgmma()
-    g_rows = tiles.rows_of(lane, s.vectors + chunk.G)
-    q_scales, k_scales = tiles.rows_of(lane, s.vectors + chunk.Q_SCALE), tiles.rows_of(lane, s.vectors + chunk.K_SCALE)
-    tiles.fill(direct, 0.0)
-    tiles.finish(x, y)
-    for fragment in T.unroll(4):
-        x_fragment, y_fragment = tiles.sums(8), tiles.sums(8)
-        for side in T.unroll(2):
-            g_columns = tiles.columns_of(lane, s.vectors + chunk.G, 2 * fragment + side)
-            strengths = tiles.columns_of(lane, s.vectors + chunk.STRENGTH, 2 * fragment + side)
-            for n in T.unroll(4):
-                i = 8 * fragment + 4 * side + n
-                d, scaled = chunk.decay(lane, i, g_rows, g_columns), x[i] * q_scales[n // 2]
-                direct[n // 2] = T.Select(chunk.distance(lane, i) == 0, y[i], direct[n // 2])
-                paths[i] *= scaled
-                y[i] = T.Select(chunk.distance(lane, i) > 0, y[i] * d * -k_scales[n // 2], 0.0)
-                x_fragment[4 * side + n] = scaled * d * strengths[n % 2]
-                y_fragment[4 * side + n] = y[i] * strengths[n % 2]
-        for block, values in ((s.x, x_fragment), (s.y, y_fragment)):
-            do.write_matrices(
-                tiles.fragment_address(lane, block, lane.warp, fragment), at(tiles.rounded(values)), False
-            )
-    tiles.signal(lane, s.squares)
-    tiles.begin(paths)
+    tiles.finish(y)
+    for i in T.unroll(32):
+        diagonals[2 + i % 4 // 2] = T.Select(chunk.on_diagonal(lane, i), y[i], diagonals[2 + i % 4 // 2])
+        y[i] *= decays[i]
+    tiles.materialize(y, diagonals)
+    tiles.begin()
     tiles.multiply(kk, s.k, s.k, depth=128, right_transposed=True)
     do.commit_wgmma()
+    _write_square(lane, s, s.y, lambda i: y[i])
+    tiles.signal(lane, s.squares)
     tiles.finish(kk)
+    tiles.signal(lane, s.consumed, False)
     for i in T.unroll(32):
         paths[i] += y[i] * kk[i]
-    do.wait(s.state_full, s.step)
-    _write_trace(lane, s)
-    tiles.signal(lane, s.consumed, False)
-    _sum_paths(p, work, tiles.lane_in(lane.warp), s, paths, direct)
+    _sum_paths(p, work, tiles.lane_in(lane.warp), s, paths, diagonals)
 
 
 @T.macro
 def _prepare(p: Parameters, layout: _Layout, work: Range, warp: Value) -> None:
-    qk = tiles.sums()
+    qk, weighed = tiles.sums(), tiles.sums()
     for step in tiles.loop(work.steps):
         s, lane = layout.stage(step), tiles.lane_in(warp)
         do.wait(s.full, s.phase)
         tiles.begin()
         tiles.multiply(qk, s.q, s.k, depth=128, right_transposed=True)
         do.commit_wgmma()
-        tiles.finish(qk)
         chunk.derive_factors(lane, s.vectors, True)
-        chunk.weigh(lane, s.vectors, qk, None)
+        decays = chunk.decays(lane, s.vectors, False)
+        tiles.finish(qk)
         do.wait(s.system_full, step)
-        chunk.solve(tiles.lane_in(warp), s.vectors, s.system, s.inverse, qk, s.scores)
+        for i in T.unroll(32):
+            qk[i] *= decays[i]
+            weighed[i] = qk[i]
+        tiles.materialize(qk)
+        tiles.scale_columns(lane, weighed, s.vectors + chunk.STRENGTH)
+        chunk.solve(tiles.lane_in(warp), s.vectors, s.system, s.inverse, weighed, s.scores)
         tiles.signal(lane, s.ready)
         _within_chunk(p, work, tiles.lane_in(warp), s, qk)
         tiles.signal(lane, s.done, False)
 
 
 @T.macro
+def _transfer(p: Parameters, layout: _Layout, work: Range, block: Value, warp: Value) -> None:
+    if warp >= 14:
+        _trace(layout, work, warp)
+    elif tiles.is_loader():
+        _load(p, layout, work)
+    elif tiles.is_storer():
+        _store(p, layout, work, block)
+
+
+@T.macro
 def _run(p: Parameters, layout: _Layout, block: Value) -> None:
     warp = tiles.start_block(layout)
     work = ranges.whole_range(p, block, True)
-    carry, prepare, load, store = [partial(role, p, layout, work) for role in (_carry, _prepare, _load, _store)]
-    tiles.take_role(warp, (168, 152, 24), carry, prepare, load, partial(store, block))
+    carry, prepare, transfer = [partial(role, p, layout, work) for role in (_carry, _prepare, _transfer)]
+    tiles.take_role(warp, (168, 144, 32), carry, prepare, partial(transfer, block))
 
 
 def backward() -> Any:

@@ -54,32 +54,33 @@ def derive_factors(lane: Lane, vectors: Value, backward: bool = False) -> None:
             do.write(vectors + THROUGH, since)
 
 
+def _column_offset(i: Value) -> Value:
+    return i // 4 * 8 + i % 2 - i % 4 // 2 * 8
+
+
 def distance(lane: Lane, i: Value) -> Value:
     """The row of sum i minus its column."""
-    return lane.row - lane.column + (i % 4 // 2 * 8 - i // 4 * 8 - i % 2)
+    return lane.row - lane.column - _column_offset(i)
+
+
+def on_diagonal(lane: Lane, i: Value) -> Value:
+    """Whether the row of sum i is its column. Half of the sums are ruled out at compile time."""
+    return T.And(i % 8 // 4 == i % 4 // 2, lane.row - lane.column == _column_offset(i))
 
 
 @T.macro
-def decay(lane: Lane, i: Value, of_rows: Buffer, of_columns: Buffer) -> Value:
-    """D for sum i, from G. The exponential overflows above the diagonal, so the mask selects."""
-    power = f32.exp2(of_rows[i % 4 // 2] - of_columns[i % 2])
-    return T.Select(distance(lane, i) >= 0, power, 0.0)
-
-
-@T.macro
-def weigh(lane: Lane, vectors: Value, qk: Buffer | None, kk: Buffer | None) -> None:
-    """Turns q k^T into D * q k^T, and k k^T into N."""
-    g_rows = tiles.rows_of(lane, vectors + G)
-    k_scales: Buffer = None if kk is None else tiles.rows_of(lane, vectors + K_SCALE)
+def decays(lane: Lane, vectors: Value, times_strength: bool) -> Buffer:
+    """D, or D diag(beta). The exponential overflows above the diagonal, so the mask selects."""
+    result, g_rows = tiles.sums(), tiles.rows_of(lane, vectors + G)
     for j in T.unroll(8):
-        g_columns, strengths = tiles.columns_of(lane, vectors + G, j), tiles.columns_of(lane, vectors + STRENGTH, j)
+        g_columns = tiles.columns_of(lane, vectors + G, j)
         for n in T.unroll(4):
-            d = decay(lane, 4 * j + n, g_rows, g_columns)
-            if qk is not None:
-                qk[4 * j + n] *= d
-            if kk is not None:
-                coupling = kk[4 * j + n] * d * strengths[n % 2] * -k_scales[n // 2]
-                kk[4 * j + n] = T.Select(distance(lane, 4 * j + n) > 0, coupling, 0.0)
+            power = f32.exp2(g_rows[n // 2] - g_columns[n % 2])
+            result[4 * j + n] = T.Select(lane.row - lane.column >= _column_offset(4 * j + n), power, 0.0)
+    if times_strength:
+        tiles.scale_columns(lane, result, vectors + STRENGTH)
+    tiles.materialize(result)  # the callers have a matmul under way meanwhile
+    return result
 
 
 @T.macro
@@ -94,24 +95,26 @@ def _small_matmul(left: tuple[Value, ...], right: tuple[Value, ...]) -> Buffer:
 
 
 @T.macro
-def write_system(lane: Lane, system: Value, coupling: Buffer) -> None:
-    """Writes this warp's rows of the system, given N.
+def write_system(lane: Lane, vectors: Value, system: Value, kk: Buffer, weights: Buffer) -> None:
+    """Writes this warp's rows of the system, given k k^T and D diag(beta).
 
     The square on the diagonal is inverted by merging diagonal blocks of 2, 4 and 8 rows: a pair's lower-left block is
     M_2 N_21 M_1. Each factor is then a true inverse, and so bounded; powers of N would overflow for parallel keys.
+    No such block holds an entry of the diagonal, so that is not masked until the merging starts.
     """
     packed, square, transposed = tiles.words(), tiles.words(4), tiles.words(4)
+    k_scales = tiles.rows_of(lane, vectors + K_SCALE)
     for i in T.unroll(16):
-        packed[i] = u32.pack_half(coupling[2 * i], coupling[2 * i + 1])
+        packed[i] = u32.pack_half(*(kk[2 * i + e] * weights[2 * i + e] * -k_scales[i % 2] for e in (0, 1)))
     tiles.write_block(lane, system, packed)
     do.sync_warp()
     diagonal = tiles.fragment_address(lane, system, lane.warp, lane.warp)
     do.read_matrices(at(square), diagonal, False)
     do.read_matrices(at(transposed), diagonal, True)
     row = lane.index >> 2
-    unit = T.cast(_ONE << (16 * (row & 1)), "uint32")
     for m in (0, 3):
-        square[m] = T.Select(row >> 1 == lane.column >> 1, square[m] | unit, _ZERO)
+        of_pair = T.Select(row & 1 == 0, T.uint32(_ONE), square[m] & T.uint32(0xFFFF) | T.uint32(_ONE << 16))
+        square[m] = T.Select(row >> 1 == lane.column >> 1, of_pair, _ZERO)
     for level in (1, 2):
         is_corner = (row >> level) ^ 1 == lane.column >> level
         upper, lower = u32.transpose(square[0]), u32.transpose(square[3])
@@ -161,14 +164,10 @@ def _solve(lane: Lane, system: Value, problems: list[tuple[Buffer, Buffer | None
 
 
 @T.macro
-def _scores_problem(lane: Lane, vectors: Value, weighed: Buffer, block: Value) -> tuple[Buffer, Buffer, Value]:
+def _scores_problem(lane: Lane, vectors: Value, given: Buffer, block: Value) -> tuple[Buffer, Buffer, Value]:
     """P's right-hand side. Each row is divided by its largest entry, to suit fp16."""
-    given, scales = tiles.sums(), tiles.rows_of(lane, vectors + Q_SCALE)
-    largest, shrink = tiles.sums(2), tiles.sums(2)
+    scales, largest, shrink = tiles.rows_of(lane, vectors + Q_SCALE), tiles.sums(2), tiles.sums(2)
     tiles.fill(largest, 2.0**-100)
-    for i in T.unroll(32):
-        given[i] = weighed[i]
-    tiles.scale_columns(lane, given, vectors + STRENGTH)
     for i in T.unroll(32):
         largest[i % 4 // 2] = T.max(largest[i % 4 // 2], T.abs(given[i]))
     for h in T.unroll(2):
@@ -184,10 +183,10 @@ def _scores_problem(lane: Lane, vectors: Value, weighed: Buffer, block: Value) -
 
 @T.macro
 def solve(lane: Lane, vectors: Value, system: Value, inverse: Value, weighed: Buffer | None, scores: Value) -> None:
-    """Writes A to the block `inverse`, and given D * q k^T also P to the block `scores`."""
+    """Writes A to the block `inverse`, and P to the block `scores` if given (D * q k^T) diag(beta) to overwrite."""
     identity = tiles.sums()
     for i in T.unroll(32):
-        identity[i] = T.Select(distance(lane, i) == 0, 1.0, 0.0)
+        identity[i] = T.Select(on_diagonal(lane, i), 1.0, 0.0)
     if weighed is None:
         _solve(lane, system, [(identity, None, inverse)])
     else:

@@ -230,6 +230,15 @@ template <int COUNT, class Register> INLINE void pin(Register* x) {
     for (int i = 0; i < COUNT; ++i) pin_one(x[i]);
 }
 
+// ptxas sees no pin, and would put off work on these registers until their next use. So they get one that never runs.
+// Each call has a condition of its own, or the first would rule out the others.
+template <int COUNT> INLINE void materialize(const float* x, int line = __builtin_LINE()) {
+    if (gridDim.y != line) return;
+#pragma unroll
+    for (int i = 0; i < COUNT; ++i) asm volatile("st.volatile.shared.f32 [%0], %1;" ::"r"(0), "f"(x[i]) : "memory");
+    asm volatile("exit;");  // moves all this out of the way; a trap would make it spill
+}
+
 // Groups of eight rows lie 1,024 bytes apart, whichever way the block is read.
 INLINE int64_t descriptor(int block, int offset) {
     int64_t bits;

@@ -51,10 +51,21 @@ def index_of(p: Parameters, work: Range, outer: Value) -> Value:
 
 
 @T.macro
-def announce(p: Parameters, work: Range, step: Value, vectors: Value, free: Value, phase: Value) -> Header:
-    """Looks up a step's chunk, waits until its stage is free, and leaves the header there."""
+def _table_row(p: Parameters, work: Range, step: Value) -> Buffer:
     row = T.alloc_local((4,), "int32")
     do.load_words(at(row), at(p.table, wide(work.first + (-step if work.reverse else step)) * formats.TABLE_WIDTH))
+    return row
+
+
+def look_up(p: Parameters, work: Range, step: Value) -> Header:
+    """A step's chunk, for a warp that may come after its stage has been reused."""
+    return _header(_table_row(p, work, step), work.reverse)
+
+
+@T.macro
+def announce(p: Parameters, work: Range, step: Value, vectors: Value, free: Value, phase: Value) -> Header:
+    """Looks up a step's chunk, waits until its stage is free, and leaves the header there."""
+    row = _table_row(p, work, step)
     do.wait(free, phase)
     do.write_words(vectors + chunk.HEADER, at(row))
     return _header(row, work.reverse)

@@ -1,7 +1,7 @@
 """The kernels that scan the state over a range of one head's chunks. A block has four warpgroups:
 
 0 and 1    hold the state                       2    prepares A and P for the next chunk
-3          has a thread that loads the chunks ahead, and one that stores the results
+3          loads the chunks ahead, stores the results, and computes the mixer's gated norm
 
 scan                writes o, or the mixer's y
 replay              writes what `backward` reads: each chunk's entering state, its system, and R
@@ -36,7 +36,11 @@ _PREPARING = 1  # a named barrier
 
 
 class _Layout:
-    """A kernel's job and its shared memory. A stage passes its barriers in the order full, ready, done, free."""
+    """A kernel's job and its shared memory. A stage passes its barriers in the order full, ready, done, free.
+
+    Only `replay` has the last of them, as it stores R from the stage. The two spare tiles hold the entering
+    state there, and in `scan` they hold o and z.
+    """
 
     def __init__(self, job: str) -> None:
         self.job, self.reverse, self.base = job, job == "summary_backward", 0
@@ -47,11 +51,11 @@ class _Layout:
         self._tiles = arena.take(self.stages * self.stage_bytes)
         self._squares = arena.take(4 * BLOCK)
         self._system = arena.take(BLOCK)
-        self._spare = arena.take({"scan": TILE, "replay": 2 * TILE}.get(job, 0))
+        self._spare = arena.take(2 * TILE if self.result else 0)
         self._vectors = arena.take(self.stages * chunk.VECTORS)
-        self._barriers = arena.take(8 * (4 * self.stages + 1))
+        self._barriers = arena.take(8 * (4 * self.stages + 2))
         self.size = arena.size
-        self.arrivals = [count for count in (1, 4, 8, 9 if job == "scan" else 1) for _ in range(self.stages)] + [1]
+        self.arrivals = [count for count in (1, 4, 8, 1) for _ in range(self.stages)] + [4, 1]
 
     def place(self, base: Value) -> None:
         self.base = base
@@ -66,26 +70,24 @@ class _Layout:
         full, ready, done, free = (self.barrier(kind * self.stages + place) for kind in range(4))
         return SimpleNamespace(
             k=k, values=k + TILE, q=k + 2 * TILE, inverse=inverse, scores=inverse + BLOCK,
-            system=self.base + self._system, spare=self.base + self._spare, spare_full=self.barrier(4 * self.stages),
-            vectors=self.base + self._vectors + place * chunk.VECTORS,
-            full=full, ready=ready, done=done, free=free if self.result else done, phase=step // self.stages,
+            system=self.base + self._system, spare=self.base + self._spare, spare_free=self.barrier(4 * self.stages),
+            gates_full=self.barrier(4 * self.stages + 1), vectors=self.base + self._vectors + place * chunk.VECTORS,
+            full=full, ready=ready, done=done, free=free if self.job == "replay" else done, phase=step // self.stages,
         )  # fmt: skip
 
 
 @T.macro
-def _load(p: Parameters, layout: _Layout, work: Range) -> None:
-    key_head = T.truncdiv(work.head, p.group)
-    for step in tiles.loop(work.steps):
-        s = layout.stage(step)
-        header = ranges.announce(p, work, step, s.vectors, s.free, s.phase + 1)
-        do.expect(s.full, layout.stage_bytes + chunk.RECORD)
-        ranges.load_record(p, work, header, s.vectors, s.full)
-        do.load_tile(p.k, header.first, header.count, key_head, s.k, s.full)
-        if layout.reads_q:
-            do.load_tile(p.q, header.first, header.count, key_head, s.q, s.full)
-        do.load_tile(p.values, header.first, T.Select(work.linear, 0, header.count), work.head, s.values, s.full)
-        if layout.job == "scan" and p.gated != 0:
-            do.prefetch_tile(p.z, header.first, header.count, work.head)
+def _load(p: Parameters, layout: _Layout, work: Range, step: Value) -> None:
+    s, key_head = layout.stage(step), T.truncdiv(work.head, p.group)
+    header = ranges.announce(p, work, step, s.vectors, s.free, s.phase + 1)
+    do.expect(s.full, layout.stage_bytes + chunk.RECORD)
+    ranges.load_record(p, work, header, s.vectors, s.full)
+    do.load_tile(p.k, header.first, header.count, key_head, s.k, s.full)
+    if layout.reads_q:
+        do.load_tile(p.q, header.first, header.count, key_head, s.q, s.full)
+    do.load_tile(p.values, header.first, T.Select(work.linear, 0, header.count), work.head, s.values, s.full)
+    if layout.job == "scan" and p.gated != 0:
+        do.prefetch_tile(p.z, header.first, header.count, work.head)
 
 
 @T.macro
@@ -116,16 +118,22 @@ def _prepare(p: Parameters, layout: _Layout, work: Range, warp: Value) -> None:
         do.wait(s.full, s.phase)
         tiles.begin()
         tiles.multiply(kk, s.k, s.k, depth=128, right_transposed=True)
-        if layout.reads_q:
-            tiles.multiply(qk, s.q, s.k, depth=128, right_transposed=True)
         do.commit_wgmma()
-        tiles.finish(*((kk, qk) if layout.reads_q else (kk,)))
         chunk.derive_factors(lane, s.vectors)
-        chunk.weigh(lane, s.vectors, qk, kk)
+        weights = chunk.decays(lane, s.vectors, True)
+        tiles.finish(kk)
+        if layout.reads_q:
+            tiles.begin()
+            tiles.multiply(qk, s.q, s.k, depth=128, right_transposed=True)
+            do.commit_wgmma()
         if layout.job == "replay":
             _await_own_stores(lane)
         do.sync(_PREPARING, 128)  # every warp has read the last system
-        chunk.write_system(lane, s.system, kk)
+        chunk.write_system(lane, s.vectors, s.system, kk, weights)
+        if layout.reads_q:
+            tiles.finish(qk)
+            for i in T.unroll(32):
+                qk[i] *= weights[i]
         if layout.job == "replay":
             index = ranges.index_of(p, work, ranges.read_header(work, s.vectors).slot)
             _store_own_rows(lane, p.systems, index * BLOCK, s.system, (0,))
@@ -146,6 +154,11 @@ def _keep_state(p: Parameters, work: Range, header: Header, lane: Lane, half: Va
     _store_own_rows(lane, p.states, ranges.index_of(p, work, header.slot) * (2 * TILE), s.spare, (half, half + 2))
 
 
+def _keep_outputs(lane: Lane, half: Value, s: Any, step: Value, outputs: Buffer) -> None:
+    do.wait(s.spare_free, step + 1)
+    tiles.write_block(lane, s.spare + half * BLOCK, outputs, True)
+
+
 @T.macro
 def _carry(p: Parameters, layout: _Layout, work: Range, warp: Value) -> None:
     half = warp >> 2
@@ -160,17 +173,15 @@ def _carry(p: Parameters, layout: _Layout, work: Range, warp: Value) -> None:
             state.step_backward(lane, held, given)
         elif layout.job == "replay":
             keep = partial(_keep_state, p, work, ranges.read_header(work, s.vectors), lane, half, s)
-            state.step_forward(lane, held, given, layout.result, keep)
+            keep_residuals = partial(tiles.write_block, lane, given.values, transposed=True)
+            state.step_forward(lane, held, given, layout.result, keep, keep_residuals)
+        elif layout.job == "scan":
+            state.step_forward(lane, held, given, layout.result, None, partial(_keep_outputs, lane, half, s, step))
         else:
-            state.step_forward(lane, held, given, layout.result, None)
+            state.step_forward(lane, held, given)
         header = ranges.read_header(work, s.vectors)
         tiles.signal(lane, s.done, layout.result is not None)
         if layout.job == "scan":
-            if p.gated != 0:
-                do.wait(s.done, s.phase)
-                do.wait(s.spare_full, step)
-                gated_norm.write_y(p, work, header, lane, warp, s.values, s.spare)
-            tiles.signal(lane, s.free, False)
             ranges.leave(p, work, header, lane, half, held)
     lane = tiles.lane_in(warp)
     if layout.job == "replay":
@@ -183,24 +194,46 @@ def _carry(p: Parameters, layout: _Layout, work: Range, warp: Value) -> None:
 
 
 @T.macro
-def _store(p: Parameters, layout: _Layout, work: Range) -> None:
-    for step in tiles.loop(work.steps):
-        s = layout.stage(step)
-        do.wait(s.full, s.phase)
-        header = ranges.read_header(work, s.vectors)
-        tile = (header.first, header.count, work.head)
-        if layout.job == "scan" and p.gated != 0:
-            if step > 0:  # z has a single buffer
-                earlier = layout.stage(step - 1)
-                do.wait(earlier.free, earlier.phase)
-            do.expect(s.spare_full, TILE)
-            do.load_tile(p.z, *tile, s.spare, s.spare_full)
-        do.wait(s.done, s.phase)
-        if p.wants_result != 0:
-            do.store_tile(p.result, *tile, s.values)
+def _transfer(p: Parameters, layout: _Layout, work: Range, warp: Value) -> None:
+    if tiles.is_loader():
+        for step in tiles.loop(work.steps):
+            _load(p, layout, work, step)
+    elif layout.job == "replay" and tiles.is_storer():
+        for step in tiles.loop(work.steps):
+            s = layout.stage(step)
+            do.wait(s.done, s.phase)
+            header = ranges.read_header(work, s.vectors)
+            do.store_tile(p.result, header.first, header.count, work.head, s.values)
             do.commit_stores()
             do.await_stores()
-        do.arrive(s.free)
+            do.arrive(s.free)
+
+
+@T.macro
+def _transfer_and_normalize(p: Parameters, layout: _Layout, work: Range, warp: Value) -> None:
+    """The norm needs all four warps, so the loader and the storer work between its steps."""
+    if tiles.is_loader():
+        for step in tiles.loop(T.min(work.steps, layout.stages)):
+            _load(p, layout, work, step)
+    for step in tiles.loop(work.steps):
+        s, lane, header = layout.stage(step), tiles.lane_in(warp), ranges.look_up(p, work, step)
+        if tiles.is_storer() and p.gated != 0:
+            do.wait(s.spare_free, step + 1)
+            do.expect(s.gates_full, TILE)
+            do.load_tile(p.z, header.first, header.count, work.head, s.spare + TILE, s.gates_full)
+        if tiles.is_loader() and step + layout.stages < work.steps:
+            _load(p, layout, work, step + layout.stages)
+        do.wait(s.done, s.phase)
+        if tiles.is_storer() and p.wants_result != 0:
+            do.store_tile(p.result, header.first, header.count, work.head, s.spare)
+            do.commit_stores()
+        if p.gated != 0:
+            do.wait(s.gates_full, step)
+            do.sync_warp()
+            gated_norm.write_y(p, work, header, lane, s.spare, s.spare + TILE)
+        if tiles.is_storer():
+            do.await_stores()
+        tiles.signal(lane, s.spare_free, False)
 
 
 @T.macro
@@ -210,8 +243,9 @@ def _run(p: Parameters, layout: _Layout, block: Value) -> None:
     if layout.job == "replay" and T.get_thread_binding() == 0:
         p.progress[block] = 0
     if work.steps > 0:
-        carry, prepare, load, store = [partial(role, p, layout, work) for role in (_carry, _prepare, _load, _store)]
-        tiles.take_role(warp, (176, 136, 24), carry, prepare, load, None if layout.result is None else store)
+        roles = _carry, _prepare, _transfer_and_normalize if layout.job == "scan" else _transfer
+        registers = (176, 112, 48) if layout.job == "scan" else (176, 136, 24)
+        tiles.take_role(warp, registers, *(partial(role, p, layout, work) for role in roles))
 
 
 def scan(job: str) -> Any:

@@ -87,11 +87,12 @@ def _add_outer(state: Buffer, left: Buffer, tile: Value) -> None:
 
 @T.macro
 def step_forward(
-    lane: Lane, state: Buffer, given: Inputs, result: str | None, keep: Callable[[Buffer], None] | None
-) -> None:
-    """Takes the state through a chunk. The `result`, "outputs" or "residuals", takes the place of V.
+    lane: Lane, state: Buffer, given: Inputs, result: str | None = None,
+    keep: Callable[[Buffer], None] | None = None, keep_result: Callable[[Buffer], None] | None = None,
+) -> None:  # fmt: skip
+    """Takes the state through a chunk.
 
-    `keep` is called with the entering state as words.
+    `keep` is called with the entering state as words, and `keep_result` with the transposed "outputs" or "residuals".
     """
     rounded, product, read = tiles.rounded(state), tiles.sums(), tiles.sums()
     if keep is not None:
@@ -124,8 +125,8 @@ def step_forward(
     tiles.begin(written, state)
     _add_outer(state, written, given.k)
     do.commit_wgmma()
-    if result is not None:
-        tiles.write_block(lane, given.values, tiles.rounded(read if result == "outputs" else product), True)
+    if keep_result is not None:
+        keep_result(tiles.rounded(read if result == "outputs" else product))
     tiles.finish(state)
 
 

@@ -61,10 +61,8 @@ def start_block(layout: Any) -> Value:
 
 
 @T.macro
-def take_role(
-    warp: Value, registers: tuple[int, int, int], carry: Role, prepare: Role, load: Role, store: Role | None
-) -> None:
-    """Warpgroups 0 and 1 carry the state, and 2 prepares. In 3, one thread loads and another stores."""
+def take_role(warp: Value, registers: tuple[int, int, int], carry: Role, prepare: Role, transfer: Role) -> None:
+    """Warpgroups 0 and 1 carry the state, 2 prepares, and 3 loads and stores."""
     if warp < 8:
         do.set_registers(template=registers[:1])
         carry(warp)
@@ -73,10 +71,17 @@ def take_role(
         prepare(warp)
     else:
         do.set_registers(template=registers[2:])
-        if T.get_thread_binding() == 12 * 32:
-            load()
-        elif store is not None and T.get_thread_binding() == 13 * 32:
-            store()
+        transfer(warp)
+
+
+def is_loader() -> Value:
+    """Whether the calling thread issues the TMA loads."""
+    return T.get_thread_binding() == 12 * 32
+
+
+def is_storer() -> Value:
+    """Whether the calling thread issues the TMA stores."""
+    return T.get_thread_binding() == 13 * 32
 
 
 @T.macro
@@ -206,6 +211,12 @@ def pin(*buffers: Buffer) -> None:
     """Keeps the compiler from moving work on these registers past this point."""
     for registers in buffers:
         do.pin(at(registers), template=(int(registers.shape[0]),))
+
+
+def materialize(*buffers: Buffer) -> None:
+    """Has these sums computed by this point, as before a wait. It costs a branch."""
+    for registers in buffers:
+        do.materialize(at(registers), template=(int(registers.shape[0]),))
 
 
 def begin(*written: Buffer) -> None:
