@@ -99,7 +99,7 @@ def hopper(kernels, new, key_dim, value_dim):
     for gates, l2norm in ((gates_of(gate, gate), True), (gates_of(gate, gate, new(16), new(16)), False)):
         schedule.schedule(operands_of(heads, heads, heads, gates, sequences_of(heads, None), 1.0, l2norm), new(128))
     for reverse in (False, True):
-        chain.chain(states, new(7, 16, 2, 128, 128), torch.empty(7, 16, dtype=torch.int32), 7, 16, reverse)
+        chain.chain(states, new(7, 16, 2, 128, 128), torch.empty(7, 16, dtype=torch.int32), range(7), 16, reverse)
 
 
 def overwrites_wgmma_operands(ir):

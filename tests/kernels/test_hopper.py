@@ -77,6 +77,35 @@ def test_a_state_crosses_splits_whether_or_not_it_decays(linked):
     assert torch.cosine_similarity(want["state"][0, 0].flatten(), inputs["initial_state"][0, 0].flatten(), 0) > 0.5
 
 
+@pytest.fixture
+def short_segments(tilelang_backend, monkeypatch):
+    """Two ranges for two heads, each of three segments from 12 chunks on."""
+    from qwen_gdn.kernels.tilelang import schedule
+
+    monkeypatch.setattr(schedule, "_ranges_to_fill", lambda heads, processors: (2, 2))
+    monkeypatch.setattr(schedule, "_SHORTEST_SEGMENT", 2)
+
+
+def test_a_state_crosses_the_segments_of_a_range(linked, short_segments):
+    """The second head decays within one segment of each range, so it needs only some of the splits."""
+    inputs = with_gates(RULE.inputs(BF16, dense(1, 760), "no decay"), [0.0, 0.0])
+    inputs["g"][:, 128:256, 1] = inputs["g"][:, 512:640, 1] = -0.15
+    assert_matches_oracle(RULE, "tilelang", inputs, negligible=["d_initial_state"])
+    assert linked[-1].tolist() == [[0, 0], [1, 0], [1, 1], [1, 1], [1, 0]]
+
+
+@pytest.mark.full
+@trainable
+@pytest.mark.parametrize("bounds", [(0, 1100), (70, 900), (0, 200), (5, 5)], ids=str)
+def test_segments_of_a_sequence_with_padding(linked, short_segments, op, bounds):
+    inputs = op.inputs(BF16, varlen(1100), "no decay", False)
+    inputs["cu_seqlens"] = inputs["cu_seqlens"].new_tensor(bounds)
+    cotangents = random_cotangents(op, inputs)
+    want = expect(op._replace(oracle=op.on("reference")), inputs, cotangents)
+    assert_close(run(op, "tilelang", inputs, cotangents), want, op.tolerance(torch.bfloat16))
+    assert len(linked[-1]) == 7
+
+
 def test_the_exact_switch_links_every_split(linked, monkeypatch):
     """What is left of this state after exp(-25) still outweighs all that was written."""
     inputs = with_gates(RULE.inputs(ONE_HEAD, dense(1, 768), "no decay"), [-0.1])
@@ -109,11 +138,12 @@ def test_splits_among_sequences(linked, op, shape, batch, states):
     [
         ([4096] * 8, [64] * 8, 0),
         ([4096] * 7, [64, 64, 64, 0, 64, 64, 64, 64], 0),
-        ([32768], [64] * 8, 7),
+        ([32768], [32] * 16, 15),
+        ([8192], [16] * 8, 7),
         ([5000, 37, 2900, 811, 64, 4096, 1, 1475, 2000], [32, 33, 32, 33, 33, 32, 33, 33], 7),
         ([1] * 1000 + [64] * 1000, [250] * 8, 0),
     ],
-    ids=["even", "nearly even", "one", "ragged", "short"],
+    ids=["even", "nearly even", "one in segments", "one", "ragged", "short"],
 )
 def test_ranges_are_balanced(tilelang_backend, monkeypatch, lengths, chunks, inside):
     from qwen_gdn.kernels.tilelang import formats, schedule
@@ -126,7 +156,8 @@ def test_ranges_are_balanced(tilelang_backend, monkeypatch, lengths, chunks, ins
     ops = rule_operands(
         RuleArgs(heads, heads, heads, gates, gates, None, varlen(*lengths).cu_seqlens, 1.0, False, False)
     )
-    splits = schedule.schedule(ops._replace(settings=ops.settings._replace(processors=132)))[0].splits[:9]
+    ops = ops._replace(settings=ops.settings._replace(processors=132))
+    splits = schedule.schedule(ops)[0].splits[: len(chunks) + 1]
     assert splits[:, formats.SPLIT_CHUNK].diff().tolist() == chunks
     assert splits[:, formats.SPLIT_BEFORE].count_nonzero() == inside
 

@@ -20,19 +20,20 @@ _COLUMNS = (16, 32, 64)  # the fewest that leave each program an SM; every progr
 _compiled: set[tuple[torch.device, torch.dtype, int, bool]] = set()
 
 
-@triton.jit(do_not_specialize=["splits"])
+@triton.jit(do_not_specialize=["first", "splits"])
 def _chain(
-    split_states, links, linked, splits, HV: tl.constexpr, K: tl.constexpr, BV: tl.constexpr, REVERSE: tl.constexpr
-):
+    split_states, links, linked, first, splits,
+    HV: tl.constexpr, K: tl.constexpr, BV: tl.constexpr, REVERSE: tl.constexpr, STAGES: tl.constexpr,
+):  # fmt: skip
     head, vs = tl.program_id(0) // (K // BV), tl.program_id(0) % (K // BV) * BV + tl.arange(0, BV)
-    ks, places = tl.arange(0, K), tl.arange(0, 32)
+    ks, places, head = tl.arange(0, K), tl.arange(0, 32), first * HV + head
     bits = tl.sum(tl.load(linked + places * HV + head, mask=places < splits, other=0) << places)
     if bits == 0:
         return
     split_states += head * (K * K) + ks[:, None] * K + vs[None, :]
     links += head * (2 * K * K) + ks[:, None] * K + ks[None, :]
     state = tl.load(split_states + (splits - 1 if REVERSE else 0) * (HV * K * K))
-    for step in range(1, splits):
+    for step in tl.range(1, splits, num_stages=STAGES):
         split = splits - 1 - step if REVERSE else step
         link = split + 1 if REVERSE else split
         is_linked = tl.full((K, 1), 1, tl.int32) & (bits >> link) != 0
@@ -48,15 +49,15 @@ def _chain(
         tl.store(split_states + split * (HV * K * K), state, mask=is_linked)
 
 
-def chain(split_states: Tensor, links: Tensor, linked: Tensor, splits: int, heads: int, reverse: bool) -> None:
+def chain(split_states: Tensor, links: Tensor, linked: Tensor, splits: range, heads: int, reverse: bool) -> None:
     """Updates `split_states` in place."""
     variant = links.device, links.dtype, heads, reverse
-    if splits < 2 and variant in _compiled:
+    if len(splits) < 2 and variant in _compiled:
         return  # There is nothing to do. The first call launches anyway, so that no later length has to compile.
     _compiled.add(variant)
     processors = gpu_info(links.device).processors
     columns = next((count for count in _COLUMNS if heads * HEAD_SIZE <= count * processors), _COLUMNS[-1])
     launch(
-        _chain, heads * HEAD_SIZE // columns, split_states, links, linked, splits,
-        HV=heads, K=HEAD_SIZE, BV=columns, REVERSE=reverse, num_warps=8, num_stages=2,
+        _chain, heads * HEAD_SIZE // columns, split_states, links, linked, splits.start, len(splits),
+        HV=heads, K=HEAD_SIZE, BV=columns, REVERSE=reverse, STAGES=3 if columns < 64 else 2, num_warps=8,
     )  # fmt: skip

@@ -9,7 +9,7 @@ TABLE_WIDTH = 8
 # EXTENT is the count of tokens, plus these for a sequence's first chunk and for its last.
 OPENS, CLOSES = 128, 256
 
-# A row of `splits`. Range r of each head is the chunks from split r up to split r + 1.
+# A row of `splits`. A segment is the chunks from one split up to the next, and a range is some consecutive segments.
 SPLIT_CHUNK, SPLIT_SLOT, SPLIT_BEFORE, SPLIT_AFTER = range(4)  # SPLIT_BEFORE is 0 for a split between sequences
 SPLIT_WIDTH = 4
 

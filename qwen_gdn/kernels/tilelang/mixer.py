@@ -10,7 +10,6 @@ from qwen_gdn.kernels.tilelang import passes
 from qwen_gdn.kernels.triton.conv import conv
 from qwen_gdn.kernels.triton.gated_norm import gated_norm_backward
 from qwen_gdn.kernels.triton.mixer import finish_backward, mixer_operands, norm_of
-from qwen_gdn.kernels.triton.padding import zero_padding_
 from qwen_gdn.kernels.triton.plans import planned
 
 
@@ -21,7 +20,6 @@ def _forward(args: MixerArgs, training: bool, cutoff: float) -> list[Tensor]:
     conv_state = conv(ops, args.x, args.conv_weight, args.conv_state, args.output_final_state)
     y, o = ops.new_values(), ops.new_values() if training else None
     state, saved = passes.forward(ops, args.initial_state, args.output_final_state, cutoff, o, norm_of(args), y)
-    zero_padding_(ops.sequences, y)
     return [y, conv_state, state, *(() if o is None else (qkv, o, *saved))]
 
 

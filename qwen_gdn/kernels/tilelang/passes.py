@@ -11,7 +11,7 @@ from qwen_gdn.kernels.tilelang import formats
 from qwen_gdn.kernels.tilelang.chain import chain
 from qwen_gdn.kernels.tilelang.formats import CHUNK, HEAD_SIZE
 from qwen_gdn.kernels.tilelang.runtime import launch, tiles
-from qwen_gdn.kernels.tilelang.schedule import count_ranges, schedule
+from qwen_gdn.kernels.tilelang.schedule import divide, schedule
 from qwen_gdn.kernels.tilelang.sums import group_reduce_into
 from qwen_gdn.kernels.triton.gated_norm import GatedNorm
 from qwen_gdn.kernels.triton.operands import Operands
@@ -38,7 +38,8 @@ def decay_cutoff() -> float:
 
 def _arguments(ops: Operands, saved: Saved, cutoff: float) -> dict[str, Any]:
     heads = ops.layout["HV"]
-    shared = {"heads": heads, "group": heads // ops.layout["HK"], "ranges": count_ranges(ops)[0], "cutoff": cutoff}
+    shared = {"heads": heads, "group": heads // ops.layout["HK"], "cutoff": cutoff}
+    shared["ranges"], shared["segments"], _ = divide(ops)
     return shared | saved._asdict() | {"q": tiles(ops.q), "k": tiles(ops.k), "values": tiles(ops.v)}
 
 
@@ -50,20 +51,25 @@ def _compute_split_states(ops: Operands, arguments: dict[str, Any], reverse: boo
     """Fills `split_states`."""
     if is_tracing():  # the count of splits may be symbolic
         return
-    splits, heads = count_ranges(ops)[1], ops.layout["HV"]
+    (_, segments, splits), heads = divide(ops), ops.layout["HV"]
     launch("summary_backward" if reverse else "summary", ops.v, splits * heads * (1 if reverse else 2), **arguments)
-    chain(arguments["split_states"], arguments["links"], arguments["linked"], splits, heads, reverse)
+    # No range starts after the splits inside the one that a pass reaches last.
+    chained = range(segments - 1, splits) if reverse else range(splits - (segments - 1))
+    chain(arguments["split_states"], arguments["links"], arguments["linked"], chained, heads, reverse)
 
 
 def forward(
     ops: Operands, initial: Tensor | None, final: bool, cutoff: float, o: Tensor | None,
     norm: GatedNorm | None = None, y: Tensor | None = None,
 ) -> tuple[Tensor, Saved]:  # fmt: skip
-    """Fills `o` and the gated norm's result `y`, where they are given. Returns the final state or an absent tensor."""
-    (ranges, inner), heads = count_ranges(ops), ops.layout["HV"]
-    planned, weight = schedule(ops, norm and norm.weight)
+    """Fills `o` and the gated norm's result `y`, where they are given. Returns the final state or an absent tensor.
+
+    The last of the two gets zeros in its padding rows.
+    """
+    (ranges, _, splits), heads = divide(ops), ops.layout["HV"]
+    planned, weight = schedule(ops, norm and norm.weight, o if y is None else y)
     # Flat and never empty, or torch.compile would tell the lengths that have splits from those that have none.
-    pairs = inner * heads
+    pairs = splits * heads
     saved = Saved(
         *planned,
         split_states=ops.v.new_empty(pairs * HEAD_SIZE**2 + 2, dtype=torch.float32),
@@ -88,7 +94,7 @@ def backward(
 ) -> tuple[Tensor, Tensor]:  # fmt: skip
     """Fills `dq`, `dk` and `dv`. Returns the gates' partial sums, and the initial state's gradient if any."""
     slots, heads, key_heads = ops.slots, ops.layout["HV"], ops.layout["HK"]
-    blocks, dout, dvalues = count_ranges(ops)[0] * heads, tiles(do), tiles(dv)
+    blocks, dout, dvalues = divide(ops).ranges * heads, tiles(do), tiles(dv)
     arguments: dict[str, Any] = _arguments(ops, saved, cutoff) | {
         "states": do.new_empty((slots, heads, HEAD_SIZE, HEAD_SIZE)),
         "systems": do.new_empty((slots, heads, CHUNK, CHUNK), dtype=torch.float16),

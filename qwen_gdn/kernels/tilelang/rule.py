@@ -4,7 +4,6 @@ from torch import Tensor
 
 from qwen_gdn.kernels.spec import RuleArgs
 from qwen_gdn.kernels.tilelang import passes
-from qwen_gdn.kernels.triton.padding import zero_padding_
 from qwen_gdn.kernels.triton.plans import planned
 from qwen_gdn.kernels.triton.rule import finish_backward, rule_operands
 
@@ -14,7 +13,6 @@ def _forward(args: RuleArgs, cutoff: float) -> list[Tensor]:
     ops = rule_operands(args)
     o = ops.new_values()
     state, saved = passes.forward(ops, args.initial_state, args.output_final_state, cutoff, o)
-    zero_padding_(ops.sequences, o)
     return [o, state, *saved]
 
 

@@ -1,7 +1,8 @@
 """Plans a call on the device, in one Triton kernel: each chunk's gates, the table of chunks, and its splits.
 
 Each head's chunks, over all sequences, are split into ranges of equal length, and each range goes to one block. A split
-may fall inside a sequence. `formats.py` has the layout of the results.
+may fall inside a sequence. Long ranges are split further into segments, so that more blocks can share the summaries of
+the heads that hardly decay. `formats.py` has the layout of the results.
 """
 
 import functools
@@ -15,12 +16,14 @@ from torch import Tensor
 from qwen_gdn.kernels.tilelang import formats
 from qwen_gdn.kernels.triton.maths import L2_EPS, LOG2_E, gates, load_tile
 from qwen_gdn.kernels.triton.operands import Operands
+from qwen_gdn.kernels.triton.padding import zero_padding_rows
 from qwen_gdn.kernels.triton.prepare import STRONGEST_DECAY
 from qwen_gdn.kernels.triton.runtime import cdiv, launch
 from qwen_gdn.kernels.triton.sequences import SIZES, find_chunk
 
 _SHORTEST_RANGE = 4  # chunks
 _MOST_RANGES = 32  # the states at the splits are chained serially
+_SHORTEST_SEGMENT, _MOST_SEGMENTS = 16, 16  # chunks in one; segments in all, where a range has several
 _HEADS = 8  # to a program
 
 C, K = tl.constexpr(formats.CHUNK), tl.constexpr(formats.HEAD_SIZE)
@@ -87,16 +90,17 @@ def _even_splits(table, total, ranges, index):
 
 
 @triton.jit
-def _place_splits(table, splits, total, ranges):
+def _place_splits(table, splits, total, ranges, segments):
     """A split inside a sequence needs a summary, so ranges may be up to 30% longer if that avoids all of them."""
     index = tl.arange(0, SPLITS)
-    # The kernels cannot pass a state through an empty range. If padding leaves fewer chunks than ranges, the spare
-    # ranges therefore go after the last sequence.
-    used = tl.minimum(ranges, tl.maximum(total, 1))
+    # The kernels cannot pass a state through an empty segment. If padding leaves fewer chunks than segments, the spare
+    # ones therefore go after the last sequence.
+    used = tl.minimum(ranges * segments, tl.maximum(total, 1))
     chunk, slot, before, after, nearest = _even_splits(table, total, used, index)
-    _, _, _, _, following = _even_splits(table, total, used, index + 1)
-    whole = tl.max(following - nearest).to(tl.int64) * 10 <= tl.cdiv(total, used).to(tl.int64) * 13 + 20
-    row, exists = splits + index * SPLIT_WIDTH, index <= ranges
+    _, _, _, _, following = _even_splits(table, total, used, index + segments)
+    longest = tl.max(tl.where(index % segments == 0, following - nearest, 0))
+    whole = longest.to(tl.int64) * 10 <= tl.cdiv(total.to(tl.int64) * segments, used) * 13 + 20
+    row, exists = splits + index * SPLIT_WIDTH, index <= ranges * segments
     tl.store(row + SPLIT_CHUNK, tl.where(whole, nearest, chunk), mask=exists)
     tl.store(row + SPLIT_SLOT, slot, mask=exists)
     tl.store(row + SPLIT_BEFORE, tl.where(whole, 0, before), mask=exists)
@@ -110,17 +114,17 @@ def _row_scales(rows, STRIDE: tl.constexpr, count):
     return tl.rsqrt(tl.sum(tile * tile, 1) + L2_EPS)[None, :]
 
 
-@triton.jit(do_not_specialize=["decay", "write", "A_log", "dt_bias", "weight", "slots", "ranges", *SIZES])
+@triton.jit(do_not_specialize=["decay", "write", "A_log", "dt_bias", "weight", "slots", "ranges", "segments", *SIZES])
 def _schedule(
     q, k, decay, write, A_log, dt_bias, beta_scale, scale, weight, wide_weight, records, table, splits, slots, ranges,
-    cu, sequences, tokens, length,
+    segments, out, cu, sequences, tokens, length,
     HK: tl.constexpr, HV: tl.constexpr, HEADS: tl.constexpr, L2NORM: tl.constexpr,
     Q_STRIDE: tl.constexpr, K_STRIDE: tl.constexpr, DECAY_STRIDE: tl.constexpr, WRITE_STRIDE: tl.constexpr,
 ):  # fmt: skip
     if tl.program_id(0) == 0:
         total = _list_chunks(table, slots, cu, sequences, tokens, length)
         tl.debug_barrier()
-        _place_splits(table, splits, total, ranges)
+        _place_splits(table, splits, total, ranges, segments)
         if weight is not None:
             tl.store(wide_weight + tl.arange(0, K), tl.load(weight + tl.arange(0, K)).to(tl.float32))
         return
@@ -142,6 +146,7 @@ def _schedule(
     if L2NORM:
         q_scale *= _row_scales(q + first * Q_STRIDE + head // (HV // HK) * K, Q_STRIDE, count)
         k_scale *= _row_scales(k + first * K_STRIDE + head // (HV // HK) * K, K_STRIDE, count)
+    zero_padding_rows((out,), (HV * K,), tl.program_id(0) - 1, tl.num_programs(0) - 1, cu, sequences, tokens, length)
     row = records + (slot.to(tl.int64) * HV + heads) * (RECORD_ROWS * C) + t
     tl.store(row + G * C, tl.cumsum(tl.where(g < STRONGEST_DECAY, STRONGEST_DECAY, g) * LOG2_E, 1), mask=heads < HV)
     tl.store(row + STRENGTH * C, beta * k_scale, mask=heads < HV)
@@ -171,20 +176,30 @@ def _ranges_to_fill(heads: int, processors: int) -> tuple[int, int]:
     return lowest, lowest if lowest == counts[0] else best
 
 
-def count_ranges(ops: Operands) -> tuple[int, int]:
-    """How many ranges each head has, and how many of the splits between them may fall inside a sequence."""
-    for_one, most = _ranges_to_fill(ops.layout["HV"], ops.settings.processors)
-    if for_one != most and ops.sequences.sequences == 1:
+class Division(NamedTuple):
+    """How each head's chunks are divided."""
+
+    ranges: int
+    segments: int  # in each range
+    splits: int  # those that may fall inside a sequence
+
+
+def divide(ops: Operands) -> Division:
+    """Only a batch with at most half as many sequences as ranges is sure to have splits inside them, and so gets segments."""
+    (for_one, most), sequences = _ranges_to_fill(ops.layout["HV"], ops.settings.processors), ops.sequences.sequences
+    if for_one != most and sequences == 1:
         most = for_one
-    if ops.sequences.length >= 0 and ops.sequences.sequences % most == 0:
-        return most, 0
-    count = torch.sym_min(most, torch.sym_max(ops.slots // _SHORTEST_RANGE, 1))
-    return count, count - 1
+    if ops.sequences.length >= 0 and sequences % most == 0:
+        return Division(most, 1, 0)
+    ranges = torch.sym_min(most, torch.sym_max(ops.slots // _SHORTEST_RANGE, 1))
+    allowed = torch.sym_min(most + 1 - 2 * sequences, 1) * (_MOST_SEGMENTS // most)  # no comparison, for torch.compile
+    segments = torch.sym_max(torch.sym_min(ops.slots // (most * _SHORTEST_SEGMENT), allowed), 1)
+    return Division(ranges, segments, ranges * segments - 1)
 
 
-def schedule(ops: Operands, weight: Tensor | None = None) -> tuple[Schedule, Tensor | None]:
-    """The schedule, and the gated norm's `weight` in fp32."""
-    slots, (ranges, _), heads = ops.slots, count_ranges(ops), 1 if ops.l2norm else _HEADS
+def schedule(ops: Operands, weight: Tensor | None = None, out: Tensor | None = None) -> tuple[Schedule, Tensor | None]:
+    """The schedule, and the gated norm's `weight` in fp32. It also zeroes the padding rows of `out` [B, T, Hv, V]."""
+    slots, (ranges, segments, _), heads = ops.slots, divide(ops), 1 if ops.l2norm else _HEADS
     planned = Schedule(
         ops.v.new_empty((slots, ops.layout["HV"], formats.RECORD_ROWS, formats.CHUNK), dtype=torch.float32),
         ops.v.new_empty((slots, formats.TABLE_WIDTH), dtype=torch.int32),
@@ -195,6 +210,7 @@ def schedule(ops: Operands, weight: Tensor | None = None) -> tuple[Schedule, Ten
     launch(
         _schedule, 1 + slots * cdiv(ops.layout["HV"], heads),
         ops.q, ops.k, *ops.gates.arguments, ops.scale, None if weight is None else weight.contiguous(), wide_weight,
-        *planned, slots, ranges, *ops.sequences, HEADS=heads, L2NORM=ops.l2norm, **layout, **ops.gates.strides,
+        *planned, slots, ranges, segments, out, *ops.sequences,
+        HEADS=heads, L2NORM=ops.l2norm, **layout, **ops.gates.strides,
     )  # fmt: skip
     return planned, wide_weight

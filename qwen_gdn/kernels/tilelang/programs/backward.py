@@ -413,7 +413,7 @@ def backward() -> Any:
 
     @T.prim_func
     def kernel(
-        blocks: T.int32, heads: T.int32, group: T.int32, table: ints, splits: ints, records: floats,
+        blocks: T.int32, heads: T.int32, group: T.int32, segments: T.int32, table: ints, splits: ints, records: floats,
         split_states: floats, q: tensor_map, k: tensor_map, dout: tensor_map, states: raw_bytes, systems: raw_bytes,
         dq: tensor_map, dk: tensor_map, dvalues: tensor_map, sums: floats, paired: T.int32, progress: ints,
         given: floats, has_given: T.int32, last: floats, wants_last: T.int32,

@@ -93,10 +93,10 @@ def whole_range(p: Parameters, block: Value, reverse: bool) -> Range:
     """The range of its head that a block processes."""
     number = T.truncdiv(block, p.heads)
     begin, end = (
-        i32.uniform(_split(p, number, formats.SPLIT_CHUNK)),
-        i32.uniform(_split(p, number + 1, formats.SPLIT_CHUNK)),
+        i32.uniform(_split(p, number * p.segments, formats.SPLIT_CHUNK)),
+        i32.uniform(_split(p, (number + 1) * p.segments, formats.SPLIT_CHUNK)),
     )
-    split = number + int(reverse)
+    split = (number + int(reverse)) * p.segments
     resumes = _split(p, split, formats.SPLIT_BEFORE) > 0
     head = i32.uniform(T.truncmod(block, p.heads))  # or the compiler divides anew at each use
     return Range(head, end - 1 if reverse else begin, end - begin, reverse, split, resumes)
@@ -123,32 +123,45 @@ def _chunks_to_decay(p: Parameters, head: Value, slot: Value, way: int, availabl
 
 
 @T.macro
-def summary_range(p: Parameters, block: Value, reverse: bool) -> Range:
-    """The chunks that determine the state at a split: those of its sequence in one range, up to the decay cutoff.
+def _reach_back(p: Parameters, head: Value, split: Value) -> tuple[Value, Value]:
+    """How many chunks of the segment before a split determine the state there, and whether the split is linked."""
+    length = _split(p, split, formats.SPLIT_CHUNK) - _split(p, split - 1, formats.SPLIT_CHUNK)
+    before = _split(p, split, formats.SPLIT_BEFORE)
+    available = T.min(before, length)
+    found = _chunks_to_decay(p, head, _split(p, split, formats.SPLIT_SLOT) - 1, -1, available)
+    return T.Select(found > 0, found, available), found == 0 and before > length and split > 1
 
-    A split is linked if the state that entered the range reaches it. Forward, a second block finds each split's M.
+
+@T.macro
+def summary_range(p: Parameters, block: Value, reverse: bool) -> Range:
+    """The chunks that determine the state at a split: those of its sequence in one segment, up to the decay cutoff.
+
+    A split is linked if the state that entered the segment reaches it. Forward, a second block finds each split's M.
+    The state at a split inside a range is needed only to pass it on over a link.
     """
     linear = False if reverse else block % 2 == 1
     pair = block if reverse else block // 2
     split, head = T.truncdiv(pair, p.heads) + 1, i32.uniform(T.truncmod(pair, p.heads))
-    here, slot = _split(p, split, formats.SPLIT_CHUNK), _split(p, split, formats.SPLIT_SLOT)
-    steps = T.alloc_var("int32")
+    here, is_inside = _split(p, split, formats.SPLIT_CHUNK), T.truncmod(split, p.segments) != 0
+    steps = T.alloc_var("int32", init=0)
     if reverse:
-        length = _split(p, split + 1, formats.SPLIT_CHUNK) - here
-        available = T.min(_split(p, split, formats.SPLIT_AFTER), length)
-        found = _chunks_to_decay(p, head, slot, 1, available)
-        steps = T.Select(found > 0, found, available)
-        if split + 1 < p.ranges:  # noqa: SIM102 (the flag of the last split does not exist)
-            if p.linked[pair + p.heads] != 0:
-                steps = available
+        if not is_inside or (split > p.segments and p.linked[pair] != 0):
+            length = _split(p, split + 1, formats.SPLIT_CHUNK) - here
+            available = T.min(_split(p, split, formats.SPLIT_AFTER), length)
+            found = _chunks_to_decay(p, head, _split(p, split, formats.SPLIT_SLOT), 1, available)
+            steps = T.Select(found > 0, found, available)
+            if split + 1 < p.ranges * p.segments:  # noqa: SIM102 (the flag of the last split does not exist)
+                if p.linked[pair + p.heads] != 0:
+                    steps = available
     else:
-        length, before = here - _split(p, split - 1, formats.SPLIT_CHUNK), _split(p, split, formats.SPLIT_BEFORE)
-        available = T.min(before, length)
-        found = _chunks_to_decay(p, head, slot - 1, -1, available)
-        linked = found == 0 and before > length and split > 1
-        steps = T.Select(linear and not linked, 0, T.Select(found > 0, found, available))
-        if linear and T.get_thread_binding() == 0:
-            p.linked[pair] = T.Select(linked, 1, 0)
+        is_needed = T.alloc_var("int32", init=T.Select(linear or not is_inside, 1, 0))
+        if is_needed == 0 and split < (p.ranges - 1) * p.segments:
+            is_needed = T.Select(_reach_back(p, head, split + 1)[1], 1, 0)
+        if is_needed != 0:
+            reach, linked = _reach_back(p, head, split)
+            steps = T.Select(linear and not linked, 0, reach)
+            if linear and T.get_thread_binding() == 0:
+                p.linked[pair] = T.Select(linked, 1, 0)
     count = i32.uniform(steps)
     return Range(head, here + count - 1 if reverse else here - count, count, reverse, split, False, linear)
 

@@ -253,7 +253,7 @@ def scan(job: str) -> Any:
 
     @T.prim_func
     def kernel(
-        blocks: T.int32, heads: T.int32, group: T.int32, ranges: T.int32, cutoff: T.float32,
+        blocks: T.int32, heads: T.int32, group: T.int32, ranges: T.int32, segments: T.int32, cutoff: T.float32,
         table: ints, splits: ints, records: floats, split_states: floats, links: word_array, linked: ints,
         q: tensor_map, k: tensor_map, values: tensor_map, result: tensor_map, wants_result: T.int32,
         given: floats, has_given: T.int32, last: floats, wants_last: T.int32, states: raw_bytes, systems: raw_bytes,
