@@ -2,8 +2,10 @@
 
     python scripts/bench_mixer.py                              # the tables; run warm_peers.py once before
     python scripts/bench_mixer.py --peers --kernels --memory   # ours alone, kernel by kernel, no memory table
+    python scripts/bench_mixer.py --backend triton --peers FLA # Triton against Triton
 
-The baseline is FLA's convolution, a split, gates in PyTorch, FlashQLA and FLA's gated norm. Outputs and gradients
+The baseline is FLA's convolution, a split, gates in PyTorch, FlashQLA and FLA's gated norm. `--peers FLA`
+has FLA's own rule in place of FlashQLA. Outputs and gradients
 are first compared with the fp32 reference on the same inputs. Memory is measured for the first head layout; at
 327,680 tokens it needs an 80 GB GPU. Writes mixer.json and mixer.md.
 """
@@ -31,7 +33,7 @@ from harness.report import Report, cell, make_parser, ratio, summarize, table
 from qwen_gdn.kernels import gated_delta_mixer
 
 LIMIT = 1.2e-2
-BASELINES: dict[str, Op] = {"peers": peers.stack_mixer}
+BASELINES: dict[str, Op] = {"peers": peers.stack_mixer, "FLA": peers.fla_mixer}
 CAVEAT = "The baseline's convolution is FLA's. The `causal-conv1d` extension may be faster; it was not measured."
 
 
@@ -76,7 +78,7 @@ def memory_table(report: Report, shapes: Sequence[Shape], stacks: Sequence[str])
 def main() -> None:
     parser = make_parser(__doc__)
     add_shape_options(parser, EVEN_TOKENS)
-    add_contest_options(parser, list(BASELINES))
+    add_contest_options(parser, list(BASELINES), ["peers"])
     parser.add_argument("--memory", nargs="*", default=MEMORY_TOKENS, help="the memory table's tokens; none skips it")
     args = parser.parse_args()
     peers.pin_caches()

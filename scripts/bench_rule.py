@@ -4,6 +4,7 @@
     python scripts/bench_rule.py --peers --kernels   # ours alone, kernel by kernel
     python scripts/bench_rule.py --peers --heads 16/32 --tokens 8x4096 ragged --no-check
     python scripts/bench_rule.py --peers FlashQLA --heads 16/48 2/8 --gates fading lasting mixed
+    python scripts/bench_rule.py --peers cuDNN --heads 16/16    # needs nvidia-cudnn-frontend 1.35 and Hopper
 
 Outputs, final states and gradients are first compared with the fp32 reference on the same inputs. The bandwidth
 bound is the time to move each pass's arguments and results at the GPU's measured copy bandwidth. `--peers` selects the
@@ -27,7 +28,7 @@ from harness.report import Report, make_parser
 from qwen_gdn.kernels import chunk_gated_delta_rule
 
 LIMIT = 6e-3
-BASELINES: dict[str, Op] = {"FLA": peers.fla_rule, "FlashQLA": peers.flashqla_rule}
+BASELINES: dict[str, Op] = {"FLA": peers.fla_rule, "FlashQLA": peers.flashqla_rule, "cuDNN": peers.cudnn_rule}
 
 
 def ours(backend: str | None) -> Op:
@@ -37,7 +38,7 @@ def ours(backend: str | None) -> Op:
 def main() -> None:
     parser = make_parser(__doc__)
     add_shape_options(parser, TOKENS)
-    add_contest_options(parser, list(BASELINES))
+    add_contest_options(parser, list(BASELINES), ["FLA", "FlashQLA"])
     args = parser.parse_args()
     peers.pin_caches()
     forbid_fallback()

@@ -93,6 +93,7 @@ def list_workloads(tables: list[str], heads: list[str], config: Path) -> Workloa
         ("rule", rule_case, peers.flashqla_rule, TOKENS),
         ("mixer", mixer_case, peers.stack_mixer, EVEN_TOKENS),
         ("rule", rule_case, peers.fla_rule, TOKENS),
+        ("mixer", mixer_case, peers.fla_mixer, EVEN_TOKENS),
     ]
     workloads: Workloads = {}
     for name, make_case, op, tokens in plan:

@@ -19,8 +19,8 @@ WAYS = ("forward", "forward_backward")
 PEER_LIMIT = 5e-2  # tells a wrong call from a baseline's own rounding, which the tables report
 
 
-def add_contest_options(parser: argparse.ArgumentParser, baselines: Sequence[str]) -> None:
-    parser.add_argument("--peers", nargs="*", choices=baselines, default=baselines, help="baselines; may be empty")
+def add_contest_options(parser: argparse.ArgumentParser, baselines: Sequence[str], default: Sequence[str]) -> None:
+    parser.add_argument("--peers", nargs="*", choices=baselines, default=default, help="baselines; may be empty")
     parser.add_argument("--backend", help="our backend; by default the one that a user gets")
     parser.add_argument("--kernels", action="store_true", help="also print the time of each of our kernels")
     parser.add_argument("--no-check", dest="check", action="store_false", help="for tuning: skip the answers")

@@ -39,6 +39,14 @@ def flashqla_rule(**inputs: Tensor) -> tuple[Tensor, ...]:
     return _find("flash_qla", "chunk_gated_delta_rule")(**inputs, output_final_state=True)
 
 
+def cudnn_rule(cu_seqlens: Tensor, beta: Tensor, **inputs: Tensor) -> tuple[Tensor, ...]:
+    """cuDNN's Hopper engine. It takes equal head counts only, no batch axis, and states as [V, K]."""
+    rows = {name: tensor.squeeze(0) for name, tensor in (inputs | {"beta": beta.float()}).items()}
+    rule = _find("cudnn.linear_attention", "gated_delta_net")
+    o, state = rule(**rows, cu_seqlens=cu_seqlens, output_final_state=True)
+    return o[None], state.mT
+
+
 def _convolve(x: Tensor, weight: Tensor, **options: Any) -> Tensor:
     return _find("fla.modules.causal_conv1d", "causal_conv1d")(x, weight, **options)[0]
 
@@ -53,6 +61,7 @@ def stack_mixer(
     dt_bias: Tensor,
     norm_weight: Tensor,
     cu_seqlens: Tensor,
+    rule_module: str = "flash_qla",
 ) -> tuple[Tensor, ...]:
     """FLA's convolution, a split, gates in PyTorch, FlashQLA with its L2 norm, then FLA's gated RMS norm."""
     value_width = z.shape[2] * HEAD_SIZE
@@ -60,10 +69,16 @@ def stack_mixer(
     mixed = _convolve(x, conv_weight, activation="silu", cu_seqlens=cu_seqlens)
     q, k, v = (part.unflatten(2, (-1, HEAD_SIZE)) for part in mixed.split([key_width, key_width, value_width], 2))
     g = -A_log.exp() * functional.softplus(a.float() + dt_bias)
-    rule = _find("flash_qla", "chunk_gated_delta_rule")
+    rule = _find(rule_module, "chunk_gated_delta_rule")
     o, _ = rule(q, k, v, g, b.sigmoid(), use_qk_l2norm_in_kernel=True, cu_seqlens=cu_seqlens)
     gated_norm = _find("fla.modules.norm.fused_norm_gate", "rms_norm_gated")  # what FusedRMSNormGated calls
     return (gated_norm(o, z, norm_weight, None, eps=1e-6),)
+
+
+def fla_mixer(**inputs: Tensor) -> tuple[Tensor, ...]:
+    """As `stack_mixer`, with FLA's own rule in place of FlashQLA."""
+    os.environ["FLA_FLASH_QLA"] = "0"
+    return stack_mixer(**inputs, rule_module="fla.ops.gated_delta_rule")
 
 
 def equip_transformers() -> None:
