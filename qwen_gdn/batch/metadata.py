@@ -65,9 +65,15 @@ class BatchMetadata(NamedTuple):
     varlen: bool = False  # attention takes `sequences` in place of a mask
     continues: bool = False  # with no mask, the new tokens follow all that the cache's `update` returns
     compacted: tuple[int, int] | None = None  # (B, T), if the layers get only the real tokens, as one row
-    last_only: bool = False  # this layer fills the cache with every token, but returns only each row's last
+    last_only: bool = False  # the last layer fills the cache with every token, but returns only each row's last
     paged: PagedAttention | None = None  # takes the place of the cache's `update` and of attention itself
     shard: TokenShard | None = None  # under context parallelism, the part of the compacted row that the layers get
+
+    def last_tokens(self, batch: Tensor) -> Tensor:
+        """[B, T, ...] to [B, 1, ...], for `last_only`. With `sequences`, the one row ends where their first does."""
+        if self.sequences is None:
+            return batch[:, -1:].contiguous()
+        return batch.index_select(1, self.sequences.cu_seqlens[1:2] - 1)
 
 
 def real_tokens(mask: Tensor, rows: int, width: int, past: int) -> Tensor:

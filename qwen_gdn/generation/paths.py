@@ -144,9 +144,9 @@ def _decode_input_fallback(batch: ForwardBatch) -> Fallback | None:
 
 
 def _prefill_input_fallback(backbone: TextBackbone, batch: ForwardBatch) -> Fallback | None:
-    (rows, width, _), device, sequences = batch.hidden.shape, batch.hidden.device, batch.sequences
-    tokens = rows * width if sequences is None else sum(sequences.lengths)
-    if not 0 < tokens <= prefill.MAX_TOKENS or (rows > 1 and rows > prefill.max_rows(backbone.config)):
+    rows, device = len(batch.hidden), batch.hidden.device
+    tokens = prefill.real_token_count(batch.hidden, batch.sequences)
+    if not 0 < tokens <= prefill.max_tokens(backbone) or (rows > 1 and rows > prefill.max_rows(backbone.config)):
         return Fallback("the prompts are too long or too many for a graph")
     if device != backbone.norm.weight.device:
         return Fallback("the model is split over several devices")

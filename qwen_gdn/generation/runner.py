@@ -17,7 +17,7 @@ from qwen_gdn.generation.cuda_graph import CapturedGraph, GraphMemory, autocast_
 from qwen_gdn.generation.decode import FusedStep
 from qwen_gdn.generation.decode_modules import ModuleStep, PoolCache
 from qwen_gdn.generation.guards import Snapshot
-from qwen_gdn.generation.prefill import PrefillGraphs, prefill_rows
+from qwen_gdn.generation.prefill import PrefillGraphs, prefill_capacity, prefill_rows
 from qwen_gdn.generation.stages import Stage
 from qwen_gdn.generation.support import find_support
 from qwen_gdn.kernels.descriptors import PAGE_TOKENS, RowMetadata
@@ -52,17 +52,24 @@ class GraphRunner:
         return self._settings == _settings(backbone) and self.snapshot.holds(_graphed_modules(backbone))
 
     def prefill(
-        self, backbone: TextBackbone, hidden: Tensor, positions: Tensor, sequences: SequenceInfo | None, cache: Cache
-    ) -> Tensor:
-        """The last hidden states of the prompts `hidden` [B, T, H]. Fills the empty cache."""
+        self, backbone: TextBackbone, hidden: Tensor, positions: Tensor, sequences: SequenceInfo | None, cache: Cache,
+        last_only: bool = False,
+    ) -> Tensor:  # fmt: skip
+        """The last hidden states of the prompts `hidden` [B, T, H]. Fills the empty cache.
+
+        With `last_only`, which is for one unpadded prompt, the result is that of its last token.
+        """
         rows, autocast = prefill_rows(len(hidden)), autocast_dtype(hidden.device)
+        tokens = prefill_capacity(backbone, hidden, sequences)
         with serialized(hidden.device):
-            if autocast not in self.prefills or self.prefills[autocast].max_rows < rows:
+            if (graphs := self.prefills.get(autocast)) is None or graphs.max_rows < rows or graphs.capacity < tokens:
+                rows, tokens = (max(rows, graphs.max_rows), max(tokens, graphs.capacity)) if graphs else (rows, tokens)
+                graphs = None
                 self.prefills.pop(autocast, None)  # frees the smaller buffers first
                 with persistent_buffers():
-                    self.prefills[autocast] = PrefillGraphs(backbone, rows, self.memory, autocast)
+                    self.prefills[autocast] = PrefillGraphs(backbone, rows, self.memory, autocast, tokens)
             layers = cast(CacheLayers, CacheLayers.of(cache))
-            return self.prefills[autocast].run(backbone, hidden, positions, sequences, layers)
+            return self.prefills[autocast].run(backbone, hidden, positions, sequences, layers, last_only)
 
     def decode(
         self, backbone: TextBackbone, hidden: Tensor, positions: Tensor, padding: Tensor | None, cache: Cache

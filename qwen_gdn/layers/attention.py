@@ -50,7 +50,7 @@ class Attention(Mixin):
             return super().forward(hidden_states, position_embeddings, attention_mask, *unnamed, **kwargs)
         shape, sequences = hidden_states.shape[:2], metadata.sequences
         if metadata.last_only:
-            last, cos, sin = (part[:, -1:].contiguous() for part in (hidden_states, *position_embeddings))
+            last, cos, sin = map(metadata.last_tokens, (hidden_states, *position_embeddings))
             query, key, value = self.q_proj(last), self.k_proj(hidden_states), self.v_proj(hidden_states)
         else:
             cos, sin = position_embeddings
@@ -73,11 +73,12 @@ class Attention(Mixin):
             output = metadata.paged(query, key, value, self.layer_idx, self.scaling)
         elif metadata.shard is not None:
             output = _attend_shared(query, key, value, metadata.shard, sequences, self.scaling, dropout)
-        elif sequences is not None and metadata.varlen:
+        elif sequences is not None and (metadata.varlen or metadata.last_only):
             if metadata.cache is not None:
                 metadata.cache.update(spread(key), spread(value), self.layer_idx)
             dense = sequences if metadata.compacted is None else sequences._replace(real=None)
-            output = _attend_varlen(query, key, value, dense, self.scaling, dropout)
+            attend = _attend_last if metadata.last_only else _attend_varlen
+            output = attend(query, key, value, dense, self.scaling, dropout)
         else:
             keys, values = spread(key), spread(value)
             if metadata.cache is not None:
@@ -242,6 +243,21 @@ def _attend_shared(
     else:
         output = _attend_varlen(q, k, v, sequences._replace(real=None), scale, dropout)
     return shard.to_tokens(output)
+
+
+def _attend_last(
+    query: Tensor, key: Tensor, value: Tensor, sequences: SequenceInfo, scale: float, dropout: float
+) -> Tensor:
+    """Attention of the first sequence's last token, on [1, 1 or T, heads, D]. Never waits for the device."""
+    if has_flash(query.device, query.dtype, query.shape[3]):
+        ends = sequences.cu_seqlens[:2]
+        arguments = query[0], key[0], value[0], ends.clamp(max=1), ends, 1, sequences.longest
+        return torch.ops.aten._flash_attention_forward(*arguments, dropout, False, False, scale=scale)[0][None]
+    mask = torch.arange(key.shape[1], device=key.device)[None] < sequences.cu_seqlens[1]
+    grouped = query.reshape(1, key.shape[2], -1, query.shape[3])  # a KV head's queries take the place of tokens
+    with _sdpa_choice(query.device, cudnn=False):
+        heads = key.transpose(1, 2), value.transpose(1, 2)
+        return F.scaled_dot_product_attention(grouped, *heads, mask, dropout, scale=scale).reshape(query.shape)
 
 
 def _attend_varlen(

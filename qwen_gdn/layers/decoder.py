@@ -49,7 +49,10 @@ class DecoderLayer(Mixin):
         else:
             update = self.self_attn(hidden_states=normed, metadata=metadata, **kwargs)[0]
         if metadata.last_only:
-            hidden, update = hidden[:, -1:].contiguous(), update[:, -1:].contiguous()
+            hidden, update = (
+                metadata.last_tokens(hidden),
+                update if update.shape[1] == 1 else metadata.last_tokens(update),
+            )
         mlp = self.mlp
         hidden, normed = _add_norm(self.post_attention_layernorm, hidden, update, isinstance(mlp, MLP))
         update = mlp(normed)

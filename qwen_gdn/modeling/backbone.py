@@ -205,7 +205,8 @@ class Backbone(TextModel):
         if choice.runner is not None and cache is not None:
             if choice.path is Path.DECODE_GRAPH:
                 return choice.runner.decode(self, hidden, positions, padding, cache)
-            return choice.runner.prefill(self, hidden, positions, sequences, cache)
+            last_only = cache is _prompt_cache.get() and len(hidden) == 1 and sequences is None
+            return choice.runner.prefill(self, hidden, positions, sequences, cache, last_only)
         if choice.path is Path.CHUNKED_PREFILL:
             return self._run_chunked_prefill(batch)
         metadata, mask = self._plan_attention(batch)
@@ -258,9 +259,10 @@ class Backbone(TextModel):
         if self._trains and not torch.compiler.is_compiling():
             graphed = run_graphed(self, hidden, cos, sin, mask, metadata)
         hidden = hidden if graphed is None else graphed
-        for layer in layers if graphed is None else ():
-            if layer is layers[-1] and width > 1 and mask is None and self._needs_last_only(layers, metadata):
-                metadata = metadata._replace(last_only=True)
+        last_only, metadata = metadata.last_only, metadata._replace(last_only=False)
+        for count, layer in enumerate(layers if graphed is None else (), 1):
+            if count == len(layers) and width > 1 and mask is None:
+                metadata = metadata._replace(last_only=last_only or self._needs_last_only(layer, metadata))
             call = layer_call(layer)
             hidden = call(hidden, position_embeddings=(cos, sin), attention_mask=mask, metadata=metadata, **kwargs)
         if shard is not None:
@@ -270,13 +272,13 @@ class Backbone(TextModel):
             _restore_collected(sequences, batch)
         return self.norm(hidden)
 
-    def _needs_last_only(self, layers: list[nn.Module], metadata: BatchMetadata) -> bool:
+    def _needs_last_only(self, layer: nn.Module, metadata: BatchMetadata) -> bool:
         """Whether nobody would see what the last layer and the final norm make of the earlier tokens."""
         if torch.compiler.is_compiling() or metadata.cache is None or metadata.cache is not _prompt_cache.get():
             return False
         if metadata.sequences is not None or collected_outputs() or attention_implementation(self.config) != "sdpa":
             return False
-        return layers.count(layers[-1]) == 1 and not Snapshot([layers[-1], self.norm]).fallback()
+        return not Snapshot([layer, self.norm]).fallback()
 
     def _run_chunked_prefill(self, batch: ForwardBatch) -> Tensor:
         """Bounds the activations of long, unpadded prompts."""

@@ -2,6 +2,7 @@
 
 import functools
 import inspect
+from types import SimpleNamespace
 from unittest import mock
 
 import pytest
@@ -10,6 +11,7 @@ from transformers import GenerationConfig
 from transformers.generation import utils as generation
 
 from qwen_gdn.generation import guards, paths, prefill, support
+from qwen_gdn.generation.runner import runner_of
 from qwen_gdn.layers import decoder
 from tests.modeling.tiny import (
     KINDS,
@@ -67,6 +69,47 @@ def test_the_last_layer_returns_the_last_token_alone(widths, kind, layers):
     assert_same_call(ours, stock, ids)
     assert widths == [9, 9, 1]
     assert_close(ours(ids).logits, stock(ids).logits)
+
+
+@pytest.mark.parametrize("layers", [{}, ENDS_IN_ATTENTION], ids=["mixer last", "attention last"])
+def test_a_prefill_graph_returns_the_last_real_token_alone(monkeypatch, widths, layers):
+    """The two prompts share a graph, which finds their ends on the device."""
+    monkeypatch.setattr(prefill, "MAX_TOKENS", 128)
+    ours, stock = make_pair(**layers)
+    for length in (9, 5):
+        assert_same_call(ours, stock, tokens(1, length))
+    assert widths[:3] == [128, 128, 1]
+    ids = tokens(1, 9)
+    assert_close(ours(ids).logits, stock(ids).logits)
+    assert list(runner_of(ours.model).prefills[None].graphs) == [(1, 128, True), (1, 128, False)]
+
+
+def test_the_buffers_of_prefill_graphs_grow_for_a_long_prompt(monkeypatch):
+    monkeypatch.setattr(prefill, "MAX_TOKENS", 128)
+    monkeypatch.setattr(prefill, "max_tokens", lambda backbone: 256)
+    (ours, stock), sizes = make_pair(**ENDS_IN_ATTENTION), []
+    for length in (9, 200, 9, 257):
+        assert_same_call(ours, stock, tokens(1, length))
+        graphs = runner_of(ours.model).prefills[None]
+        sizes.append((graphs.capacity, [size for _, size, _ in graphs.graphs]))
+    assert sizes == [(128, [128]), (256, [256]), (256, [256, 128]), (256, [256, 128])]
+
+
+@pytest.mark.parametrize(
+    ("shared_bytes", "config", "most"),
+    [
+        (227 * 1024, {"hidden_size": 1024}, 8192),
+        (227 * 1024, {"hidden_size": 2048}, 4096),
+        (227 * 1024, {"hidden_size": 2560}, 2048),
+        (227 * 1024, {"hidden_size": 2048, "num_experts": 256}, 2048),
+        (99 * 1024, {"hidden_size": 1024}, 2048),
+    ],
+)
+def test_only_a_narrow_model_on_a_fast_gpu_takes_a_graph_for_long_prompts(monkeypatch, shared_bytes, config, most):
+    monkeypatch.setattr(prefill, "MAX_TOKENS", 2048)
+    monkeypatch.setattr(prefill, "gpu_info", lambda device: SimpleNamespace(shared_bytes=shared_bytes))
+    norm = SimpleNamespace(weight=SimpleNamespace(device=torch.device("cuda")))
+    assert prefill.max_tokens(SimpleNamespace(config=SimpleNamespace(**config), norm=norm)) == most
 
 
 def test_a_prompt_with_an_image(widths):

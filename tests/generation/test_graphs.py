@@ -331,7 +331,7 @@ def test_prompts_of_one_round_length_share_a_graph():
         output = ours(ids[:, :length])
         rest = ours(ids[:, length:], cache=cache_of(output))
         assert_close(torch.cat([output.logits, rest.logits], 1), stock(ids).logits)
-    assert list(runner_of(ours).prefills[None].graphs) == [(1, 128)]
+    assert list(runner_of(ours).prefills[None].graphs) == [(1, 128, False)]
 
 
 def test_an_interrupt_inside_the_first_step_leaves_the_cache_whole():
@@ -436,7 +436,7 @@ def test_later_calls_only_replay():
 
 def test_a_long_prompt_passes_in_chunks(monkeypatch):
     monkeypatch.setattr("qwen_gdn.generation.paths.PREFILL_CHUNK_TOKENS", 16)
-    monkeypatch.setattr("qwen_gdn.generation.prefill.MAX_TOKENS", 16)
+    monkeypatch.setattr("qwen_gdn.generation.prefill.MAX_TOKENS", 4)
     monkeypatch.setattr("qwen_gdn.generation.paths._SHORTEST_CHUNK", 1)
     ours, stock = make_pair()
     ids, layers = tokens(2, 21), type(ours.model)

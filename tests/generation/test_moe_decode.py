@@ -98,10 +98,10 @@ def test_a_prompt_in_bf16_on_hopper_replays_with_new_routes(triton, kind):
         ids = tokens(1, length)
         got, want = (ours(ids, use_cache=graphed).logits[0] for graphed in (True, False))
         assert torch.tensor(list(map(error, got, want))).median() < 2e-2  # a near tie may flip a token's route
-    assert runner_of(ours).prefills[None].graphs[1, 128].graph is not None
+    assert runner_of(ours).prefills[None].graphs[1, 128, False].graph is not None
     ours.set_experts_implementation("eager")
     assert ours(tokens(1, 200), use_cache=True).logits.isfinite().all()
-    assert all((1, 256) not in prefill.graphs for prefill in runner_of(ours).prefills.values())
+    assert all(size < 256 for prefill in runner_of(ours).prefills.values() for _, size, _ in prefill.graphs)
 
 
 def test_what_the_fused_step_cannot_serve_runs_layer_by_layer(steps, monkeypatch):
