@@ -16,7 +16,7 @@ from qwen_gdn.compat.hooks import wrapper_autocast
 from qwen_gdn.compat.transformers import NEWEST_TESTED
 from qwen_gdn.generation.guards import Snapshot
 from qwen_gdn.generation.paths import choose_decode, choose_prefill
-from qwen_gdn.generation.prefill import max_tokens
+from qwen_gdn.generation.prefill import max_tokens as max_prefill_tokens
 from qwen_gdn.kernels.dispatch import explain, load
 from qwen_gdn.kernels.spec import CONV_WIDTH, Op, OpSignature
 from qwen_gdn.layers.attention import Attention
@@ -132,7 +132,7 @@ def _paths(backbone: Backbone) -> list[str]:
     if prefill.runner is None:
         lines.append(f"Prefill runs layer by layer, without a CUDA graph: {prefill.fallback}")
     else:
-        most = max_tokens(backbone)
+        most = max_prefill_tokens(backbone)
         lines.append(f"Prefill replays a CUDA graph for up to {most:,} tokens in all; more run layer by layer.")
     return lines
 

@@ -98,7 +98,7 @@ class Loop(HostLoop):
         if sampler is None:
             with persistent_buffers():
                 graph = CapturedGraph(self._device, self._runner.memory, self._head_autocast)
-                sampler = Sampler(kind, rows, vocabulary, graph)
+                sampler = Sampler(kind, rows, vocabulary, graph, self._runner.support.weights is not None)
                 if not self._graphs_head:
                     sampler.scores = torch.zeros((rows, vocabulary), dtype=torch.float32, device=self._device)
         bucket.samplers[key] = sampler

@@ -59,7 +59,7 @@ def _round_up(length: int) -> int:
 
 
 class PrefillGraphs:
-    """For up to `rows` prompts of `capacity` tokens in all: a graph for each round size and length, and their buffers."""
+    """For up to `rows` prompts of `capacity` tokens in all: a graph for each round size, and their shared buffers."""
 
     def __init__(
         self,

@@ -68,9 +68,15 @@ def draw(probabilities: Tensor, noise: Tensor | None = None, ids: Tensor | None 
 
 
 class Sampler:
-    """Chooses a token for each of `rows` rows. Its buffers outlive a call, so that `graph` can hold `choose`."""
+    """Chooses a token for each of `rows` rows. Its buffers outlive a call, so that `graph` can hold `choose`.
 
-    def __init__(self, kind: SamplerKind, rows: int, vocabulary: int, graph: CapturedGraph) -> None:
+    If it is `fused`, greedy search takes a Triton kernel.
+    """
+
+    def __init__(
+        self, kind: SamplerKind, rows: int, vocabulary: int, graph: CapturedGraph, fused: bool = False
+    ) -> None:
+        self._fused = fused
         self.kind, self.graph, self._vocabulary, device = kind, graph, vocabulary, graph.device
         # What the host reads after each token: the tokens, and whether any row is still running.
         self.report = torch.ones(rows + 1, dtype=torch.int64, device=device)
@@ -123,7 +129,7 @@ class Sampler:
             scores = penalized.where(self._seen[:, :-1], scores)
         if kind.banned_count:
             scores.scatter_(1, self._banned, -math.inf)
-        tokens = self._sample(scores) if kind.sample else scores.argmax(1, keepdim=True)
+        tokens = self._sample(scores) if kind.sample else self._argmax(scores)
         if kind.pads:
             torch.where(self.running, tokens, self._pad, out=self.tokens)
         else:
@@ -137,6 +143,13 @@ class Sampler:
                 self.running.masked_fill_(criterion(self._recent, None)[:, None], False)
         if self._seen is not None:
             self._seen.scatter_(1, self._columns(self.tokens), True)
+
+    def _argmax(self, scores: Tensor) -> Tensor:
+        if not self._fused or scores.dtype == torch.float64:
+            return scores.argmax(1, keepdim=True)
+        from qwen_gdn.kernels import decode  # it imports Triton
+
+        return decode.argmax(scores)
 
     def _sample(self, scores: Tensor) -> Tensor:
         kind, noise, ids = self.kind, torch.empty_like(scores, dtype=torch.float32).exponential_(), None

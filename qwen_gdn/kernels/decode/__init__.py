@@ -3,6 +3,7 @@
 They are not public. Those of the step write into the caller's buffers, so their CUDA graph holds no memory of its own.
 """
 
+from qwen_gdn.kernels.decode.argmax import argmax
 from qwen_gdn.kernels.decode.attention import Rotary, attend, attention_scratch
 from qwen_gdn.kernels.decode.checksum import checksums, spans_of
 from qwen_gdn.kernels.decode.commit import commit
@@ -35,6 +36,7 @@ __all__ = [
     "accept",
     "advance",
     "append",
+    "argmax",
     "attend",
     "attend_chunks",
     "attend_tokens",

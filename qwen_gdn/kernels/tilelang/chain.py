@@ -59,5 +59,5 @@ def chain(split_states: Tensor, links: Tensor, linked: Tensor, splits: range, he
     columns = next((count for count in _COLUMNS if heads * HEAD_SIZE <= count * processors), _COLUMNS[-1])
     launch(
         _chain, heads * HEAD_SIZE // columns, split_states, links, linked, splits.start, len(splits),
-        HV=heads, K=HEAD_SIZE, BV=columns, REVERSE=reverse, STAGES=3 if columns < 64 else 2, num_warps=8,
+        HV=heads, K=HEAD_SIZE, BV=columns, REVERSE=reverse, STAGES=3 if columns == _COLUMNS[0] else 2, num_warps=8,
     )  # fmt: skip

@@ -185,7 +185,7 @@ class Division(NamedTuple):
 
 
 def divide(ops: Operands) -> Division:
-    """Only a batch with at most half as many sequences as ranges is sure to have splits inside them, and so gets segments."""
+    """Ranges have several segments only where each sequence has two ranges or more, so that summaries are likely."""
     (for_one, most), sequences = _ranges_to_fill(ops.layout["HV"], ops.settings.processors), ops.sequences.sequences
     if for_one != most and sequences == 1:
         most = for_one
