@@ -26,7 +26,7 @@ from tests.kernels.emulation.hopper import lowered
 pytestmark = pytest.mark.skipif(importlib.util.find_spec("tilelang") is None, reason="TileLang is not installed")
 ROOT = Path(__file__).resolve().parents[2]
 GPU = torch.device("cuda", 0)
-MOST_SPILLED = {"backward": 64}  # bytes
+MOST_SPILLED = {"backward": 16, "scan": 8}  # bytes; in the scan, they are the count of steps
 
 # The real compiler with its slow part replaced: it notes the attempt, waits for a file, and obeys what that holds.
 STAND_IN = """

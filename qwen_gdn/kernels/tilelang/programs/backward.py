@@ -10,7 +10,6 @@ X and Y. Each of the three writes one part of the gates' partial sums, which are
 Warpgroup 3 has a thread that loads, one that stores, and two warps that find <S, dS'>.
 """
 
-from collections.abc import Callable
 from functools import partial
 from types import SimpleNamespace
 from typing import Any
@@ -187,7 +186,6 @@ def _through_states(p: Parameters, work: Range, lane: Lane, half: Value, s: Any)
     tiles.begin(dk)
     tiles.multiply(dk, s.x, q, add=True, left_transposed=True)
     tiles.multiply(dk, s.y, k, add=True)
-    tiles.multiply(dk, s.y, k, add=True, left_transposed=True)
     do.commit_wgmma()
     for i in T.unroll(32):
         dq[i] *= read[i % 4 // 2]
@@ -312,10 +310,8 @@ def _sum_paths(p: Parameters, work: Range, lane: Lane, s: Any, paths: Buffer, di
         _write_sums(p, work, ranges.read_header(work, s.vectors), 0, token, terms)
 
 
-@T.macro
-def _write_square(lane: Lane, s: Any, block: Value, entry: Callable[[Value], Value]) -> None:
-    """Writes `entry(i)` for each sum i, with the columns scaled by beta."""
-    tiles.write_block(lane, block, tiles.by_column(lane, s.vectors + chunk.STRENGTH, lambda i, beta: entry(i) * beta))
+def _times_strength(lane: Lane, s: Any, square: Buffer) -> Buffer:
+    return tiles.by_column(lane, s.vectors + chunk.STRENGTH, lambda i, beta: square[i] * beta)
 
 
 @T.macro
@@ -340,7 +336,7 @@ def _within_chunk(p: Parameters, work: Range, lane: Lane, s: Any, paths: Buffer)
         decays[i] = T.Select(is_own, 0.0, decays[i] * -k_scales[h])
     tiles.materialize(paths, decays, diagonals)
     do.wait(s.earlier_done, (s.step + 1) // 2 + 1)  # X and Y have been read
-    _write_square(lane, s, s.x, lambda i: x[i])
+    tiles.write_block(lane, s.x, _times_strength(lane, s, x))
 
     do.wait(s.written, s.step)
     tiles.begin()
@@ -354,7 +350,7 @@ def _within_chunk(p: Parameters, work: Range, lane: Lane, s: Any, paths: Buffer)
     tiles.begin()
     tiles.multiply(kk, s.k, s.k, depth=128, right_transposed=True)
     do.commit_wgmma()
-    _write_square(lane, s, s.y, lambda i: y[i])
+    tiles.write_symmetric(lane, s.y, _times_strength(lane, s, y))
     tiles.signal(lane, s.squares)
     tiles.finish(kk)
     tiles.signal(lane, s.consumed, False)

@@ -149,6 +149,23 @@ def write_block(lane: Lane, block: Value, packed: Buffer, transposed: bool = Fal
 
 
 @T.macro
+def write_symmetric(lane: Lane, block: Value, lower: Buffer) -> None:
+    """Writes a strictly lower matrix plus its transpose."""
+    below = (lane.index >> 2) - lane.column
+    own = T.Select(below > 1, T.uint32(0xFFFFFFFF), T.Select(below > 0, T.uint32(0xFFFF), T.uint32(0)))
+    for fragment in T.unroll(4):
+        if fragment < lane.warp:
+            do.write_matrices(_address(lane, block, fragment, True), at(lower, 4 * fragment), True)
+        elif fragment == lane.warp:
+            lower[4 * fragment + 2] = u32.transpose(lower[4 * fragment + 1])
+            for m in (0, 3):
+                mirrored = u32.transpose(lower[4 * fragment + m])
+                lower[4 * fragment + m] = lower[4 * fragment + m] & own | mirrored & ~own
+        if fragment <= lane.warp:
+            do.write_matrices(_address(lane, block, fragment, False), at(lower, 4 * fragment), False)
+
+
+@T.macro
 def rounded(values: Buffer) -> Buffer:
     """Sums as words."""
     result = words(values.shape[0] // 2)
