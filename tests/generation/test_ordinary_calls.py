@@ -324,7 +324,7 @@ def test_padded_prompts_share_a_prefill_graph(kind):
         else:
             rounded = copy.deepcopy(stock).to(dtype)
             assert error(got[mask.bool()], want) < 1.2 * error(torch.cat([rounded(x).logits[0] for x in alone]), want)
-    assert list(runner_of(ours).prefills[None].graphs) == [(4, 128), (2, 128)]
+    assert list(runner_of(ours).prefills[None].graphs) == [(4, 128, False), (2, 128, False)]
 
 
 @pytest.fixture

@@ -90,16 +90,15 @@ WORKLOADS |= {f"decoder{size}": functools.partial(decoder, size=size) for size i
 
 
 def hopper(kernels, new, key_dim, value_dim):
-    """The Triton stages that only the TileLang backend has."""
-    from qwen_gdn.kernels.tilelang import chain, schedule
+    """The Triton stage that only the TileLang backend has."""
+    from qwen_gdn.kernels.tilelang import schedule
     from qwen_gdn.kernels.triton.operands import gates_of, operands_of
     from qwen_gdn.kernels.triton.sequences import sequences_of
 
-    heads, gate, states = new(1, TOKENS, 16, 128), new(1, TOKENS, 16), new(7, 16, 128, 128).float()
+    heads, gate = new(1, TOKENS, 16, 128), new(1, TOKENS, 16)
     for gates, l2norm in ((gates_of(gate, gate), True), (gates_of(gate, gate, new(16), new(16)), False)):
-        schedule.schedule(operands_of(heads, heads, heads, gates, sequences_of(heads, None), 1.0, l2norm), new(128))
-    for reverse in (False, True):
-        chain.chain(states, new(7, 16, 2, 128, 128), torch.empty(7, 16, dtype=torch.int32), range(7), 16, reverse)
+        operands = operands_of(heads, heads, heads, gates, sequences_of(heads, None), 1.0, l2norm)
+        schedule.schedule(operands, new(128), heads)
 
 
 def overwrites_wgmma_operands(ir):

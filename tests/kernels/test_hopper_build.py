@@ -26,7 +26,7 @@ from tests.kernels.emulation.hopper import lowered
 pytestmark = pytest.mark.skipif(importlib.util.find_spec("tilelang") is None, reason="TileLang is not installed")
 ROOT = Path(__file__).resolve().parents[2]
 GPU = torch.device("cuda", 0)
-MOST_SPILLED = {"backward": 16, "scan": 8}  # bytes; in the scan, they are the count of steps
+MOST_SPILLED = {"backward": 16}  # bytes
 
 # The real compiler with its slow part replaced: it notes the attempt, waits for a file, and obeys what that holds.
 STAND_IN = """
@@ -61,7 +61,7 @@ def test_every_kernel_compiles_for_hopper_within_its_budget(dtype):
         assert shared_bytes <= 227 * 1024, name
         assert int(re.search(r"(\d+) bytes spill stores", log)[1]) <= MOST_SPILLED.get(name, 0), name
         assert "Performance Loss" not in log, log  # matmuls serialized, or a change of registers ignored
-        if name in build.RULE:
+        if name in build.RULE and name != "chain":
             state, helper, copier = map(int, re.findall(r"set_registers<(\d+)>", text))
             assert 2 * state + helper + copier <= 512, name
 
@@ -70,11 +70,11 @@ def test_every_kernel_compiles_for_hopper_within_its_budget(dtype):
 
 
 @pytest.mark.full
-def test_the_triton_stages_compile_for_hopper():
+def test_the_triton_stage_compiles_for_hopper():
     command = [sys.executable, "-m", "tests.kernels.compile_targets", "90", "bfloat16", "128", "128", "hopper"]
     environment = {name: value for name, value in os.environ.items() if name != "TRITON_INTERPRET"}
     kernels = list(map(json.loads, subprocess.check_output(command, cwd=ROOT, env=environment).splitlines()))
-    assert [kernel["kernel"] for kernel in kernels] == ["_schedule"] * 2 + ["_chain"] * 2
+    assert [kernel["kernel"] for kernel in kernels] == ["_schedule"] * 2
     assert all(kernel["stack"] == 0 and kernel["shared"] <= 227 * 1024 for kernel in kernels)
 
 

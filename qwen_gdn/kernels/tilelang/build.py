@@ -24,7 +24,7 @@ from qwen_gdn.kernels.native import cache
 FOLDER = Path(__file__).with_name("programs")
 ELEMENTS = {torch.bfloat16: "bf16", torch.float16: "f16", torch.float32: "f32"}
 SUMS = ("cumsum", "group_sum")
-RULE = ("backward", "scan", "replay", "summary", "summary_backward")  # the slowest to compile first
+RULE = ("backward", "scan", "replay", "summary", "summary_backward", "chain")  # the slowest to compile first
 
 _COMPILER = "qwen_gdn.kernels.tilelang.compiler"
 _TIMEOUT = 1200  # seconds; a compile takes about 20

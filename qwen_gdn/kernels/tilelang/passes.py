@@ -8,7 +8,6 @@ from torch import Tensor
 
 from qwen_gdn import env
 from qwen_gdn.kernels.tilelang import formats
-from qwen_gdn.kernels.tilelang.chain import chain
 from qwen_gdn.kernels.tilelang.formats import CHUNK, HEAD_SIZE
 from qwen_gdn.kernels.tilelang.runtime import launch, tiles
 from qwen_gdn.kernels.tilelang.schedule import divide, schedule
@@ -53,9 +52,10 @@ def _compute_split_states(ops: Operands, arguments: dict[str, Any], reverse: boo
         return
     (_, segments, splits), heads = divide(ops), ops.layout["HV"]
     launch("summary_backward" if reverse else "summary", ops.v, splits * heads * (1 if reverse else 2), **arguments)
-    # No range starts after the splits inside the one that a pass reaches last.
-    chained = range(segments - 1, splits) if reverse else range(splits - (segments - 1))
-    chain(arguments["split_states"], arguments["links"], arguments["linked"], chained, heads, reverse)
+    # The chain leaves out the splits inside the range that its pass reaches last.
+    if (steps := splits - segments) > 0:
+        start = (segments - 1) * reverse
+        launch("chain", ops.v, 2 * heads, start=start, steps=steps, reverse=int(reverse), **arguments)
 
 
 def forward(

@@ -16,10 +16,10 @@ from torch import Tensor
 from qwen_gdn.kernels.tilelang import formats
 from qwen_gdn.kernels.triton.maths import L2_EPS, LOG2_E, gates, load_tile
 from qwen_gdn.kernels.triton.operands import Operands
-from qwen_gdn.kernels.triton.padding import zero_padding_rows
+from qwen_gdn.kernels.triton.padding import zero_row
 from qwen_gdn.kernels.triton.prepare import STRONGEST_DECAY
 from qwen_gdn.kernels.triton.runtime import cdiv, launch
-from qwen_gdn.kernels.triton.sequences import SIZES, find_chunk
+from qwen_gdn.kernels.triton.sequences import SIZES, find_chunk, token_range
 
 _SHORTEST_RANGE = 4  # chunks
 _MOST_RANGES = 32  # the states at the splits are chained serially
@@ -146,7 +146,9 @@ def _schedule(
     if L2NORM:
         q_scale *= _row_scales(q + first * Q_STRIDE + head // (HV // HK) * K, Q_STRIDE, count)
         k_scale *= _row_scales(k + first * K_STRIDE + head // (HV // HK) * K, K_STRIDE, count)
-    zero_padding_rows((out,), (HV * K,), tl.program_id(0) - 1, tl.num_programs(0) - 1, cu, sequences, tokens, length)
+    start, end = token_range(cu, sequences, tokens, length)
+    for i in range(tl.program_id(0) - 1, tokens - (end - start), tl.num_programs(0) - 1):
+        zero_row(out, tl.where(i < start, i, i + (end - start)).to(tl.int64), HV * K)
     row = records + (slot.to(tl.int64) * HV + heads) * (RECORD_ROWS * C) + t
     tl.store(row + G * C, tl.cumsum(tl.where(g < STRONGEST_DECAY, STRONGEST_DECAY, g) * LOG2_E, 1), mask=heads < HV)
     tl.store(row + STRENGTH * C, beta * k_scale, mask=heads < HV)

@@ -22,6 +22,7 @@ from qwen_gdn.kernels.triton.settings import Options
 
 # After three steps or more, no register of the window is carried over by name alone, which Triton mishandles.
 UNROLL = tl.constexpr(4)
+_SHORTEST_SPAN, _LONGEST_SPAN, _PROGRAMS_PER_SM = 64, 256, 24  # in the backward pass
 
 
 @triton.jit
@@ -95,8 +96,7 @@ def _forward_span(
 @triton.jit
 def _backward_span(
     x, weight, history, has_history, dout, dnew_history, dx, dweight, dhistory, before, count, channels, exists,
-    NORM_SIZE: tl.constexpr, CHANNELS: tl.constexpr, STRIDE: tl.constexpr,
-    SPAN: tl.constexpr, STAGES: tl.constexpr,
+    span, NORM_SIZE: tl.constexpr, CHANNELS: tl.constexpr, STRIDE: tl.constexpr, STAGES: tl.constexpr,
 ):  # fmt: skip
     """Step t makes dp_t and with it dx_{t-3}, so the loop runs three tokens past the span."""
     w0, w1, w2, w3 = _taps(weight, channels, exists)
@@ -105,7 +105,7 @@ def _backward_span(
     x2 = _input(x, history, has_history, -1, before, channels, exists, STRIDE)
     zero = tl.zeros(channels.shape, tl.float32)
     dp0, dp1, dp2, dw0, dw1, dw2, dw3 = zero, zero, zero, zero, zero, zero, zero
-    own = tl.minimum(count, SPAN)
+    own = tl.minimum(count, span)
     for step in tl.range(0, own + 3, UNROLL, num_stages=STAGES):
         for j in tl.static_range(UNROLL):
             t = step + j
@@ -174,16 +174,16 @@ def _conv(
         )  # fmt: skip
 
 
-@triton.jit(do_not_specialize=["has_history", *SIZES])
+@triton.jit(do_not_specialize=["has_history", "span", *SIZES])
 def _conv_backward(
-    x, weight, history, has_history, dout, dnew_history, dx, dweight, dhistory, cu, sequences, tokens, length,
+    x, weight, history, has_history, dout, dnew_history, dx, dweight, dhistory, span, cu, sequences, tokens, length,
     HK: tl.constexpr, HV: tl.constexpr, K: tl.constexpr, V: tl.constexpr, BK: tl.constexpr, BV: tl.constexpr,
     KEY_BLOCKS: tl.constexpr, BLOCKS: tl.constexpr, STRIDE: tl.constexpr,
-    LANES: tl.constexpr, SPAN: tl.constexpr, STAGES: tl.constexpr,
+    LANES: tl.constexpr, STAGES: tl.constexpr,
 ):  # fmt: skip
     CHANNELS: tl.constexpr = 2 * HK * K + HV * V
     slot, block = tl.program_id(0) // BLOCKS, tl.program_id(0) % BLOCKS
-    n, first, before, count = find_chunk(slot, cu, sequences, tokens, length, SPAN)
+    n, first, before, count = find_chunk(slot, cu, sequences, tokens, length, span)
     # A slot without a chunk reads no token, but still writes its zeros of dweight.
     idle = (count <= 0) & (before != 0)
     count, before, has_history = tl.where(idle, -3, count), tl.where(idle, -1, before), tl.where(idle, 0, has_history)
@@ -200,13 +200,13 @@ def _conv_backward(
         key_channels, key_exists = _channels(block, 0, 2 * HK, K, BK, LANES)
         _backward_span(
             x, weight, history, has_history, dout, dnew_history, dx, dweight, dhistory, before, count,
-            key_channels, key_exists, BK, CHANNELS, STRIDE, SPAN, STAGES,
+            key_channels, key_exists, span, BK, CHANNELS, STRIDE, STAGES,
         )  # fmt: skip
     else:
         channels, exists = _channels(block - KEY_BLOCKS, 2 * HK * K, HV, V, BV, LANES)
         _backward_span(
             x, weight, history, has_history, dout, dnew_history, dx, dweight, dhistory, before, count,
-            channels, exists, 0, CHANNELS, STRIDE, SPAN, STAGES,
+            channels, exists, span, 0, CHANNELS, STRIDE, STAGES,
         )  # fmt: skip
 
 
@@ -216,6 +216,12 @@ def _constants(ops: Operands, options: Options) -> Options:
     key_blocks = cdiv(2 * layout["HK"], options["LANES"] // keys)
     blocks = key_blocks + cdiv(layout["HV"], options["LANES"] // values)
     return {**layout, **options, "BK": keys, "BV": values, "KEY_BLOCKS": key_blocks, "BLOCKS": blocks}
+
+
+def _backward_span_for(ops: Operands, blocks: int) -> int:
+    """A program's start and its partial sums cost as much as a dozen tokens, so a long input takes longer spans."""
+    fitting = ops.sequences.tokens * blocks // (ops.settings.processors * _PROGRAMS_PER_SM * _SHORTEST_SPAN)
+    return _SHORTEST_SPAN * torch.sym_min(torch.sym_max(fitting, 1), _LONGEST_SPAN // _SHORTEST_SPAN)
 
 
 def _history(history: Tensor | None, placeholder: Tensor) -> tuple[Tensor, int]:
@@ -241,7 +247,8 @@ def conv_backward(
     """(dx, partial sums of dweight [_, 4, channels], the convolution state's gradient or an absent tensor)."""
     x, stride = rows(x)
     constants = _constants(ops, ops.settings.conv_backward)
-    slots = ops.sequences.slots(constants["SPAN"])
+    span = _backward_span_for(ops, constants["BLOCKS"])
+    slots = ops.sequences.slots(span)
     dx = x.new_empty(x.shape)
     partial = x.new_empty((slots, CONV_WIDTH, x.shape[2]), dtype=torch.float32)
     dhistory = None if history is None else history.new_empty(history.shape)
@@ -249,6 +256,6 @@ def conv_backward(
     launch(
         _conv_backward, slots * constants["BLOCKS"],
         x, weight.contiguous(), *_history(history, x), dout, dnew_history,
-        dx, partial, dhistory, *ops.sequences, STRIDE=stride, **constants,
+        dx, partial, dhistory, span, *ops.sequences, STRIDE=stride, **constants,
     )  # fmt: skip
     return dx, partial, absent(x) if dhistory is None else dhistory

@@ -22,7 +22,8 @@ _compiled: set[tuple[object, ...]] = set()
 
 
 @triton.jit
-def _zero_row(tensor, row, WIDTH: tl.constexpr):
+def zero_row(tensor, row, WIDTH: tl.constexpr):
+    """`tensor` may be None."""
     if tensor is not None:
         for first in range(0, WIDTH, BLOCK):
             columns = first + tl.arange(0, BLOCK)
@@ -30,24 +31,19 @@ def _zero_row(tensor, row, WIDTH: tl.constexpr):
             tl.store(tensor + row * WIDTH + columns, zeros, mask=columns < WIDTH)
 
 
-@triton.jit
-def zero_padding_rows(tensors, WIDTHS: tl.constexpr, program, programs, cu, sequences, tokens, length):
-    """One program's share, for a tuple of tensors, of which any may be None."""
-    start, end = token_range(cu, sequences, tokens, length)
-    for i in range(program, tokens - (end - start), programs):
-        row = tl.where(i < start, i, i + (end - start)).to(tl.int64)
-        for index in tl.static_range(len(tensors)):
-            _zero_row(tensors[index], row, WIDTHS[index])
-
-
 @triton.jit(do_not_specialize=SIZES)
 def _zero_padding(
     t0, t1, t2, t3, t4, cu, sequences, tokens, length,
     W0: tl.constexpr, W1: tl.constexpr, W2: tl.constexpr, W3: tl.constexpr, W4: tl.constexpr,
 ):  # fmt: skip
-    zero_padding_rows(
-        (t0, t1, t2, t3, t4), (W0, W1, W2, W3, W4), tl.program_id(0), tl.num_programs(0), cu, sequences, tokens, length
-    )
+    start, end = token_range(cu, sequences, tokens, length)
+    for i in range(tl.program_id(0), tokens - (end - start), tl.num_programs(0)):
+        row = tl.where(i < start, i, i + (end - start)).to(tl.int64)
+        zero_row(t0, row, W0)
+        zero_row(t1, row, W1)
+        zero_row(t2, row, W2)
+        zero_row(t3, row, W3)
+        zero_row(t4, row, W4)
 
 
 def zero_padding_(sequences: Sequences, *tensors: Tensor) -> None:

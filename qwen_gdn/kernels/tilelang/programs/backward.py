@@ -32,9 +32,10 @@ _BUFFERS = {
 _STAGE_BARRIERS = {"full": 1, "done": 12, "free": 1}
 _BARRIERS = {
     "system_full": 1,
+    "dstate_full": 8,
     "ready": 4,  # A, P and the factors
     "tiles_full": 1,  # dO and R
-    "written": 8,  # dS' and dV
+    "written": 8,  # dV, and dS' for the matmuls
     "state_full": 1,
     "squares": 4,  # X and Y
     "consumed": 15,  # dO, R, dV, S and dS' have been read, and q and k by all but their own warpgroup
@@ -213,6 +214,7 @@ def _through_states(p: Parameters, work: Range, lane: Lane, half: Value, s: Any)
 
 def _keep_dstate(lane: Lane, half: Value, s: Any, rounded: Buffer) -> None:
     state.write_rounded(lane, half, s.dstate, rounded)
+    tiles.signal(lane, s.dstate_full, False)
     do.wait(s.ready, s.step)
     do.wait(s.tiles_full, s.step)
 
@@ -242,23 +244,20 @@ def _carry(p: Parameters, layout: _Layout, work: Range, warp: Value) -> None:
 
 @T.macro
 def _trace(layout: _Layout, work: Range, warp: Value) -> None:
-    """This warp's half of <S, dS'>: the diagonals of small matmuls, whichever way their operands are laid out."""
+    """This warp's half of <S, dS'>. Small matmuls would each wait for the large ones, and take twice as long."""
     for step in tiles.loop(work.steps):
         s, lane = layout.stage(step), tiles.lane_in(warp)
-        left, right, upper, lower = tiles.words(4), tiles.words(4), tiles.sums(4), tiles.sums(4)
-        tiles.fill(upper, 0.0)
-        tiles.fill(lower, 0.0)
-        do.wait(s.written, step)
+        left, right, partial_sums = tiles.words(4), tiles.words(4), tiles.sums(2)
+        tiles.fill(partial_sums, 0.0)
+        do.wait(s.dstate_full, step)
         do.wait(s.state_full, step)
-        for i in T.unroll(32, unroll_factor=8):
+        for i in T.unroll(32, unroll_factor=2):
             offset = (warp & 1) * TILE + lane.index * 16 + i * 512
             do.read_words(at(left), s.state + offset)
             do.read_words(at(right), s.dstate + offset)
-            do.mma(at(upper), left[0], left[2], left[1], left[3], right[0], right[1])
-            do.mma(at(lower), left[0], left[2], left[1], left[3], right[2], right[3])
-        offset = (lane.index >> 2) - lane.column
-        trace = T.alloc_var("float32")
-        trace = T.Select(offset == 0, upper[0] + lower[2], T.Select(offset == 1, upper[1] + lower[3], 0.0))
+            for n in T.unroll(8):
+                partial_sums[n % 2] += tiles.unpacked(left, n) * tiles.unpacked(right, n)
+        trace = T.alloc_var("float32", init=partial_sums[0] + partial_sums[1])
         for bits in (1, 2, 4, 8, 16):
             trace += f32.swap(trace, bits)
         if lane.index == 0:

@@ -1,4 +1,4 @@
-"""The per-chunk work that does not depend on the state. One warpgroup does it, ahead of the others.
+"""The per-chunk work that does not depend on the state. It runs ahead of the warps that carry the state.
 
     D_ij = exp(G_i - G_j) for i >= j       N = -strict_lower(D * K K^T) diag(beta)
     A = inverse(I - N)                     P = (D * Q K^T) diag(beta) A
@@ -69,14 +69,20 @@ def on_diagonal(lane: Lane, i: Value) -> Value:
 
 
 @T.macro
+def _decay(lane: Lane, i: Value, g_rows: Buffer, g_columns: Buffer) -> Value:
+    """The exponential overflows above the diagonal, so the mask selects."""
+    power = f32.exp2(g_rows[i % 4 // 2] - g_columns[i % 2])
+    return T.Select(lane.row - lane.column >= _column_offset(i), power, 0.0)
+
+
+@T.macro
 def decays(lane: Lane, vectors: Value, times_strength: bool) -> Buffer:
-    """D, or D diag(beta). The exponential overflows above the diagonal, so the mask selects."""
+    """D, or D diag(beta)."""
     result, g_rows = tiles.sums(), tiles.rows_of(lane, vectors + G)
     for j in T.unroll(8):
         g_columns = tiles.columns_of(lane, vectors + G, j)
         for n in T.unroll(4):
-            power = f32.exp2(g_rows[n // 2] - g_columns[n % 2])
-            result[4 * j + n] = T.Select(lane.row - lane.column >= _column_offset(4 * j + n), power, 0.0)
+            result[4 * j + n] = _decay(lane, 4 * j + n, g_rows, g_columns)
     if times_strength:
         tiles.scale_columns(lane, result, vectors + STRENGTH)
     tiles.materialize(result)  # the callers have a matmul under way meanwhile
@@ -95,17 +101,27 @@ def _small_matmul(left: tuple[Value, ...], right: tuple[Value, ...]) -> Buffer:
 
 
 @T.macro
-def write_system(lane: Lane, vectors: Value, system: Value, kk: Buffer, weights: Buffer) -> None:
-    """Writes this warp's rows of the system, given k k^T and D diag(beta).
+def coupling(lane: Lane, vectors: Value, kk: Buffer) -> Buffer:
+    """N in fp16, from k k^T. Its diagonal is not masked."""
+    packed, g_rows, k_scales = tiles.words(), tiles.rows_of(lane, vectors + G), tiles.rows_of(lane, vectors + K_SCALE)
+    for j in T.unroll(8):
+        g_columns, strengths = tiles.columns_of(lane, vectors + G, j), tiles.columns_of(lane, vectors + STRENGTH, j)
+        for n in T.unroll(4):
+            kk[4 * j + n] *= _decay(lane, 4 * j + n, g_rows, g_columns) * strengths[n % 2] * -k_scales[n // 2]
+        for h in T.unroll(2):
+            packed[2 * j + h] = u32.pack_half(kk[4 * j + 2 * h], kk[4 * j + 2 * h + 1])
+    return packed
+
+
+@T.macro
+def write_system(lane: Lane, system: Value, packed: Buffer) -> None:
+    """Writes this warp's rows of the system, given the `coupling`.
 
     The square on the diagonal is inverted by merging diagonal blocks of 2, 4 and 8 rows: a pair's lower-left block is
     M_2 N_21 M_1. Each factor is then a true inverse, and so bounded; powers of N would overflow for parallel keys.
-    No such block holds an entry of the diagonal, so that is not masked until the merging starts.
+    No such block holds an entry of N's diagonal.
     """
-    packed, square, transposed = tiles.words(), tiles.words(4), tiles.words(4)
-    k_scales = tiles.rows_of(lane, vectors + K_SCALE)
-    for i in T.unroll(16):
-        packed[i] = u32.pack_half(*(kk[2 * i + e] * weights[2 * i + e] * -k_scales[i % 2] for e in (0, 1)))
+    square, transposed = tiles.words(4), tiles.words(4)
     tiles.write_block(lane, system, packed)
     do.sync_warp()
     diagonal = tiles.fragment_address(lane, system, lane.warp, lane.warp)

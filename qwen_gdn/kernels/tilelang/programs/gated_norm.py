@@ -1,6 +1,6 @@
 """The mixer's gated norm, y = w o rsqrt(mean(o^2) + eps) gate(z), from tiles of o and z.
 
-Each of four warps takes 16 rows, two at a time, so 16 lanes share a row.
+Each of eight warps takes eight rows, two at a time, so 16 lanes share a row.
 """
 
 import tilelang.language as T
@@ -15,12 +15,12 @@ _LOG2_E = 1.4426950216293335  # as fp32 holds it
 
 
 @T.macro
-def _write_rows(p: Parameters, work: Range, header: Header, lane: Lane, o: Value, z: Value, silu: bool) -> None:
-    first_row, column, weights = lane.warp * 16 + (lane.index >> 4), (lane.index & 15) * 8, tiles.sums(8)
+def _write_rows(p: Parameters, work: Range, header: Header, lane: Lane, warp: Value, o: Value, z: Value, silu: bool) -> None:
+    first_row, column, weights = warp * 8 + (lane.index >> 4), (lane.index & 15) * 8, tiles.sums(8)
     for i in T.unroll(8):
         weights[i] = p.weight[column + i]
     target = T.alloc_var("int64", init=index_of(p, work, header.first + first_row) * HEAD_SIZE + wide(column))
-    for step in tiles.loop(8):
+    for step in tiles.loop(4):
         row, outputs, gates, values = first_row + 2 * step, tiles.words(4), tiles.words(4), tiles.sums(8)
         place = (column >> 6) * BLOCK + row * 128 + ((lane.index ^ row) & 7) * 16
         do.read_words(at(outputs), o + place)
@@ -41,9 +41,9 @@ def _write_rows(p: Parameters, work: Range, header: Header, lane: Lane, o: Value
 
 
 @T.macro
-def write_y(p: Parameters, work: Range, header: Header, lane: Lane, o: Value, z: Value) -> None:
-    """Each kind of gate has a loop of its own, which saves an instruction for every element."""
+def write_y(p: Parameters, work: Range, header: Header, lane: Lane, warp: Value, o: Value, z: Value) -> None:
+    """`warp` is from 0 to 7. Each kind of gate has a loop of its own, which saves an instruction for every element."""
     if p.silu != 0:
-        _write_rows(p, work, header, lane, o, z, True)
+        _write_rows(p, work, header, lane, warp, o, z, True)
     else:
-        _write_rows(p, work, header, lane, o, z, False)
+        _write_rows(p, work, header, lane, warp, o, z, False)

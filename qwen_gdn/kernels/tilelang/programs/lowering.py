@@ -8,7 +8,7 @@ import tilelang
 from tilelang import tvm
 from tvm.script.ir_builder import IRBuilder
 
-from qwen_gdn.kernels.tilelang.programs import backward, scan, sums
+from qwen_gdn.kernels.tilelang.programs import backward, chain, scan, sums
 
 # The programs place their own barriers, bounds checks and buffers.
 _PASSES = {
@@ -45,6 +45,8 @@ class _Skipping:
 def _program(name: str, element: str) -> Any:
     if name in ("cumsum", "group_sum"):
         return getattr(sums, name)(element == "f32")
+    if name == "chain":
+        return chain.chain()
     return backward.backward() if name == "backward" else scan.scan(name)
 
 

@@ -104,7 +104,8 @@ template <class Word> INLINE void write_words(int address, const Word* x) {
     asm volatile("st.shared.v4.b32 [%4], {%0,%1,%2,%3};" ::FROM(x), "r"(address) : "memory");
 }
 
-template <class Word> INLINE void load_words(Word* x, const void* pointer) {
+INLINE void load_words(void* words, const void* pointer) {
+    uint* x = (uint*)words;
     asm volatile("ld.global.nc.L2::128B.v4.b32 {%0,%1,%2,%3}, [%4];" : INTO(x) : "l"(pointer));
 }
 

@@ -49,7 +49,6 @@ def _array(dtype: str) -> Any:
 # The annotations of flat tensors of any length. 16-bit elements are taken as their bits.
 floats: Any = _array("float32")
 ints: Any = _array("int32")
-word_array: Any = _array("uint32")
 elements: Any = _array("uint16")
 raw_bytes: Any = _array("uint8")
 # The annotation of a tensor map, which is passed by value.

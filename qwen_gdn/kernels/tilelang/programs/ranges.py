@@ -173,7 +173,7 @@ def first_state(p: Parameters, work: Range, lane: Lane, half: Value) -> Buffer:
     for i in T.unroll(64):
         held[i] = T.Select(work.linear and chunk.distance(lane, i) + half * 64 == 0, 1.0, 0.0)
     if work.resumes:
-        state.load(lane, half, held, p.split_states, index_of(p, work, work.split - 1))
+        state.load_split(lane, half, held, p.split_states, index_of(p, work, work.split - 1))
     return held
 
 

@@ -1,7 +1,11 @@
 """The kernels that scan the state over a range of one head's chunks. A block has four warpgroups:
 
-0 and 1    hold the state                       2    prepares A and P for the next chunk
-3          loads the chunks ahead, stores the results, and computes the mixer's gated norm
+0 and 1    hold the state
+2          solves for A and P of the next chunk; one of its threads loads the chunks ahead, and one stores o
+3          writes the system of the chunk after that
+
+2 and 3 each have a long chain of dependent instructions, which one warpgroup could not finish in time. They also share
+the mixer's gated norm, two chunks behind their own.
 
 scan                writes o, or the mixer's y
 replay              writes what `backward` reads: each chunk's entering state, its system, and R
@@ -19,27 +23,25 @@ from qwen_gdn.kernels.tilelang.programs import chunk, gated_norm, ranges, state,
 from qwen_gdn.kernels.tilelang.programs.ptx import (
     Buffer,
     Value,
-    at,
     do,
     elements,
     floats,
     ints,
     raw_bytes,
     tensor_map,
-    wide,
-    word_array,
 )
 from qwen_gdn.kernels.tilelang.programs.ranges import Header, Parameters, Range
-from qwen_gdn.kernels.tilelang.programs.tiles import BLOCK, TILE, WARP_ROWS, Lane
+from qwen_gdn.kernels.tilelang.programs.tiles import BLOCK, TILE, Lane
 
-_PREPARING = 1  # a named barrier
+_CARRYING = 1  # a named barrier
+_AHEAD = 2  # A and P have two buffers each
+_SINGLE_BARRIERS = {"system_full": 4, "spare_free": 8, "gates_full": 1}  # their arrivals; a warp arrives once
 
 
 class _Layout:
-    """A kernel's job and its shared memory. A stage passes its barriers in the order full, ready, done, free.
+    """A kernel's job and its shared memory. A stage passes its barriers in the order full, ready, done.
 
-    Only `replay` has the last of them, as it stores R from the stage. The two spare tiles hold the entering
-    state there, and in `scan` they hold o and z.
+    The two spare tiles hold o and z in `scan`, and the entering state in `replay`.
     """
 
     def __init__(self, job: str) -> None:
@@ -53,9 +55,9 @@ class _Layout:
         self._system = arena.take(BLOCK)
         self._spare = arena.take(2 * TILE if self.result else 0)
         self._vectors = arena.take(self.stages * chunk.VECTORS)
-        self._barriers = arena.take(8 * (4 * self.stages + 2))
+        self.arrivals = [*(count for count in (1, 4, 8) for _ in range(self.stages)), *_SINGLE_BARRIERS.values()]
+        self._barriers = arena.take(8 * len(self.arrivals))
         self.size = arena.size
-        self.arrivals = [count for count in (1, 4, 8, 1) for _ in range(self.stages)] + [4, 1]
 
     def place(self, base: Value) -> None:
         self.base = base
@@ -67,19 +69,20 @@ class _Layout:
         """The addresses that a step uses, and the phase of its barriers."""
         place = step % self.stages
         k, inverse = self.base + self._tiles + place * self.stage_bytes, self.base + self._squares + step % 2 * TILE
-        full, ready, done, free = (self.barrier(kind * self.stages + place) for kind in range(4))
+        full, ready, done = (self.barrier(kind * self.stages + place) for kind in range(3))
         return SimpleNamespace(
             k=k, values=k + TILE, q=k + 2 * TILE, inverse=inverse, scores=inverse + BLOCK,
-            system=self.base + self._system, spare=self.base + self._spare, spare_free=self.barrier(4 * self.stages),
-            gates_full=self.barrier(4 * self.stages + 1), vectors=self.base + self._vectors + place * chunk.VECTORS,
-            full=full, ready=ready, done=done, free=free if self.job == "replay" else done, phase=step // self.stages,
+            system=self.base + self._system, spare=self.base + self._spare,
+            vectors=self.base + self._vectors + place * chunk.VECTORS,
+            full=full, ready=ready, done=done, phase=step // self.stages,
+            **{name: self.barrier(3 * self.stages + index) for index, name in enumerate(_SINGLE_BARRIERS)},
         )  # fmt: skip
 
 
 @T.macro
 def _load(p: Parameters, layout: _Layout, work: Range, step: Value) -> None:
     s, key_head = layout.stage(step), T.truncdiv(work.head, p.group)
-    header = ranges.announce(p, work, step, s.vectors, s.free, s.phase + 1)
+    header = ranges.announce(p, work, step, s.vectors, s.done, s.phase + 1)
     do.expect(s.full, layout.stage_bytes + chunk.RECORD)
     ranges.load_record(p, work, header, s.vectors, s.full)
     do.load_tile(p.k, header.first, header.count, key_head, s.k, s.full)
@@ -91,67 +94,133 @@ def _load(p: Parameters, layout: _Layout, work: Range, step: Value) -> None:
 
 
 @T.macro
-def _await_own_stores(lane: Lane) -> None:
-    if lane.index == 0:
-        do.await_stores()
-    do.sync_warp()
+def _load_gates(p: Parameters, layout: _Layout, work: Range, step: Value) -> None:
+    s, header = layout.stage(step), ranges.look_up(p, work, step)
+    do.wait(s.spare_free, step + 1)
+    do.expect(s.gates_full, TILE)
+    do.load_tile(p.z, header.first, header.count, work.head, s.spare + TILE, s.gates_full)
 
 
 @T.macro
-def _store_own_rows(lane: Lane, target: Buffer, start: Value, source: Value, blocks: tuple[Value, ...]) -> None:
-    """Copies this warp's rows of some blocks to global memory, swizzled as they are."""
-    do.publish()
-    do.sync_warp()
-    if lane.index == 0:
-        for block in blocks:
-            offset = block * BLOCK + lane.warp * WARP_ROWS
-            do.store_bytes(at(target, start + wide(offset)), WARP_ROWS, source + offset)
+def _retire(p: Parameters, layout: _Layout, work: Range, step: Value) -> None:
+    """Waits for a step, starts to store its result, and loads the next chunk into its stage."""
+    s = layout.stage(step)
+    do.wait(s.done, s.phase)
+    if layout.job == "replay":
+        if tiles.is_loader():
+            header = ranges.read_header(work, s.vectors)
+            do.store_tile(p.result, header.first, header.count, work.head, s.values)
+            do.commit_stores()
+            do.await_stores()
+    elif layout.job == "scan" and tiles.is_storer() and p.wants_result != 0:
+        outputs = ranges.look_up(p, work, step)
+        do.store_tile(p.result, outputs.first, outputs.count, work.head, s.spare)
         do.commit_stores()
+    if tiles.is_loader() and step + layout.stages < work.steps:
+        _load(p, layout, work, step + layout.stages)
+    do.sync_warp()
 
 
 @T.macro
-def _prepare(p: Parameters, layout: _Layout, work: Range, warp: Value) -> None:
-    kk = tiles.sums()
-    qk = tiles.sums() if layout.reads_q else None
+def _free_outputs(p: Parameters, layout: _Layout, work: Range, step: Value, warp: Value, stores: bool) -> None:
+    """This warp's rows of a step's y. The warpgroup that `stores` o also waits for that, and loads the next z."""
+    s, lane = layout.stage(step), tiles.lane_in(warp)
+    do.wait(s.done, s.phase)
+    if p.gated != 0:
+        header = ranges.look_up(p, work, step)
+        do.wait(s.gates_full, step)
+        gated_norm.write_y(p, work, header, lane, warp & 7, s.spare, s.spare + TILE)
+    if stores and tiles.is_storer():
+        do.await_stores()
+    tiles.signal(lane, s.spare_free, False)
+    if stores:
+        if tiles.is_storer() and p.gated != 0 and step + 1 < work.steps:
+            _load_gates(p, layout, work, step + 1)
+        do.sync_warp()
+
+
+@T.macro
+def _write_systems(p: Parameters, layout: _Layout, work: Range, warp: Value) -> None:
+    for step in tiles.loop(work.steps + _AHEAD * (layout.job == "scan")):
+        if step < work.steps:
+            s, lane, kk = layout.stage(step), tiles.lane_in(warp), tiles.sums()
+            do.wait(s.full, s.phase)
+            tiles.begin()
+            tiles.multiply(kk, s.k, s.k, depth=128, right_transposed=True)
+            do.commit_wgmma()
+            tiles.finish(kk)
+            coupling = chunk.coupling(lane, s.vectors, kk)
+            if step > 0:  # the system has one buffer
+                earlier = layout.stage(step - 1)
+                do.wait(earlier.ready, earlier.phase)
+            if layout.job == "replay":
+                tiles.await_own_rows(lane)
+            chunk.write_system(lane, s.system, coupling)
+            if layout.job == "replay":
+                index = ranges.index_of(p, work, ranges.read_header(work, s.vectors).slot)
+                tiles.store_own_rows(lane, p.systems, index * BLOCK, s.system, (0,))
+            tiles.signal(lane, s.system_full, False)
+        if layout.job == "scan" and step >= _AHEAD:
+            _free_outputs(p, layout, work, step - _AHEAD, warp, False)
+    if layout.job == "replay":
+        tiles.await_own_rows(tiles.lane_in(warp))
+
+
+@T.macro
+def _solve_systems(p: Parameters, layout: _Layout, work: Range, warp: Value) -> None:
+    if tiles.is_loader():
+        for step in tiles.loop(T.min(work.steps, layout.stages)):
+            _load(p, layout, work, step)
+    if layout.job == "scan" and tiles.is_storer() and p.gated != 0:
+        _load_gates(p, layout, work, 0)
+    do.sync_warp()
+    qk: Buffer = tiles.sums() if layout.reads_q else None
     for step in tiles.loop(work.steps):
         s, lane = layout.stage(step), tiles.lane_in(warp)
         do.wait(s.full, s.phase)
-        tiles.begin()
-        tiles.multiply(kk, s.k, s.k, depth=128, right_transposed=True)
-        do.commit_wgmma()
-        chunk.derive_factors(lane, s.vectors)
-        weights = chunk.decays(lane, s.vectors, True)
-        tiles.finish(kk)
         if layout.reads_q:
             tiles.begin()
             tiles.multiply(qk, s.q, s.k, depth=128, right_transposed=True)
             do.commit_wgmma()
-        if layout.job == "replay":
-            _await_own_stores(lane)
-        do.sync(_PREPARING, 128)  # every warp has read the last system
-        chunk.write_system(lane, s.vectors, s.system, kk, weights)
+        chunk.derive_factors(lane, s.vectors)
         if layout.reads_q:
+            weights = chunk.decays(lane, s.vectors, True)
             tiles.finish(qk)
             for i in T.unroll(32):
                 qk[i] *= weights[i]
-        if layout.job == "replay":
-            index = ranges.index_of(p, work, ranges.read_header(work, s.vectors).slot)
-            _store_own_rows(lane, p.systems, index * BLOCK, s.system, (0,))
-        do.sync(_PREPARING, 128)
-        if step >= 2:  # A and P are double-buffered
-            earlier = layout.stage(step - 2)
-            do.wait(earlier.done, earlier.phase)
-        chunk.solve(lane, s.vectors, s.system, s.inverse, qk, s.scores)
+            tiles.materialize(qk)
+        if step >= _AHEAD:
+            _retire(p, layout, work, step - _AHEAD)
+        do.wait(s.system_full, step)
+        chunk.solve(tiles.lane_in(warp), s.vectors, s.system, s.inverse, qk, s.scores)
         tiles.signal(lane, s.ready)
-    if layout.job == "replay":
-        _await_own_stores(tiles.lane_in(warp))
+        if layout.job == "scan" and step >= _AHEAD:
+            _free_outputs(p, layout, work, step - _AHEAD, warp, True)
+    if layout.result is not None:
+        for late in tiles.loop(T.min(work.steps, _AHEAD)):
+            last = T.max(work.steps - _AHEAD, 0) + late
+            _retire(p, layout, work, last)
+            if layout.job == "scan":
+                _free_outputs(p, layout, work, last, warp, True)
 
 
 @T.macro
 def _keep_state(p: Parameters, work: Range, header: Header, lane: Lane, half: Value, s: Any, rounded: Buffer) -> None:
-    _await_own_stores(lane)
+    tiles.await_own_rows(lane)
     state.write_rounded(lane, half, s.spare, rounded)
-    _store_own_rows(lane, p.states, ranges.index_of(p, work, header.slot) * (2 * TILE), s.spare, (half, half + 2))
+    start = ranges.index_of(p, work, header.slot) * (2 * TILE)
+    tiles.store_own_rows(lane, p.states, start, s.spare, (half, half + 2))
+
+
+@T.macro
+def _store_link(p: Parameters, layout: _Layout, index: Value, lane: Lane, half: Value, held: Buffer) -> None:
+    """Writes M^T in two parts, by way of the first stages."""
+    tile = layout.stage(0).k
+    do.sync(_CARRYING, 256)
+    for part, packed in enumerate(tiles.in_two_parts(held, 0, 64)):
+        state.write_rounded(lane, half, tile + part * (2 * TILE), packed)
+    tiles.store_own_rows(lane, p.links, index * (4 * TILE), tile, tuple(half + 2 * part for part in range(4)))
+    tiles.await_own_rows(lane)
 
 
 def _keep_outputs(lane: Lane, half: Value, s: Any, step: Value, outputs: Buffer) -> None:
@@ -185,55 +254,12 @@ def _carry(p: Parameters, layout: _Layout, work: Range, warp: Value) -> None:
             ranges.leave(p, work, header, lane, half, held)
     lane = tiles.lane_in(warp)
     if layout.job == "replay":
-        _await_own_stores(lane)
+        tiles.await_own_rows(lane)
     elif layout.result is None:
         if work.linear:
-            state.store_in_two_parts(lane, half, held, p.links, ranges.index_of(p, work, work.split - 1))
+            _store_link(p, layout, ranges.index_of(p, work, work.split - 1), lane, half, held)
         else:
-            state.store(lane, half, held, p.split_states, ranges.index_of(p, work, work.split - 1))
-
-
-@T.macro
-def _transfer(p: Parameters, layout: _Layout, work: Range, warp: Value) -> None:
-    if tiles.is_loader():
-        for step in tiles.loop(work.steps):
-            _load(p, layout, work, step)
-    elif layout.job == "replay" and tiles.is_storer():
-        for step in tiles.loop(work.steps):
-            s = layout.stage(step)
-            do.wait(s.done, s.phase)
-            header = ranges.read_header(work, s.vectors)
-            do.store_tile(p.result, header.first, header.count, work.head, s.values)
-            do.commit_stores()
-            do.await_stores()
-            do.arrive(s.free)
-
-
-@T.macro
-def _transfer_and_normalize(p: Parameters, layout: _Layout, work: Range, warp: Value) -> None:
-    """The norm needs all four warps, so the loader and the storer work between its steps."""
-    if tiles.is_loader():
-        for step in tiles.loop(T.min(work.steps, layout.stages)):
-            _load(p, layout, work, step)
-    for step in tiles.loop(work.steps):
-        s, lane, header = layout.stage(step), tiles.lane_in(warp), ranges.look_up(p, work, step)
-        if tiles.is_storer() and p.gated != 0:
-            do.wait(s.spare_free, step + 1)
-            do.expect(s.gates_full, TILE)
-            do.load_tile(p.z, header.first, header.count, work.head, s.spare + TILE, s.gates_full)
-        if tiles.is_loader() and step + layout.stages < work.steps:
-            _load(p, layout, work, step + layout.stages)
-        do.wait(s.done, s.phase)
-        if tiles.is_storer() and p.wants_result != 0:
-            do.store_tile(p.result, header.first, header.count, work.head, s.spare)
-            do.commit_stores()
-        if p.gated != 0:
-            do.wait(s.gates_full, step)
-            do.sync_warp()
-            gated_norm.write_y(p, work, header, lane, s.spare, s.spare + TILE)
-        if tiles.is_storer():
-            do.await_stores()
-        tiles.signal(lane, s.spare_free, False)
+            state.store_split(lane, half, held, p.split_states, ranges.index_of(p, work, work.split - 1))
 
 
 @T.macro
@@ -243,9 +269,8 @@ def _run(p: Parameters, layout: _Layout, block: Value) -> None:
     if layout.job == "replay" and T.get_thread_binding() == 0:
         p.progress[block] = 0
     if work.steps > 0:
-        roles = _carry, _prepare, _transfer_and_normalize if layout.job == "scan" else _transfer
-        registers = (176, 112, 48) if layout.job == "scan" else (176, 136, 24)
-        tiles.take_role(warp, registers, *(partial(role, p, layout, work) for role in roles))
+        roles = [partial(role, p, layout, work) for role in (_carry, _solve_systems, _write_systems)]
+        tiles.take_role(warp, (176, 96, 64), *roles)
 
 
 def scan(job: str) -> Any:
@@ -254,7 +279,7 @@ def scan(job: str) -> Any:
     @T.prim_func
     def kernel(
         blocks: T.int32, heads: T.int32, group: T.int32, ranges: T.int32, segments: T.int32, cutoff: T.float32,
-        table: ints, splits: ints, records: floats, split_states: floats, links: word_array, linked: ints,
+        table: ints, splits: ints, records: floats, split_states: floats, links: raw_bytes, linked: ints,
         q: tensor_map, k: tensor_map, values: tensor_map, result: tensor_map, wants_result: T.int32,
         given: floats, has_given: T.int32, last: floats, wants_last: T.int32, states: raw_bytes, systems: raw_bytes,
         progress: ints, gated: T.int32, z: tensor_map, weight: floats, eps: T.float32, silu: T.int32, y: elements,

@@ -14,7 +14,7 @@ import tilelang.language as T
 
 from qwen_gdn.kernels.tilelang.formats import HEAD_SIZE
 from qwen_gdn.kernels.tilelang.programs import chunk, tiles
-from qwen_gdn.kernels.tilelang.programs.ptx import Buffer, Value, do, f32, wide
+from qwen_gdn.kernels.tilelang.programs.ptx import Buffer, Value, at, do, f32, wide
 from qwen_gdn.kernels.tilelang.programs.tiles import BLOCK, TILE, Lane
 
 
@@ -55,16 +55,22 @@ def store(lane: Lane, half: Value, state: Buffer, states: Buffer, index: Value) 
         states[corner + _offset(i)] = state[i]
 
 
+def _in_thread_order(lane: Lane, half: Value, index: Value, i: Value) -> Value:
+    return wide(index) * HEAD_SIZE**2 + wide(((half * 4 + lane.warp) * 16 + i) * 128 + lane.index * 4)
+
+
 @T.macro
-def store_in_two_parts(lane: Lane, half: Value, state: Buffer, links: Buffer, index: Value) -> None:
-    """Writes S^T in 16 bits, and after it what that rounding left over."""
-    corner = wide(index) * HEAD_SIZE**2 + wide(((half * 64 + lane.row) * HEAD_SIZE + lane.column) >> 1)
-    high = tiles.rounded(state)
-    for i in T.unroll(64):
-        state[i] -= tiles.unpacked(high, i)
-    for part, packed in enumerate((high, tiles.rounded(state))):
-        for i in list(range(32)):
-            links[corner + (part * HEAD_SIZE + i % 2 * 8) * HEAD_SIZE // 2 + i // 2 * 4] = packed[i]
+def load_split(lane: Lane, half: Value, state: Buffer, split_states: Buffer, index: Value) -> None:
+    """Reads one of the states at the splits, which lie in the order that a warp moves fastest."""
+    for i in T.unroll(16):
+        do.load_words(at(state, 4 * i), at(split_states, _in_thread_order(lane, half, index, i)))
+
+
+@T.macro
+def store_split(lane: Lane, half: Value, state: Buffer, split_states: Buffer, index: Value) -> None:
+    """The counterpart of `load_split`."""
+    for i in T.unroll(16):
+        do.store_words(at(split_states, _in_thread_order(lane, half, index, i)), at(state, 4 * i))
 
 
 def write_rounded(lane: Lane, half: Value, target: Value, rounded: Buffer) -> None:

@@ -11,7 +11,7 @@ from typing import Any
 
 import tilelang.language as T
 
-from qwen_gdn.kernels.tilelang.programs.ptx import Buffer, Value, at, do, f32, i32, u32
+from qwen_gdn.kernels.tilelang.programs.ptx import Buffer, Value, at, do, f32, i32, u32, wide
 
 BLOCK = 8192
 TILE = 2 * BLOCK
@@ -46,7 +46,7 @@ class Arena:
 
 
 @T.macro
-def start_block(layout: Any) -> Value:
+def start_block(layout: Any, threads: int = 512) -> Value:
     """Allocates a layout's `size`, places it, and gives each barrier its `arrivals`. Returns the warp's number."""
     shared = T.alloc_shared((layout.size,), "uint8")
     base = i32.shared_address(at(shared))
@@ -55,33 +55,33 @@ def start_block(layout: Any) -> Value:
         for index, count in enumerate(layout.arrivals):
             do.init_barrier(layout.barrier(index), count)
         do.publish()
-    do.sync(0, 512)
+    do.sync(0, threads)
     warp = i32.uniform(T.get_thread_binding() >> 5)
     return warp
 
 
 @T.macro
-def take_role(warp: Value, registers: tuple[int, int, int], carry: Role, prepare: Role, transfer: Role) -> None:
-    """Warpgroups 0 and 1 carry the state, 2 prepares, and 3 loads and stores."""
+def take_role(warp: Value, registers: tuple[int, int, int], carry: Role, third: Role, fourth: Role) -> None:
+    """The first two warpgroups carry the state."""
     if warp < 8:
         do.set_registers(template=registers[:1])
         carry(warp)
     elif warp < 12:
         do.set_registers(template=registers[1:2])
-        prepare(warp)
+        third(warp)
     else:
         do.set_registers(template=registers[2:])
-        transfer(warp)
+        fourth(warp)
 
 
 def is_loader() -> Value:
-    """Whether the calling thread issues the TMA loads."""
-    return T.get_thread_binding() == 12 * 32
+    """Whether the calling thread issues its warpgroup's TMA loads."""
+    return T.get_thread_binding() & 127 == 0
 
 
 def is_storer() -> Value:
-    """Whether the calling thread issues the TMA stores."""
-    return T.get_thread_binding() == 13 * 32
+    """Whether the calling thread issues its warpgroup's TMA stores."""
+    return T.get_thread_binding() & 127 == 32
 
 
 @T.macro
@@ -172,6 +172,16 @@ def rounded(values: Buffer) -> Buffer:
     for i in T.unroll(values.shape[0] // 2):
         result[i] = u32.pack(values[2 * i], values[2 * i + 1])
     return result
+
+
+@T.macro
+def in_two_parts(values: Buffer, start: int = 0, count: int = 32) -> tuple[Buffer, Buffer]:
+    """Some sums as words, and as words what that rounding left over."""
+    high, low = words(count // 2), words(count // 2)
+    for i in T.unroll(count // 2):
+        high[i] = u32.pack(values[start + 2 * i], values[start + 2 * i + 1])
+        low[i] = u32.pack(*(values[start + 2 * i + e] - f32.unpack(high[i], e) for e in (0, 1)))
+    return high, low
 
 
 def unpacked(packed: Buffer, i: Value) -> Value:
@@ -265,6 +275,26 @@ def multiply(
             do.wgmma(
                 at(result, start), left, down if left_transposed else along, *b, template=(*flags, left_transposed)
             )
+
+
+@T.macro
+def store_own_rows(lane: Lane, target: Buffer, start: Value, source: Value, blocks: tuple[Value, ...]) -> None:
+    """Starts to copy this warp's rows of some blocks to global memory, swizzled as they are."""
+    do.publish()
+    do.sync_warp()
+    if lane.index == 0:
+        for block in blocks:
+            offset = block * BLOCK + lane.warp * WARP_ROWS
+            do.store_bytes(at(target, start + wide(offset)), WARP_ROWS, source + offset)
+        do.commit_stores()
+
+
+@T.macro
+def await_own_rows(lane: Lane) -> None:
+    """Waits until `store_own_rows` has read them."""
+    if lane.index == 0:
+        do.await_stores()
+    do.sync_warp()
 
 
 @T.macro

@@ -1,0 +1,105 @@
+"""Completes the states at the splits. A block is one warpgroup, and owns half the columns of one head's states.
+
+`split_states` starts with each split's B. A split is linked if the state at the previous split still reaches it, and
+then S = M S_before + B. Backward, if the next split is linked, dS = M_next^T dS_next + B. `links` holds M^T as its
+rounded value and the rounding error. The state is also taken in two such parts, so the matmul keeps at least 16 bits.
+"""
+
+import itertools
+from types import SimpleNamespace
+from typing import Any
+
+import tilelang.language as T
+
+from qwen_gdn.kernels.tilelang.programs import state, tiles
+from qwen_gdn.kernels.tilelang.programs.ptx import Buffer, Value, at, do, f32, floats, i32, ints, raw_bytes, wide
+from qwen_gdn.kernels.tilelang.programs.ranges import Parameters
+from qwen_gdn.kernels.tilelang.programs.tiles import BLOCK, TILE
+
+_STAGES, _LINK = 3, 4 * TILE
+
+
+class _Layout:
+    def __init__(self) -> None:
+        self.base, self.size, self.arrivals = 0, _STAGES * (_LINK + 8), [1] * _STAGES
+
+    def place(self, base: Value) -> None:
+        self.base = base
+
+    def barrier(self, step: Value) -> Value:
+        return self.base + _STAGES * _LINK + 8 * (step % _STAGES)
+
+    def link(self, step: Value) -> Value:
+        return self.base + step % _STAGES * _LINK
+
+
+def _index(p: Parameters, head: Value, step: Value, is_link: bool = False) -> Value:
+    """That of the state from which a step starts, or of the link that it crosses."""
+    split = T.Select(p.reverse != 0, p.start + p.steps - step, p.start + step + int(is_link))
+    return wide(split) * wide(p.heads) + wide(head)
+
+
+@T.macro
+def _load(p: Parameters, layout: _Layout, head: Value, flags: Value, step: Value) -> None:
+    is_linked = f32.from_lane(flags, step & 31) != 0
+    if tiles.is_loader() and step < p.steps:
+        do.expect(layout.barrier(step), T.Select(is_linked, _LINK, 0))
+        if is_linked:
+            start = _index(p, head, step, True) * _LINK
+            do.load_bytes(at(p.links, start), _LINK, layout.link(step), layout.barrier(step))
+    do.sync_warp()
+
+
+def _add_products(held: Buffer, parts: list[tuple[Buffer, Buffer]], link: Value, reverse: bool) -> None:
+    """`parts` has the two parts of each half of the earlier state."""
+    tiles.begin(held, *itertools.chain(*parts))
+    for (depth, (high, low)), half in itertools.product(enumerate(parts), range(2)):
+        block = link + (depth * TILE + half * BLOCK if reverse else half * TILE + depth * BLOCK)
+        for left, right in ((high, block + 2 * TILE), (low, block), (high, block)):
+            tiles.multiply(held, left, right, add=True, right_transposed=reverse, start=32 * half)
+    do.commit_wgmma()
+    tiles.finish(held)
+
+
+@T.macro
+def _run(p: Parameters, layout: _Layout, block: Value) -> None:
+    lane, head, half = tiles.lane_in(tiles.start_block(layout, 128)), block >> 1, block & 1
+    flags = T.alloc_var("float32", init=0.0)  # lane i has that of step i
+    if lane.index < p.steps:
+        flags = T.cast(p.linked[_index(p, head, lane.index, True)], "float32")
+    first_link = i32.first_lane(flags != 0)
+    if first_link >= 0:
+        held, following = tiles.sums(64), tiles.sums(64)
+        for step in T.unroll(_STAGES):
+            _load(p, layout, head, flags, step)
+        state.load_split(lane, half, held, p.split_states, _index(p, head, 0))
+        state.load_split(lane, half, following, p.split_states, _index(p, head, 1))
+        for step in tiles.loop(p.steps):
+            parts = [tiles.in_two_parts(held, start) for start in (0, 32)]
+            for i in T.unroll(64):
+                held[i] = following[i]
+            if step + 1 < p.steps:
+                state.load_split(lane, half, following, p.split_states, _index(p, head, step + 2))
+            do.wait(layout.barrier(step), step // _STAGES)
+            if f32.from_lane(flags, step) != 0:
+                if p.reverse != 0:
+                    _add_products(held, parts, layout.link(step), True)
+                else:
+                    _add_products(held, parts, layout.link(step), False)
+                state.store_split(lane, half, held, p.split_states, _index(p, head, step + 1))
+            do.sync(0, 128)
+            _load(p, layout, head, flags, step + _STAGES)
+
+
+def chain() -> Any:
+    """The kernel. It takes up to 32 `steps` among the splits from `start` on: upward, or downward in `reverse`."""
+
+    @T.prim_func
+    def kernel(
+        blocks: T.int32, heads: T.int32, start: T.int32, steps: T.int32, reverse: T.int32,
+        split_states: floats, links: raw_bytes, linked: ints,
+    ) -> None:  # fmt: skip
+        with T.Kernel(blocks, threads=128) as block:
+            _run(SimpleNamespace(**locals()), _Layout(), block)
+
+    return kernel
