@@ -82,7 +82,8 @@ def forward(
     if o is not None:
         arguments |= {"result": tiles(o), "wants_result": 1}
     if norm is not None:
-        arguments |= {"gated": 1, "z": tiles(norm.z), "weight": weight, "y": y}
+        z = tiles(norm.z)
+        arguments |= {"gated": 1, "z": z, "z_rows": z.tensor, "z_stride": z.shape[2], "weight": weight, "y": y}
         arguments |= {"eps": norm.eps, "silu": int(norm.gate == "silu")}
     launch("scan", ops.v, ranges * heads, last=state, wants_last=int(final), **arguments)
     return state, saved

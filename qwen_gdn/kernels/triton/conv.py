@@ -22,7 +22,7 @@ from qwen_gdn.kernels.triton.settings import Options
 
 # After three steps or more, no register of the window is carried over by name alone, which Triton mishandles.
 UNROLL = tl.constexpr(4)
-_SHORTEST_SPAN, _LONGEST_SPAN, _PROGRAMS_PER_SM = 64, 256, 24  # in the backward pass
+_SHORTEST_SPAN, _LONGEST_SPAN, _PROGRAMS_PER_SM = 64, 256, 10  # in the backward pass
 
 
 @triton.jit
@@ -220,8 +220,8 @@ def _constants(ops: Operands, options: Options) -> Options:
 
 def _backward_span_for(ops: Operands, blocks: int) -> int:
     """A program's start and its partial sums cost as much as a dozen tokens, so a long input takes longer spans."""
-    fitting = ops.sequences.tokens * blocks // (ops.settings.processors * _PROGRAMS_PER_SM * _SHORTEST_SPAN)
-    return _SHORTEST_SPAN * torch.sym_min(torch.sym_max(fitting, 1), _LONGEST_SPAN // _SHORTEST_SPAN)
+    fitting = ops.sequences.tokens * blocks // (ops.settings.processors * _PROGRAMS_PER_SM * 2 * _SHORTEST_SPAN)
+    return torch.sym_max(torch.sym_min(2 * _SHORTEST_SPAN * fitting, _LONGEST_SPAN), _SHORTEST_SPAN)
 
 
 def _history(history: Tensor | None, placeholder: Tensor) -> tuple[Tensor, int]:

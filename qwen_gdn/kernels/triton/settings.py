@@ -56,7 +56,7 @@ def settings_for(gpu: GpuInfo, dtype: torch.dtype, key_dim: int, value_dim: int)
         within_chunk={"BK": keys, "BV": 64 if tuned else 32, "num_warps": warps, "num_stages": 2},
         through_states={"BK": 16 * warps, "BV": 32, "num_warps": warps, "num_stages": 4 if deep else 2},
         conv={"SPAN": 32, "LANES": 256, "STAGES": 3, "num_warps": 2},
-        conv_backward={"LANES": 256, "STAGES": 3, "num_warps": 1},
+        conv_backward={"LANES": 256, "STAGES": 4, "num_warps": 1},
         gated_norm={"ROWS": 2048 // values, "BV": values, "num_warps": 4},
         gated_norm_backward={"ROWS": 2048 // values, "STEPS": 8, "STAGES": 3, "BV": values, "num_warps": 4},
         recurrent={"BK": keys, "BV": 32, "num_warps": 4},

@@ -196,6 +196,8 @@ static int uniform(int value) { return exchange(&value, 1)[0][0]; }
 OUTLINE float from_lane(float value, int source) { return __builtin_bit_cast(float, exchange(&value, 1)[source][0]); }
 static float swap(float value, int bits) { return from_lane(value, lane() ^ bits); }
 
+static int elect() { return sync_warp(), lane() == 0; }
+
 static int first_lane(int holds) {
     const auto posts = exchange(&holds, 1);
     for (int i = 0; i < 32; ++i) if (posts[i][0]) return i;
@@ -228,6 +230,7 @@ OUTLINE void write(int address, float value) { *(float*)in_shared(address, 4, 4)
 OUTLINE void read_words(void* x, int address) { memcpy(x, in_shared(address, 16, 16), 16); }
 OUTLINE void write_words(int address, const void* x) { memcpy(in_shared(address, 16, 16), x, 16); }
 OUTLINE void load_words(void* x, const void* pointer) { memcpy(x, in_global(pointer, 16), 16); }
+OUTLINE void stream_words(void* x, const void* pointer, bool wanted) { wanted ? load_words(x, pointer) : (void)memset(x, 0xff, 16); }
 OUTLINE void store_words(const void* pointer, const void* x, bool wanted = true) {
     if (wanted) memcpy(in_global(pointer, 16), x, 16);
 }

@@ -232,7 +232,7 @@ def _carry(p: Parameters, layout: _Layout, work: Range, warp: Value) -> None:
         s, lane = layout.stage(step), tiles.lane_in(warp)
         do.wait(s.full, s.phase)
         ranges.enter(p, work, ranges.read_header(work, s.vectors), lane, half, held)
-        given = state.Inputs(s.q, s.k, s.dout + half * BLOCK, s.inverse, s.scores, s.vectors, (s.full, s.phase))
+        given = state.Inputs(s.q, s.k, s.dout + half * BLOCK, s.inverse, s.scores, s.vectors)
         state.step_backward(
             lane, held, given, partial(_keep_dstate, lane, half, s), partial(_keep_dvalues, lane, half, s)
         )
@@ -323,6 +323,9 @@ def _within_chunk(p: Parameters, work: Range, lane: Lane, s: Any, paths: Buffer)
     do.commit_wgmma()
     decays = chunk.decays(lane, s.vectors, False)
     q_scales, k_scales = tiles.rows_of(lane, s.vectors + chunk.Q_SCALE), tiles.rows_of(lane, s.vectors + chunk.K_SCALE)
+    for h in T.unroll(2):
+        k_scales[h] = -k_scales[h]
+    tiles.pin(k_scales)
     tiles.fill(diagonals, 0.0)
     tiles.finish(x)
     for i in T.unroll(32):
@@ -332,7 +335,7 @@ def _within_chunk(p: Parameters, work: Range, lane: Lane, s: Any, paths: Buffer)
         x[i] *= decays[i]
         diagonals[h] = T.Select(is_own, paths[i], diagonals[h])
         paths[i] = T.Select(is_own, 0.0, paths[i])
-        decays[i] = T.Select(is_own, 0.0, decays[i] * -k_scales[h])
+        decays[i] = T.Select(is_own, 0.0, decays[i] * k_scales[h])
     tiles.materialize(paths, decays, diagonals)
     do.wait(s.earlier_done, (s.step + 1) // 2 + 1)  # X and Y have been read
     tiles.write_block(lane, s.x, _times_strength(lane, s, x))
@@ -386,9 +389,9 @@ def _prepare(p: Parameters, layout: _Layout, work: Range, warp: Value) -> None:
 def _transfer(p: Parameters, layout: _Layout, work: Range, block: Value, warp: Value) -> None:
     if warp >= 14:
         _trace(layout, work, warp)
-    elif tiles.is_loader():
+    elif tiles.is_loader(warp):
         _load(p, layout, work)
-    elif tiles.is_storer():
+    elif tiles.is_storer(warp):
         _store(p, layout, work, block)
 
 

@@ -14,7 +14,7 @@ import tilelang.language as T
 from qwen_gdn.kernels.tilelang.programs import state, tiles
 from qwen_gdn.kernels.tilelang.programs.ptx import Buffer, Value, at, do, f32, floats, i32, ints, raw_bytes, wide
 from qwen_gdn.kernels.tilelang.programs.ranges import Parameters
-from qwen_gdn.kernels.tilelang.programs.tiles import BLOCK, TILE
+from qwen_gdn.kernels.tilelang.programs.tiles import BLOCK, TILE, Lane
 
 _STAGES, _LINK = 3, 4 * TILE
 
@@ -42,7 +42,7 @@ def _index(p: Parameters, head: Value, step: Value, is_link: bool = False) -> Va
 @T.macro
 def _load(p: Parameters, layout: _Layout, head: Value, flags: Value, step: Value) -> None:
     is_linked = f32.from_lane(flags, step & 31) != 0
-    if tiles.is_loader() and step < p.steps:
+    if step < p.steps and T.get_thread_binding() == 0:
         do.expect(layout.barrier(step), T.Select(is_linked, _LINK, 0))
         if is_linked:
             start = _index(p, head, step, True) * _LINK
@@ -50,45 +50,51 @@ def _load(p: Parameters, layout: _Layout, head: Value, flags: Value, step: Value
     do.sync_warp()
 
 
-def _add_products(held: Buffer, parts: list[tuple[Buffer, Buffer]], link: Value, reverse: bool) -> None:
-    """`parts` has the two parts of each half of the earlier state."""
-    tiles.begin(held, *itertools.chain(*parts))
+def _multiply(through: Buffer, parts: list[tuple[Buffer, Buffer]], link: Value, reverse: bool) -> None:
+    """Starts the product with M. `parts` has the two parts of each half of the state."""
+    tiles.begin(*itertools.chain(*parts))
     for (depth, (high, low)), half in itertools.product(enumerate(parts), range(2)):
         block = link + (depth * TILE + half * BLOCK if reverse else half * TILE + depth * BLOCK)
-        for left, right in ((high, block + 2 * TILE), (low, block), (high, block)):
-            tiles.multiply(held, left, right, add=True, right_transposed=reverse, start=32 * half)
+        for term, (left, right) in enumerate([(high, block + 2 * TILE), (low, block), (high, block)]):
+            tiles.multiply(through, left, right, add=depth + term > 0, right_transposed=reverse, start=32 * half)
     do.commit_wgmma()
-    tiles.finish(held)
+
+
+@T.macro
+def _follow_links(p: Parameters, layout: _Layout, block: Value, lane: Lane, flags: Value, reverse: bool) -> None:
+    """Each state is stored, and the next B loaded, while the matmuls run."""
+    head, half, held, through = block >> 1, block & 1, tiles.sums(64), tiles.sums(64)
+    state.load_split(lane, half, held, p.split_states, _index(p, head, 0))
+    for step in T.unroll(_STAGES):
+        _load(p, layout, head, flags, step)
+    for step in tiles.loop(p.steps):
+        parts = [tiles.in_two_parts(held, start) for start in (0, 32)]
+        do.wait(layout.barrier(step), step // _STAGES)
+        _multiply(through, parts, layout.link(step), reverse)
+        if step > 0 and f32.from_lane(flags, step - 1) != 0:
+            state.store_split(lane, half, held, p.split_states, _index(p, head, step))
+        state.load_split(lane, half, held, p.split_states, _index(p, head, step + 1))
+        tiles.finish(through)
+        do.sync(0, 128)
+        _load(p, layout, head, flags, step + _STAGES)
+        if f32.from_lane(flags, step) != 0:
+            for i in T.unroll(64):
+                held[i] += through[i]
+    state.store_split(lane, half, held, p.split_states, _index(p, head, p.steps))
 
 
 @T.macro
 def _run(p: Parameters, layout: _Layout, block: Value) -> None:
-    lane, head, half = tiles.lane_in(tiles.start_block(layout, 128)), block >> 1, block & 1
-    flags = T.alloc_var("float32", init=0.0)  # lane i has that of step i
+    lane = tiles.lane_in(tiles.start_block(layout, 128))
+    flags = T.alloc_var("float32", init=0.0)  # lane i has whether step i crosses a link
     if lane.index < p.steps:
-        flags = T.cast(p.linked[_index(p, head, lane.index, True)], "float32")
+        flags = T.cast(p.linked[_index(p, block >> 1, lane.index, True)], "float32")
     first_link = i32.first_lane(flags != 0)
     if first_link >= 0:
-        held, following = tiles.sums(64), tiles.sums(64)
-        for step in T.unroll(_STAGES):
-            _load(p, layout, head, flags, step)
-        state.load_split(lane, half, held, p.split_states, _index(p, head, 0))
-        state.load_split(lane, half, following, p.split_states, _index(p, head, 1))
-        for step in tiles.loop(p.steps):
-            parts = [tiles.in_two_parts(held, start) for start in (0, 32)]
-            for i in T.unroll(64):
-                held[i] = following[i]
-            if step + 1 < p.steps:
-                state.load_split(lane, half, following, p.split_states, _index(p, head, step + 2))
-            do.wait(layout.barrier(step), step // _STAGES)
-            if f32.from_lane(flags, step) != 0:
-                if p.reverse != 0:
-                    _add_products(held, parts, layout.link(step), True)
-                else:
-                    _add_products(held, parts, layout.link(step), False)
-                state.store_split(lane, half, held, p.split_states, _index(p, head, step + 1))
-            do.sync(0, 128)
-            _load(p, layout, head, flags, step + _STAGES)
+        if p.reverse != 0:
+            _follow_links(p, layout, block, lane, flags, True)
+        else:
+            _follow_links(p, layout, block, lane, flags, False)
 
 
 def chain() -> Any:

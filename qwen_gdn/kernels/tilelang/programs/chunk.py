@@ -104,29 +104,33 @@ def _small_matmul(left: tuple[Value, ...], right: tuple[Value, ...]) -> Buffer:
 def coupling(lane: Lane, vectors: Value, kk: Buffer) -> Buffer:
     """N in fp16, from k k^T. Its diagonal is not masked."""
     packed, g_rows, k_scales = tiles.words(), tiles.rows_of(lane, vectors + G), tiles.rows_of(lane, vectors + K_SCALE)
+    for h in T.unroll(2):
+        k_scales[h] = -k_scales[h]
+    tiles.pin(k_scales)
     for j in T.unroll(8):
         g_columns, strengths = tiles.columns_of(lane, vectors + G, j), tiles.columns_of(lane, vectors + STRENGTH, j)
         for n in T.unroll(4):
-            kk[4 * j + n] *= _decay(lane, 4 * j + n, g_rows, g_columns) * strengths[n % 2] * -k_scales[n // 2]
+            kk[4 * j + n] *= _decay(lane, 4 * j + n, g_rows, g_columns) * strengths[n % 2] * k_scales[n // 2]
         for h in T.unroll(2):
             packed[2 * j + h] = u32.pack_half(kk[4 * j + 2 * h], kk[4 * j + 2 * h + 1])
+    tiles.materialize(packed)
     return packed
 
 
 @T.macro
-def write_system(lane: Lane, system: Value, packed: Buffer) -> None:
-    """Writes this warp's rows of the system, given the `coupling`.
+def invert_square(lane: Lane, packed: Buffer) -> Buffer:
+    """The inverse of I minus this warp's square on the diagonal of the `coupling`.
 
-    The square on the diagonal is inverted by merging diagonal blocks of 2, 4 and 8 rows: a pair's lower-left block is
-    M_2 N_21 M_1. Each factor is then a true inverse, and so bounded; powers of N would overflow for parallel keys.
-    No such block holds an entry of N's diagonal.
+    It merges diagonal blocks of 2, 4 and 8 rows: a pair's lower-left block is M_2 N_21 M_1. Each factor is then a true
+    inverse, and so bounded; powers of N would overflow for parallel keys. No such block holds an entry of N's diagonal.
     """
     square, transposed = tiles.words(4), tiles.words(4)
-    tiles.write_block(lane, system, packed)
-    do.sync_warp()
-    diagonal = tiles.fragment_address(lane, system, lane.warp, lane.warp)
-    do.read_matrices(at(square), diagonal, False)
-    do.read_matrices(at(transposed), diagonal, True)
+    for m in (0, 1, 3):
+        square[m] = packed[m]
+        for fragment in (1, 2, 3):
+            square[m] = T.Select(lane.warp == fragment, packed[4 * fragment + m], square[m])
+        transposed[m] = u32.transpose(square[m])
+    square[2] = _ZERO
     row = lane.index >> 2
     for m in (0, 3):
         of_pair = T.Select(row & 1 == 0, T.uint32(_ONE), square[m] & T.uint32(0xFFFF) | T.uint32(_ONE << 16))
@@ -144,7 +148,15 @@ def write_system(lane: Lane, system: Value, packed: Buffer) -> None:
     half_way = _small_matmul((_ZERO, _ZERO, _ZERO, square[3]), (_ZERO, transposed[1]))
     corner = _small_matmul((_ZERO, half_way[1], _ZERO, _ZERO), (first, _ZERO))
     square[1] = corner[1]
-    do.write_matrices(diagonal, at(square), False)
+    return square
+
+
+@T.macro
+def write_system(lane: Lane, system: Value, packed: Buffer, square: Buffer) -> None:
+    """Writes this warp's rows of the system, from the `coupling` and `invert_square`."""
+    tiles.write_block(lane, system, packed)
+    do.sync_warp()
+    do.write_matrices(tiles.fragment_address(lane, system, lane.warp, lane.warp), at(square), False)
 
 
 @T.macro

@@ -62,6 +62,13 @@ INLINE float from_lane(float value, int lane) { return __shfl_sync(~0u, value, l
 INLINE float swap(float value, int bits) { return __shfl_xor_sync(~0u, value, bits); }
 INLINE int first_lane(bool holds) { return __ffs(__ballot_sync(~0u, holds)) - 1; }
 
+// True in one lane, and always in the same. Unlike a test of the lane, it keeps the branch's values uniform.
+INLINE int elect() {
+    int chosen;
+    asm volatile("{\n.reg .pred one;\nelect.sync _|one, 0xffffffff;\nselp.b32 %0, 1, 0, one;\n}" : "=r"(chosen));
+    return chosen;
+}
+
 INLINE uint transpose(uint word) {
     asm volatile("movmatrix.sync.aligned.m8n8.trans.b16 %0, %0;" : "+r"(word));
     return word;
@@ -107,6 +114,13 @@ template <class Word> INLINE void write_words(int address, const Word* x) {
 INLINE void load_words(void* words, const void* pointer) {
     uint* x = (uint*)words;
     asm volatile("ld.global.nc.L2::128B.v4.b32 {%0,%1,%2,%3}, [%4];" : INTO(x) : "l"(pointer));
+}
+
+// For data that is read once. The words are undefined unless they are `wanted`.
+INLINE void stream_words(uint* x, const void* pointer, bool wanted) {
+    asm volatile("{\n.reg .pred wanted;\nsetp.ne.b32 wanted, %5, 0;\n"
+                 "@wanted ld.global.nc.L1::no_allocate.v4.b32 {%0,%1,%2,%3}, [%4];\n}"
+                 : INTO(x) : "l"(pointer), "r"((int)wanted));
 }
 
 INLINE void store_words(const void* pointer, const void* words, bool wanted = true) {
@@ -233,10 +247,11 @@ template <int COUNT, class Register> INLINE void pin(Register* x) {
 
 // ptxas sees no pin, and would put off work on these registers until their next use. So they get one that never runs.
 // Each call has a condition of its own, or the first would rule out the others.
-template <int COUNT> INLINE void materialize(const float* x, int line = __builtin_LINE()) {
+template <int COUNT> INLINE void materialize(const void* registers, int line = __builtin_LINE()) {
+    const uint* x = (const uint*)registers;
     if (gridDim.y != line) return;
 #pragma unroll
-    for (int i = 0; i < COUNT; ++i) asm volatile("st.volatile.shared.f32 [%0], %1;" ::"r"(0), "f"(x[i]) : "memory");
+    for (int i = 0; i < COUNT; ++i) asm volatile("st.volatile.shared.b32 [%0], %1;" ::"r"(0), "r"(x[i]) : "memory");
     asm volatile("exit;");  // moves all this out of the way; a trap would make it spill
 }
 

@@ -4,8 +4,8 @@
 2          solves for A and P of the next chunk; one of its threads loads the chunks ahead, and one stores o
 3          writes the system of the chunk after that
 
-2 and 3 each have a long chain of dependent instructions, which one warpgroup could not finish in time. They also share
-the mixer's gated norm, two chunks behind their own.
+2 and 3 each have a long chain of dependent instructions, which one warpgroup could not finish in time. They have no
+time left for the mixer's gated norm, so 0 and 1 compute it between their steps.
 
 scan                writes o, or the mixer's y
 replay              writes what `backward` reads: each chunk's entering state, its system, and R
@@ -35,13 +35,13 @@ from qwen_gdn.kernels.tilelang.programs.tiles import BLOCK, TILE, Lane
 
 _CARRYING = 1  # a named barrier
 _AHEAD = 2  # A and P have two buffers each
-_SINGLE_BARRIERS = {"system_full": 4, "spare_free": 8, "gates_full": 1}  # their arrivals; a warp arrives once
+_SPARE_READERS = 9  # each warp of the norm, and the storer
 
 
 class _Layout:
     """A kernel's job and its shared memory. A stage passes its barriers in the order full, ready, done.
 
-    The two spare tiles hold o and z in `scan`, and the entering state in `replay`.
+    The two spare tiles hold o of two steps in `scan`, and the entering state in `replay`.
     """
 
     def __init__(self, job: str) -> None:
@@ -55,7 +55,7 @@ class _Layout:
         self._system = arena.take(BLOCK)
         self._spare = arena.take(2 * TILE if self.result else 0)
         self._vectors = arena.take(self.stages * chunk.VECTORS)
-        self.arrivals = [*(count for count in (1, 4, 8) for _ in range(self.stages)), *_SINGLE_BARRIERS.values()]
+        self.arrivals = [*(count for count in (1, 4, 8) for _ in range(self.stages)), 4, *[_SPARE_READERS] * 2]
         self._barriers = arena.take(8 * len(self.arrivals))
         self.size = arena.size
 
@@ -73,9 +73,10 @@ class _Layout:
         return SimpleNamespace(
             k=k, values=k + TILE, q=k + 2 * TILE, inverse=inverse, scores=inverse + BLOCK,
             system=self.base + self._system, spare=self.base + self._spare,
+            outputs=self.base + self._spare + step % 2 * TILE,
             vectors=self.base + self._vectors + place * chunk.VECTORS,
             full=full, ready=ready, done=done, phase=step // self.stages,
-            **{name: self.barrier(3 * self.stages + index) for index, name in enumerate(_SINGLE_BARRIERS)},
+            system_full=self.barrier(3 * self.stages), outputs_free=self.barrier(3 * self.stages + 1 + step % 2),
         )  # fmt: skip
 
 
@@ -94,114 +95,88 @@ def _load(p: Parameters, layout: _Layout, work: Range, step: Value) -> None:
 
 
 @T.macro
-def _load_gates(p: Parameters, layout: _Layout, work: Range, step: Value) -> None:
-    s, header = layout.stage(step), ranges.look_up(p, work, step)
-    do.wait(s.spare_free, step + 1)
-    do.expect(s.gates_full, TILE)
-    do.load_tile(p.z, header.first, header.count, work.head, s.spare + TILE, s.gates_full)
-
-
-@T.macro
-def _retire(p: Parameters, layout: _Layout, work: Range, step: Value) -> None:
+def _retire(p: Parameters, layout: _Layout, work: Range, step: Value, warp: Value) -> None:
     """Waits for a step, starts to store its result, and loads the next chunk into its stage."""
     s = layout.stage(step)
     do.wait(s.done, s.phase)
     if layout.job == "replay":
-        if tiles.is_loader():
+        if tiles.is_loader(warp):
             header = ranges.read_header(work, s.vectors)
             do.store_tile(p.result, header.first, header.count, work.head, s.values)
             do.commit_stores()
             do.await_stores()
-    elif layout.job == "scan" and tiles.is_storer() and p.wants_result != 0:
+    elif layout.job == "scan" and p.wants_result != 0 and tiles.is_storer(warp):
         outputs = ranges.look_up(p, work, step)
-        do.store_tile(p.result, outputs.first, outputs.count, work.head, s.spare)
+        do.store_tile(p.result, outputs.first, outputs.count, work.head, s.outputs)
         do.commit_stores()
-    if tiles.is_loader() and step + layout.stages < work.steps:
+    if step + layout.stages < work.steps and tiles.is_loader(warp):
         _load(p, layout, work, step + layout.stages)
     do.sync_warp()
 
 
 @T.macro
-def _free_outputs(p: Parameters, layout: _Layout, work: Range, step: Value, warp: Value, stores: bool) -> None:
-    """This warp's rows of a step's y. The warpgroup that `stores` o also waits for that, and loads the next z."""
-    s, lane = layout.stage(step), tiles.lane_in(warp)
-    do.wait(s.done, s.phase)
-    if p.gated != 0:
-        header = ranges.look_up(p, work, step)
-        do.wait(s.gates_full, step)
-        gated_norm.write_y(p, work, header, lane, warp & 7, s.spare, s.spare + TILE)
-    if stores and tiles.is_storer():
-        do.await_stores()
-    tiles.signal(lane, s.spare_free, False)
-    if stores:
-        if tiles.is_storer() and p.gated != 0 and step + 1 < work.steps:
-            _load_gates(p, layout, work, step + 1)
+def _free_outputs(layout: _Layout, step: Value, warp: Value) -> None:
+    if layout.job == "scan":
+        if tiles.is_storer(warp):
+            do.await_stores()
+            do.arrive(layout.stage(step).outputs_free)
         do.sync_warp()
 
 
 @T.macro
 def _write_systems(p: Parameters, layout: _Layout, work: Range, warp: Value) -> None:
-    for step in tiles.loop(work.steps + _AHEAD * (layout.job == "scan")):
-        if step < work.steps:
-            s, lane, kk = layout.stage(step), tiles.lane_in(warp), tiles.sums()
-            do.wait(s.full, s.phase)
-            tiles.begin()
-            tiles.multiply(kk, s.k, s.k, depth=128, right_transposed=True)
-            do.commit_wgmma()
-            tiles.finish(kk)
-            coupling = chunk.coupling(lane, s.vectors, kk)
-            if step > 0:  # the system has one buffer
-                earlier = layout.stage(step - 1)
-                do.wait(earlier.ready, earlier.phase)
-            if layout.job == "replay":
-                tiles.await_own_rows(lane)
-            chunk.write_system(lane, s.system, coupling)
-            if layout.job == "replay":
-                index = ranges.index_of(p, work, ranges.read_header(work, s.vectors).slot)
-                tiles.store_own_rows(lane, p.systems, index * BLOCK, s.system, (0,))
-            tiles.signal(lane, s.system_full, False)
-        if layout.job == "scan" and step >= _AHEAD:
-            _free_outputs(p, layout, work, step - _AHEAD, warp, False)
+    kk = tiles.sums()
+    for step in tiles.loop(work.steps):
+        s, lane = layout.stage(step), tiles.lane_in(warp)
+        do.wait(s.full, s.phase)
+        tiles.begin()
+        tiles.multiply(kk, s.k, s.k, depth=128, right_transposed=True)
+        do.commit_wgmma()
+        tiles.finish(kk)
+        system = chunk.coupling(lane, s.vectors, kk)
+        square = chunk.invert_square(lane, system)
+        if step > 0:  # the system has one buffer
+            earlier = layout.stage(step - 1)
+            do.wait(earlier.ready, earlier.phase)
+        if layout.job == "replay":
+            tiles.await_own_rows(lane)
+        chunk.write_system(lane, s.system, system, square)
+        if layout.job == "replay":
+            index = ranges.index_of(p, work, ranges.read_header(work, s.vectors).slot)
+            tiles.store_own_rows(lane, p.systems, index * BLOCK, s.system, (0,))
+        tiles.signal(lane, s.system_full, False)
     if layout.job == "replay":
         tiles.await_own_rows(tiles.lane_in(warp))
 
 
 @T.macro
 def _solve_systems(p: Parameters, layout: _Layout, work: Range, warp: Value) -> None:
-    if tiles.is_loader():
+    if tiles.is_loader(warp):
         for step in tiles.loop(T.min(work.steps, layout.stages)):
             _load(p, layout, work, step)
-    if layout.job == "scan" and tiles.is_storer() and p.gated != 0:
-        _load_gates(p, layout, work, 0)
     do.sync_warp()
     qk: Buffer = tiles.sums() if layout.reads_q else None
-    for step in tiles.loop(work.steps):
-        s, lane = layout.stage(step), tiles.lane_in(warp)
-        do.wait(s.full, s.phase)
-        if layout.reads_q:
-            tiles.begin()
-            tiles.multiply(qk, s.q, s.k, depth=128, right_transposed=True)
-            do.commit_wgmma()
-        chunk.derive_factors(lane, s.vectors)
-        if layout.reads_q:
-            weights = chunk.decays(lane, s.vectors, True)
-            tiles.finish(qk)
-            for i in T.unroll(32):
-                qk[i] *= weights[i]
-            tiles.materialize(qk)
+    for step in tiles.loop(work.steps + _AHEAD):
         if step >= _AHEAD:
-            _retire(p, layout, work, step - _AHEAD)
-        do.wait(s.system_full, step)
-        chunk.solve(tiles.lane_in(warp), s.vectors, s.system, s.inverse, qk, s.scores)
-        tiles.signal(lane, s.ready)
-        if layout.job == "scan" and step >= _AHEAD:
-            _free_outputs(p, layout, work, step - _AHEAD, warp, True)
-    if layout.result is not None:
-        for late in tiles.loop(T.min(work.steps, _AHEAD)):
-            last = T.max(work.steps - _AHEAD, 0) + late
-            _retire(p, layout, work, last)
-            if layout.job == "scan":
-                _free_outputs(p, layout, work, last, warp, True)
+            _retire(p, layout, work, step - _AHEAD, warp)
+        if step < work.steps:
+            s, lane = layout.stage(step), tiles.lane_in(warp)
+            do.wait(s.full, s.phase)
+            if layout.reads_q:
+                tiles.begin()
+                tiles.multiply(qk, s.q, s.k, depth=128, right_transposed=True)
+                do.commit_wgmma()
+            chunk.derive_factors(lane, s.vectors)
+            if layout.reads_q:
+                weights = chunk.decays(lane, s.vectors, True)
+                tiles.finish(qk)
+                for i in T.unroll(32):
+                    qk[i] *= weights[i]
+            do.wait(s.system_full, step)
+            chunk.solve(tiles.lane_in(warp), s.vectors, s.system, s.inverse, qk, s.scores)
+            tiles.signal(lane, s.ready)
+        if step >= _AHEAD:
+            _free_outputs(layout, step - _AHEAD, warp)
 
 
 @T.macro
@@ -224,8 +199,17 @@ def _store_link(p: Parameters, layout: _Layout, index: Value, lane: Lane, half: 
 
 
 def _keep_outputs(lane: Lane, half: Value, s: Any, step: Value, outputs: Buffer) -> None:
-    do.wait(s.spare_free, step + 1)
-    tiles.write_block(lane, s.spare + half * BLOCK, outputs, True)
+    do.wait(s.outputs_free, step // 2 + 1)
+    tiles.write_block(lane, s.outputs + half * BLOCK, outputs, True)
+
+
+@T.macro
+def _normalize(p: Parameters, layout: _Layout, work: Range, step: Value, warp: Value) -> None:
+    """This warp's rows of a step's y."""
+    s, lane = layout.stage(step), tiles.lane_in(warp)
+    if p.gated != 0:
+        gated_norm.write_y(p, work, ranges.look_up(p, work, step), lane, warp, s.outputs, (s.done, s.phase))
+    tiles.signal(lane, s.outputs_free, False)
 
 
 @T.macro
@@ -237,7 +221,7 @@ def _carry(p: Parameters, layout: _Layout, work: Range, warp: Value) -> None:
         do.wait(s.full, s.phase)
         ranges.enter(p, work, ranges.read_header(work, s.vectors), lane, half, held)
         do.wait(s.ready, s.phase)
-        given = state.Inputs(s.q, s.k, s.values + half * BLOCK, s.inverse, s.scores, s.vectors, (s.full, s.phase))
+        given = state.Inputs(s.q, s.k, s.values + half * BLOCK, s.inverse, s.scores, s.vectors)
         if layout.reverse:
             state.step_backward(lane, held, given)
         elif layout.job == "replay":
@@ -252,6 +236,11 @@ def _carry(p: Parameters, layout: _Layout, work: Range, warp: Value) -> None:
         tiles.signal(lane, s.done, layout.result is not None)
         if layout.job == "scan":
             ranges.leave(p, work, header, lane, half, held)
+            # The first warpgroup runs ahead by one norm, so that the norm of each overlaps the matmuls of the other.
+            if step + half > 0:
+                _normalize(p, layout, work, step - 1 + half, warp)
+    if layout.job == "scan" and half == 0:
+        _normalize(p, layout, work, work.steps - 1, warp)
     lane = tiles.lane_in(warp)
     if layout.job == "replay":
         tiles.await_own_rows(lane)
@@ -270,7 +259,7 @@ def _run(p: Parameters, layout: _Layout, block: Value) -> None:
         p.progress[block] = 0
     if work.steps > 0:
         roles = [partial(role, p, layout, work) for role in (_carry, _solve_systems, _write_systems)]
-        tiles.take_role(warp, (176, 96, 64), *roles)
+        tiles.take_role(warp, (176, 88, 72), *roles)
 
 
 def scan(job: str) -> Any:
@@ -282,7 +271,8 @@ def scan(job: str) -> Any:
         table: ints, splits: ints, records: floats, split_states: floats, links: raw_bytes, linked: ints,
         q: tensor_map, k: tensor_map, values: tensor_map, result: tensor_map, wants_result: T.int32,
         given: floats, has_given: T.int32, last: floats, wants_last: T.int32, states: raw_bytes, systems: raw_bytes,
-        progress: ints, gated: T.int32, z: tensor_map, weight: floats, eps: T.float32, silu: T.int32, y: elements,
+        progress: ints, gated: T.int32, z: tensor_map, z_rows: elements, z_stride: T.int32, weight: floats,
+        eps: T.float32, silu: T.int32, y: elements,
     ) -> None:  # fmt: skip
         with T.Kernel(blocks, threads=512) as block:
             _run(SimpleNamespace(**locals()), _Layout(job), block)

@@ -28,7 +28,6 @@ class Inputs:
     inverse: Value
     scores: Value
     vectors: Value
-    passed: tuple[Value, Value]  # a barrier, and a phase of it that is over
 
 
 def _corner(lane: Lane, half: Value, index: Value) -> Value:
@@ -111,9 +110,7 @@ def step_forward(
     values = tiles.read_block(lane, given.values, True)
     fresh = tiles.by_column(lane, given.vectors + chunk.ERASE, lambda i, c: tiles.unpacked(values, i) + product[i] * c)
     if result == "outputs":
-        # Passes at once. Without a branch here, ptxas works out W under the next matmul and runs out of registers.
-        tiles.pin(fresh, state)
-        do.wait(*given.passed)
+        tiles.materialize(fresh)  # or ptxas works out W under the next matmul, and runs out of registers
         tiles.begin(rounded)
         tiles.multiply(read, rounded, given.q, depth=128, right_transposed=True)
         do.commit_wgmma()

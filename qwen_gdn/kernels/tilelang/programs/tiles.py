@@ -74,14 +74,14 @@ def take_role(warp: Value, registers: tuple[int, int, int], carry: Role, third: 
         fourth(warp)
 
 
-def is_loader() -> Value:
-    """Whether the calling thread issues its warpgroup's TMA loads."""
-    return T.get_thread_binding() & 127 == 0
+def is_loader(warp: Value) -> Value:
+    """Whether the calling thread issues its warpgroup's TMA loads. Its whole warp must ask."""
+    return T.And(warp & 3 == 0, i32.elect() != 0)
 
 
-def is_storer() -> Value:
-    """Whether the calling thread issues its warpgroup's TMA stores."""
-    return T.get_thread_binding() & 127 == 32
+def is_storer(warp: Value) -> Value:
+    """Likewise for the TMA stores."""
+    return T.And(warp & 3 == 1, i32.elect() != 0)
 
 
 @T.macro
@@ -241,7 +241,7 @@ def pin(*buffers: Buffer) -> None:
 
 
 def materialize(*buffers: Buffer) -> None:
-    """Has these sums computed by this point, as before a wait. It costs a branch."""
+    """Has these registers computed by this point, as before a wait. It costs a branch."""
     for registers in buffers:
         do.materialize(at(registers), template=(int(registers.shape[0]),))
 
