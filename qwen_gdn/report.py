@@ -5,6 +5,7 @@ import contextlib
 import importlib.metadata
 import itertools
 import platform
+from collections.abc import Sequence
 from typing import Any, get_args
 
 import torch
@@ -14,9 +15,11 @@ from torch import nn
 from qwen_gdn import kernels
 from qwen_gdn.compat.hooks import wrapper_autocast
 from qwen_gdn.compat.transformers import NEWEST_TESTED
+from qwen_gdn.generation.decode_persistent import MOST_ROWS, why_not_persistent
 from qwen_gdn.generation.guards import Snapshot
 from qwen_gdn.generation.paths import choose_decode, choose_prefill
 from qwen_gdn.generation.prefill import max_tokens as max_prefill_tokens
+from qwen_gdn.generation.step_weights import LayerWeights
 from qwen_gdn.kernels.dispatch import explain, load
 from qwen_gdn.kernels.spec import CONV_WIDTH, Op, OpSignature
 from qwen_gdn.layers.attention import Attention
@@ -119,6 +122,15 @@ def _extent(config: Any) -> str:
     )
 
 
+def _persistent_lines(backbone: Backbone, layers: Sequence[LayerWeights]) -> list[str]:
+    reasons = [why_not_persistent(backbone, layers, 1 + rows, backbone.norm.weight.dtype) for rows in range(MOST_ROWS)]
+    if reasons[0] is not None:
+        return [f"The step is made of separate kernels, since the persistent kernel declines: {reasons[0]}."]
+    return [
+        f"The step takes the persistent kernel for up to {reasons.count(None)} rows, and separate kernels for more."
+    ]
+
+
 def _paths(backbone: Backbone) -> list[str]:
     """The answers of the functions that choose a forward's path, for a call without gradients."""
     decode, prefill = choose_decode(backbone, None, None), choose_prefill(backbone)
@@ -129,6 +141,8 @@ def _paths(backbone: Backbone) -> list[str]:
         graphs = "a CUDA graph" if stages == 1 else f"{stages} CUDA graphs, one for each device,"
         work = f"the model's modules, not the fused step: {decode.fallback}" if decode.fallback else "the fused step."
         lines = [f"Decode replays {graphs} of {work}"]
+        if decode.runner.support.weights is not None:
+            lines += _persistent_lines(backbone, decode.runner.support.weights.layers)
     if prefill.runner is None:
         lines.append(f"Prefill runs layer by layer, without a CUDA graph: {prefill.fallback}")
     else:

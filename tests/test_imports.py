@@ -53,12 +53,14 @@ ALLOWED = {
     "kernels.decode": {"kernels.triton", "kernels.launch", "kernels.descriptors"},
     "kernels.descriptors": set(),
     "kernels.tilelang": BACK_END | {"kernels.triton", "kernels.native"},
+    "kernels.persistent": BACK_END | {"kernels.native"},
     "kernels.sm70": BACK_END | {"kernels.native"},
     "kernels.native": set(),
     "kernels.varlen": {"kernels.spec"},
     "kernels.launch": {"kernels.spec"},
     "kernels.spec": {"kernels.descriptors"},
 }
+ALLOWED["generation"] |= {"kernels.launch", "kernels.persistent"}
 for _package in ("layers", "training"):
     ALLOWED[_package].add("kernels.autograd")  # for the type of an autograd function's context
 

@@ -76,6 +76,9 @@ class FusedStep:
             else:
                 self._attention(layer.mixer, norm, next(kv), next(kv), first)
             self._mlp(layer.mlp, layer.experts, self._norm(layer.mlp_norm))
+        self._normalize_output()
+
+    def _normalize_output(self) -> None:
         if self._final_norm is not None:
             norm = self._kernels.Norm(*self._final_norm, self._output)
             self._kernels.normalize(self._residual, norm, first=not self._layers)
@@ -134,15 +137,22 @@ class FusedStep:
         self._project_onto(mixed, output, parts)
 
     def _attention(self, weights: AttentionWeights, norm: "Norm", keys: Tensor, values: Tensor, first: bool) -> None:
-        kernels = self._kernels
-        projected = self._buffer("heads", sum(weight.outputs for weight in weights.inputs))
-        attended = self._buffer("attended", weights.output.inputs, dtype=self._dtype)
+        projected, attended = self._attention_buffers(weights)
         self._project(self._residual, norm, weights.inputs, projected, first)
-        parts = kernels.attend(
+        self._project_onto(attended, weights.output, self._attend(weights, keys, values))
+
+    def _attention_buffers(self, weights: AttentionWeights) -> tuple[Tensor, Tensor]:
+        """The input and the output of `_attend`."""
+        projected = self._buffer("heads", sum(weight.outputs for weight in weights.inputs))
+        return projected, self._buffer("attended", weights.output.inputs, dtype=self._dtype)
+
+    def _attend(self, weights: AttentionWeights, keys: Tensor, values: Tensor) -> int:
+        """Returns the number of parts for `_project_onto`."""
+        projected, attended = self._attention_buffers(weights)
+        return self._kernels.attend(
             projected, weights.q_norm.weight, weights.k_norm.weight, weights.q_norm.eps, weights.scale, self._rotary,
             keys, values, self._metadata, self._splits, weights.output, self._low, attended, self.first_key,
         )  # fmt: skip
-        self._project_onto(attended, weights.output, parts)
 
     def _mlp(self, dense: MLPWeights, experts: ExpertsWeights | None, norm: "Norm") -> None:
         kernels, residual, active = self._kernels, self._residual, self._active

@@ -14,8 +14,8 @@ from qwen_gdn.cache.protocol import LayerCache
 from qwen_gdn.compat.transformers import attention_implementation
 from qwen_gdn.generation.bucket import DecodeBucket, StageGraph, Step
 from qwen_gdn.generation.cuda_graph import CapturedGraph, GraphMemory, autocast_dtype, persistent_buffers, serialized
-from qwen_gdn.generation.decode import FusedStep
 from qwen_gdn.generation.decode_modules import ModuleStep, PoolCache
+from qwen_gdn.generation.decode_persistent import fused_step
 from qwen_gdn.generation.guards import Snapshot
 from qwen_gdn.generation.prefill import PrefillGraphs, prefill_capacity, prefill_rows
 from qwen_gdn.generation.stages import Stage
@@ -144,7 +144,7 @@ class GraphRunner:
         if (weights := self.support.weights) is None:
             return ModuleStep(backbone, stage, cache, stores.kv.dtype, rows, residual, output)
         layers = [weights.layers[index] for index in stage.layers]
-        return FusedStep(backbone, layers, weights.norm if stage.is_last else None, stores, rows, residual, output)
+        return fused_step(backbone, layers, weights.norm if stage.is_last else None, stores, rows, residual, output)
 
 
 def _is_full(bucket: DecodeBucket, binding: CacheBinding) -> bool:

@@ -5,7 +5,7 @@ import math
 import pytest
 import torch
 
-from tests.kernels.cases import DEVICE, normal
+from tests.kernels.cases import normal
 
 decode = pytest.importorskip("qwen_gdn.kernels.decode")
 

@@ -13,6 +13,7 @@ from torch import Tensor
 
 from qwen_gdn.generation.cuda_graph import CapturedGraph, persistent_buffers
 from qwen_gdn.generation.decode import FusedStep
+from qwen_gdn.generation.decode_persistent import fused_step
 from qwen_gdn.generation.speculative.acceptance import Acceptance
 from qwen_gdn.generation.speculative.context import RoundContext
 from qwen_gdn.generation.speculative.drafters import DRAFTERS
@@ -110,7 +111,7 @@ class Rounds:
         outputs = like.new_zeros((count * width, len(like)))
         residual, shared = outputs.to(torch.float32, copy=True), (model.backbone, *model.weights, context.stores, rows)
         if width == 1:
-            step = FusedStep(*shared, residual, outputs)
+            step = fused_step(*shared, residual, outputs)
         else:
             step = VerifyStep(*shared, self.inputs.tokens(width), context.records, residual, outputs)
         chosen, report = residual.new_zeros((count * width, 2)), residual.new_zeros((count, 3 + 2 * width))

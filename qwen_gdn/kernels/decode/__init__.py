@@ -22,7 +22,7 @@ from qwen_gdn.kernels.decode.split_k import SplitScratch, split_scratch
 from qwen_gdn.kernels.decode.verify_attention import append, attend_tokens
 from qwen_gdn.kernels.decode.verify_conv import convolve_tokens
 from qwen_gdn.kernels.decode.verify_gdn import verify
-from qwen_gdn.kernels.triton.runtime import compiling_ahead
+from qwen_gdn.kernels.triton.runtime import compiling_ahead, is_tracing
 
 __all__ = [
     "Convolution",
@@ -52,6 +52,7 @@ __all__ = [
     "expand",
     "expand_grouped",
     "group",
+    "is_tracing",
     "join",
     "look_up",
     "normalize",

@@ -16,7 +16,7 @@ from ctypes import byref, c_char_p, c_int, c_size_t, c_uint, c_uint64, c_void_p
 _MAX_DYNAMIC_SHARED_BYTES = 8  # a CUfunction_attribute
 _BUFFER_POINTER, _BUFFER_SIZE, _END = 1, 2, 0  # the keys of cuLaunchKernel's `extra`
 _CONFIG, _ATTRIBUTE = struct.Struct("7I 2P I 4x"), struct.Struct("I 4x 3I 52x")  # CUlaunchConfig, CUlaunchAttribute
-_CLUSTER_DIMENSION = 4
+_COOPERATIVE, _CLUSTER_DIMENSION, _PROGRAMMATIC_STREAM_SERIALIZATION = 2, 4, 6  # kinds of CUlaunchAttribute
 _ELEMENTS, _SWIZZLE_128, _L2_PROMOTION_128 = {"f16": 6, "bf16": 9}, 3, 2  # options of a tensor map
 TENSOR_MAP_BYTES = 128
 _Extra = c_void_p * 5
@@ -97,6 +97,16 @@ def launch_clusters(
     sizes = blocks, 1, 1, threads, 1, 1, shared_bytes
     config = _CONFIG.pack(*sizes, stream, ctypes.addressof(attribute), cluster > 1)
     _call_on(index, "cuLaunchKernelEx", config, function, addresses, None)
+
+
+def launch_cooperative(
+    index: int, function: c_void_p, blocks: int, threads: int, shared_bytes: int, stream: int, parameter: bytes
+) -> None:
+    """Like `launch`, with one parameter, for blocks that must all run at once. It is a programmatic dependent launch."""
+    kinds = _COOPERATIVE, _PROGRAMMATIC_STREAM_SERIALIZATION
+    attributes = ctypes.create_string_buffer(b"".join(_ATTRIBUTE.pack(kind, 1, 0, 0) for kind in kinds))
+    config = _CONFIG.pack(blocks, 1, 1, threads, 1, 1, shared_bytes, stream, ctypes.addressof(attributes), len(kinds))
+    _call_on(index, "cuLaunchKernelEx", config, function, (c_char_p * 1)(parameter), None)
 
 
 def tensor_map(

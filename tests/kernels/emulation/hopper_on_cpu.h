@@ -25,7 +25,7 @@ template <class A, class B> auto min(A a, B b) { return a < b ? a : b; }
 template <class A, class B> auto max(A a, B b) { return a > b ? a : b; }
 
 constexpr int MOST_SHARED = 227 * 1024, BASE = 1024;
-extern "C" { alignas(1024) uchar shared[MOST_SHARED]; }
+extern "C" { uchar shared[1]; }  // a kernel takes only its address
 static struct { unsigned x; } threadIdx, blockIdx;
 
 namespace cpu {
@@ -47,18 +47,23 @@ struct Barrier { int arrivals, missing, bytes, phase; };
 struct Product { float* c[32]; const uint* a[32]; int a_at, b_at, add, a_transposed, b_transposed, batch; };
 struct Warp { Meeting meeting; uint posts[2][32][6]; Product products[64]; int queued, finished, batches; };
 
-static Fiber fibers[MOST_THREADS];
-static Warp warps[MOST_THREADS / 32];
-static Meeting named[16];
-static Barrier barriers[MOST_SHARED / 8];
+struct Block {
+    Fiber fibers[MOST_THREADS];
+    Warp warps[MOST_THREADS / 32];
+    Meeting named[16];
+    Barrier barriers[MOST_SHARED / 8];
+    alignas(1024) uchar memory[MOST_SHARED];
+};
+
+static Block only_block, *block = &only_block;
 static jmp_buf scheduler;
 static void (*body)();
 static void** parameters;
 static const uintptr_t* spans;
 static int span_count, status, shared_size;
 
-static Fiber& me() { return fibers[threadIdx.x]; }
-static Warp& warp() { return warps[threadIdx.x / 32]; }
+static Fiber& me() { return block->fibers[threadIdx.x]; }
+static Warp& warp() { return block->warps[threadIdx.x / 32]; }
 
 OUTLINE void pause(const int* watched) {
     me().watched = watched, me().seen = watched ? *watched : 0;
@@ -67,7 +72,7 @@ OUTLINE void pause(const int* watched) {
 
 OUTLINE void resume(int thread) {
     threadIdx.x = thread;
-    if (!_setjmp(scheduler)) _longjmp(fibers[thread].resume, 1);
+    if (!_setjmp(scheduler)) _longjmp(block->fibers[thread].resume, 1);
 }
 
 static void live() {
@@ -82,7 +87,7 @@ static void live() {
 OUTLINE void create(int thread) {
     ucontext_t context;
     getcontext(&context);
-    context.uc_stack = {fibers[thread].stack, 0, STACK_BYTES};
+    context.uc_stack = {block->fibers[thread].stack, 0, STACK_BYTES};
     makecontext(&context, live, 0);
     threadIdx.x = thread;
     if (!_setjmp(scheduler)) setcontext(&context);
@@ -107,16 +112,16 @@ alignas(16) static uchar nowhere[32768];
 
 static uchar* in_shared(int address, int bytes, int alignment) {
     const bool inside = address >= BASE && address - BASE + bytes <= shared_size;
-    if (inside && address % alignment == 0) return shared + address - BASE;
+    if (inside && address % alignment == 0) return block->memory + address - BASE;
     status = inside ? MISALIGNED : STRAY_ACCESS;
     return nowhere;
 }
 
-static uchar* in_global(const void* pointer, int bytes) {
+static uchar* in_global(const void* pointer, int bytes, int alignment = 16) {
     const uintptr_t address = (uintptr_t)pointer;
     bool inside = false;
     for (int i = 0; i < span_count && !inside; ++i) inside = spans[2 * i] <= address && address + bytes <= spans[2 * i + 1];
-    if (inside && address % 16 == 0) return (uchar*)pointer;
+    if (inside && address % alignment == 0) return (uchar*)pointer;
     status = inside ? MISALIGNED : STRAY_ACCESS;
     return nowhere;
 }
@@ -128,23 +133,31 @@ static bool run_warp(int index, bool backward) {
         again = false;
         for (int i = 0; i < 32; ++i) {
             const int thread = 32 * index + (backward ? 31 - i : i);
-            const Fiber& fiber = fibers[thread];
+            const Fiber& fiber = block->fibers[thread];
             if (!fiber.done && !(fiber.watched && *fiber.watched == fiber.seen)) resume(thread), again = true;
         }
         if (!again) return ran;
     }
 }
 
-static void run_block(int threads, int order) {
+static void start_block(int threads) {
+    memset(block->memory, 0xff, shared_size);  // NaN in every format
+    memset(block->named, 0, sizeof block->named);
+    for (Warp& own : block->warps) own.meeting = {}, own.queued = own.finished = own.batches = 0;
+    for (int i = 0; i < threads; ++i) {
+        Fiber& fiber = block->fibers[i];
+        fiber.done = false, fiber.turn = fiber.products = fiber.stores = 0;
+    }
+}
+
+// Runs the block until no thread can go on. Returns whether all have ended.
+static bool continue_block(int threads, int order) {
     const int count = threads / 32;
-    memset(shared, 0xff, shared_size);  // NaN in every format
-    memset(named, 0, sizeof named);
-    for (int i = 0; i < count; ++i) warps[i].meeting = {}, warps[i].queued = warps[i].finished = warps[i].batches = 0;
-    for (int i = 0; i < threads; ++i) fibers[i].done = false, fibers[i].turn = fibers[i].products = fibers[i].stores = 0;
     for (int i = 0; i < count && status == FINE;) {
         i = run_warp((order * 5 + (order % 2 ? count - i : i)) % count, order % 2) ? 0 : i + 1;
     }
-    for (int i = 0; i < threads && status == FINE; ++i) status = fibers[i].done ? FINE : DEADLOCK;
+    for (int i = 0; i < threads; ++i) if (!block->fibers[i].done) return false;
+    return true;
 }
 
 template <auto FUNCTION> struct Entry;
@@ -155,13 +168,20 @@ template <class... A, void (*FUNCTION)(A...)> struct Entry<FUNCTION> {
     }
     template <size_t... PLACE> static void call(std::index_sequence<PLACE...>) { FUNCTION(take<A>(PLACE)...); }
 
+    static void prepare(int shared_bytes, void** given, const uintptr_t* ends, int count) {
+        body = [] { call(std::index_sequence_for<A...>()); };
+        parameters = given, spans = ends, span_count = count, shared_size = shared_bytes, status = FINE;
+    }
+
     static int run(int blocks, int threads, int shared_bytes, void** given, const uintptr_t* ends, int count) {
         static bool fresh = true;
         static int order;
         for (int thread = 0; thread < MOST_THREADS && (fresh || status != FINE); ++thread) create(thread);
-        body = [] { call(std::index_sequence_for<A...>()); };
-        fresh = false, parameters = given, spans = ends, span_count = count, shared_size = shared_bytes, status = FINE;
-        for (blockIdx.x = 0; blockIdx.x < blocks && status == FINE; ++blockIdx.x) run_block(threads, order++ % 32);
+        fresh = false, prepare(shared_bytes, given, ends, count);
+        for (blockIdx.x = 0; blockIdx.x < blocks && status == FINE; ++blockIdx.x) {
+            start_block(threads);
+            if (!continue_block(threads, order++ % 32) && status == FINE) status = DEADLOCK;
+        }
         return status;
     }
 };
@@ -248,11 +268,11 @@ OUTLINE void write_matrices(int row, const uint* x, bool transposed) {
     for (int c = 0; c < 8; ++c) target[c] = transposed ? entry(posts, lane() / 8, c, lane() % 8) : entry(posts, lane() / 8, lane() % 8, c);
 }
 
-OUTLINE void sync(int id, int threads) { meet(named[id], threads); }
+OUTLINE void sync(int id, int threads) { meet(block->named[id], threads); }
 static void publish() {}
 template <int COUNT> void set_registers() {}
 
-static Barrier& barrier_at(int address) { return barriers[(in_shared(address, 8, 8) - shared) / 8]; }
+static Barrier& barrier_at(int address) { return block->barriers[(in_shared(address, 8, 8) - block->memory) / 8]; }
 static void init_barrier(int barrier, int arrivals) { barrier_at(barrier) = {arrivals, arrivals, 0, 0}; }
 
 OUTLINE void update(int address, int arrivals, int bytes) {
