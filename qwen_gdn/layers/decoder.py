@@ -12,7 +12,7 @@ from qwen_gdn.batch.metadata import BatchMetadata
 from qwen_gdn.compat.hooks import is_bare, is_library_code
 from qwen_gdn.compat.mixin import Mixin
 from qwen_gdn.kernels.spec import WIDEST_RESIDUAL
-from qwen_gdn.layers.linear import project
+from qwen_gdn.layers.linear import project, project_swiglu
 from qwen_gdn.layers.norm import is_fusable_norm
 from qwen_gdn.layers.types import NormModule
 
@@ -21,8 +21,11 @@ class MLP(Mixin):
     """down(silu(gate(x)) up(x))."""
 
     def forward(self, x: Tensor) -> Tensor:
-        (gate, up), activation = project(x, self.gate_proj, self.up_proj), self.act_fn
-        gated = kernels.decoder.gated(up, gate, True) if is_fusable_silu(activation) else activation(gate) * up
+        if is_fusable_silu(self.act_fn):
+            gated = project_swiglu(x, self.gate_proj, self.up_proj)
+        else:
+            gate, up = project(x, self.gate_proj, self.up_proj)
+            gated = self.act_fn(gate) * up
         return project(gated, self.down_proj)[0]
 
 

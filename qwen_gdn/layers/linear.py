@@ -110,6 +110,20 @@ def project(x: Tensor, *layers: nn.Module) -> tuple[Tensor, ...]:
     return tuple(layer(x) for layer in layers)
 
 
+def project_swiglu(x: Tensor, gate: nn.Module, up: nn.Module) -> Tensor:
+    """silu(gate(x)) up(x). In inference, plain weights may take one GEMM for all of it."""
+    # Reentrant checkpointing runs a training layer without gradients first, and must get the same result again.
+    is_inference = not (torch.is_grad_enabled() or gate.training)
+    if is_inference and _is_plain_call(x) and not dispatch_mode_count() and kernels.decoder.suits_swiglu_gemm(x):
+        found = (linear_weight(layer) for layer in (gate, up))
+        plain = [each.data for each in found if isinstance(each, Weight) and not (each.adapter or each.quantization)]
+        fits = [(each.dtype, each.device, each.shape[1]) for each in plain] == [(x.dtype, x.device, x.shape[-1])] * 2
+        if fits and len(plain[0]) == len(plain[1]) and (gated := kernels.decoder.swiglu_gemm(x, *plain)) is not None:
+            return gated
+    gates, values = project(x, gate, up)
+    return kernels.decoder.gated(values, gates, True)
+
+
 def fusable_weight(layer: nn.Module, dtype: torch.dtype) -> Weight | str:
     """The weight that `project` multiplies inputs of `dtype` by, or why it calls the layer."""
     weight = linear_weight(layer)

@@ -101,6 +101,11 @@ def hopper(kernels, new, key_dim, value_dim):
         schedule.schedule(operands, new(128), heads)
 
 
+def mlp(kernels, new, key_dim, value_dim):
+    """Only Hopper takes it."""
+    kernels.decoder.swiglu_gemm(new(1, TOKENS, 1024), new(3584, 1024), new(3584, 1024))
+
+
 def overwrites_wgmma_operands(ir):
     """Whether a loop computes a wgmma's left operand while an earlier wgmma may still read it. See `awaited_dot`."""
     awaited = r"warp_group_dot_wait .*pendings = 0"
@@ -182,7 +187,7 @@ def main(capability, dtype, key_dim, value_dim, *names):
 
     def workload():
         for name in names or WORKLOADS:
-            (WORKLOADS | {"hopper": hopper})[name](kernels, new, int(key_dim), int(value_dim))
+            (WORKLOADS | {"hopper": hopper, "mlp": mlp})[name](kernels, new, int(key_dim), int(value_dim))
 
     def report(compiled, seconds):
         print(json.dumps({**resources(compiled), "seconds": round(seconds, 1)}), flush=True)

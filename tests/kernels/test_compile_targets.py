@@ -32,6 +32,7 @@ def compile_and_check(capability, *arguments):
     assert result.returncode == 0, result.stderr[-4000:]
     kernels = [json.loads(line) for line in result.stdout.splitlines()]
     expected = WITH_MATMULS | ({"_quantized_grouped_linear"} if "quantized" in arguments else set())
+    expected |= {"_swiglu_gemm"} if "mlp" in arguments else set()
     assert {kernel["kernel"] for kernel in kernels if kernel["tensor_cores"]} == expected
     assert not [kernel for kernel in kernels if kernel["shared"] > SHARED_BYTES[capability]]
     assert not [kernel for kernel in kernels if kernel["tensor_memory"] > TENSOR_MEMORY_COLUMNS]
@@ -48,8 +49,9 @@ def launched_kernels():
 
 @pytest.mark.parametrize("capability", [x if x == 90 else full(x) for x in SHARED_BYTES])
 def test_every_kernel_compiles_for_the_released_heads(capability):
-    kernels = compile_and_check(capability, "bfloat16", 128, 128, "mixer", "small", "decoder", "quantized")
-    assert {kernel["kernel"] for kernel in kernels} == launched_kernels()
+    workloads = ["mixer", "small", "decoder", "quantized", *(["mlp"] if capability == 90 else [])]
+    kernels = compile_and_check(capability, "bfloat16", 128, 128, *workloads)
+    assert {kernel["kernel"] for kernel in kernels} | {"_swiglu_gemm"} == launched_kernels()
 
 
 @pytest.mark.parametrize("capability", [86, 100])

@@ -92,6 +92,7 @@ def main(capability, dtype, rows, hidden, intermediate, rank):
             decode.attend_chunks(queries, keys[:1], keys[:1], new(rows + 1, dtype=torch.int32), slots, pages, 0.06)
         tables = SamplingTables(low, counters, pages, counters)
         decode.sample(new(rows, 248_320), slots, counters[0], tables)
+        decode.argmax(new(rows, 248_320))
         decode.checksums(counters)
 
     def moe(hidden, experts, top, width):

@@ -1,4 +1,4 @@
-"""The elementwise ops of a decoder layer. Only this package's layers call them, so their arguments are not checked.
+"""The fused ops of a decoder layer. Only this package's layers call them, so their arguments are not checked.
 
 Each runs on the backend of `norm`. Their norms are RMS norms that scale by 1 + weight.
 """
@@ -9,9 +9,13 @@ from torch import Tensor
 from qwen_gdn.kernels import dispatch
 from qwen_gdn.kernels.autograd import decoder
 from qwen_gdn.kernels.autograd.loss import block_rows as loss_block_rows
+from qwen_gdn.kernels.launch import gpu_info
 from qwen_gdn.kernels.ops.loss import matmul_dtype
 
-__all__ = ["add_norm", "gated", "loss_block_rows", "matmul_dtype", "norm_rotate"]
+__all__ = ["add_norm", "gated", "loss_block_rows", "matmul_dtype", "norm_rotate", "suits_swiglu_gemm", "swiglu_gemm"]
+
+# With fewer tokens or longer sums, cuBLAS and a separate gate were as fast or faster on an H200.
+_FEWEST_TOKENS, _WIDEST = 2048, 1024
 
 
 def add_norm(x: Tensor, update: Tensor | None, weight: Tensor, eps: float, dtype: torch.dtype) -> tuple[Tensor, Tensor]:
@@ -25,6 +29,21 @@ def add_norm(x: Tensor, update: Tensor | None, weight: Tensor, eps: float, dtype
 def gated(value: Tensor, gate: Tensor, silu: bool) -> Tensor:
     """value silu(gate), or value sigmoid(gate), for tensors of one shape."""
     return decoder.gated(dispatch.choose(None, "norm", value.device, value.dtype), value, gate, silu)
+
+
+def suits_swiglu_gemm(x: Tensor) -> bool:
+    """Whether `swiglu_gemm` is faster for `x` than two GEMMs and `gated`."""
+    if not (x.is_cuda and x.itemsize == 2 and x.shape[-1] <= _WIDEST and x.numel() >= _FEWEST_TOKENS * x.shape[-1]):
+        return False
+    return gpu_info(x.device).capability == 90 and dispatch.choose(None, "norm", x.device, x.dtype) == "triton"
+
+
+def swiglu_gemm(x: Tensor, gate: Tensor, up: Tensor) -> Tensor | None:
+    """silu(x gate^T) x up^T, without a gradient. It is None for tensors that TMA cannot address."""
+    is_addressable = all(each.is_contiguous() and each.data_ptr() % 16 == 0 for each in (x, gate, up))
+    if not is_addressable or gate.shape[0] % 8 or gate.shape[1] % 8:
+        return None
+    return dispatch.load("triton").swiglu_gemm(x.flatten(0, -2), gate, up).unflatten(0, x.shape[:-1])
 
 
 def norm_rotate(heads: Tensor, weight: Tensor, cos: Tensor, signed_sin: Tensor, eps: float) -> Tensor:

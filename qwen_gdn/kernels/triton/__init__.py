@@ -34,6 +34,7 @@ _MODULES = {
     "add_norm_backward": "residual",
     "gated_forward": "gating",
     "gated_backward": "gating",
+    "swiglu_gemm": "mlp",
     "norm_rotate_forward": "rotary",
     "norm_rotate_backward": "rotary",
     "sum_routes": "experts",

@@ -7,6 +7,7 @@ from concurrent.futures import ThreadPoolExecutor
 from typing import Any, NamedTuple
 
 import torch
+from triton.tools.tensor_descriptor import TensorDescriptor
 
 from qwen_gdn.compat.torch import current_device, current_stream
 
@@ -49,7 +50,7 @@ def compiling_ahead() -> Iterator[None]:
     started = set()
 
     def start(kernel: Any, args: tuple[Any, ...], constants: dict[str, Any]) -> None:
-        if (index := args[0].get_device()) < 0:
+        if (index := _device_of(args[0])) < 0:
             return
         if (key := _specialize(kernel, index, args, constants)[0]) not in _variants and key not in started:
             started.add(key)
@@ -63,6 +64,10 @@ def compiling_ahead() -> Iterator[None]:
 def _compile(kernel: Any, index: int, args: tuple[Any, ...], constants: dict[str, Any]) -> None:
     with torch.cuda.device(index):
         _ = kernel.run(*args, grid=(1,), warmup=True, enable_fp_fusion=True, **constants).run  # builds the launcher
+
+
+def _device_of(arg: torch.Tensor | TensorDescriptor) -> int:
+    return (arg.base if type(arg) is TensorDescriptor else arg).get_device()
 
 
 def is_tracing() -> bool:
@@ -92,7 +97,7 @@ def launch(kernel: Any, programs: int, *args: Any, **constants: Any) -> None:
     elif programs > 0:
         if (log := _log.get()) is not None:
             log.append(Launch(kernel, programs, args, constants))
-        index = args[0].get_device()
+        index = _device_of(args[0])
         if index < 0:
             _through_triton(kernel, programs, args, constants)
         elif index == current_device():
@@ -122,6 +127,8 @@ def _specialize(kernel: Any, index: int, args: tuple[Any, ...], constants: dict[
             key.append(1 if arg == 1 else (arg % 16 == 0, -(2**31) <= arg < 2**31))
         elif kind is float or kind is bool or arg is None:
             key.append(kind)
+        elif kind is TensorDescriptor:
+            key.append((arg.base.dtype, *arg.block_shape))
         else:
             dtype, arg = arg.dtype, arg.data_ptr()
             key.append((dtype, arg % 16 == 0))
@@ -154,7 +161,7 @@ def variant_of(done: Launch) -> Variant:
     """The compiled kernel of a launch that has run. Its device must be current when it is called."""
     if not hasattr(done.kernel, "run"):
         return done.kernel
-    return _variants[_specialize(done.kernel, done.args[0].get_device(), done.args, done.constants)[0]]
+    return _variants[_specialize(done.kernel, _device_of(done.args[0]), done.args, done.constants)[0]]
 
 
 def cdiv(count: int, size: int) -> int:

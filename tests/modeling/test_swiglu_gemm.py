@@ -1,0 +1,94 @@
+"""The GEMM with SwiGLU in its epilogue, and which calls of an MLP take it."""
+
+import contextlib
+from unittest import mock
+
+import pytest
+import torch
+import torch.nn.functional as F
+from peft import LoraConfig, inject_adapter_in_model
+from torch.utils.flop_counter import FlopCounterMode
+
+from qwen_gdn.kernels import decoder
+from qwen_gdn.kernels import triton as backend
+from tests.modeling.tiny import DEVICE, error, make_ours
+
+pytest.importorskip("triton")
+if DEVICE != "cpu" and torch.cuda.get_device_capability() != (9, 0):
+    pytest.skip("needs Hopper", allow_module_level=True)
+TOKENS = 5 if DEVICE == "cpu" else 2048
+
+
+@pytest.fixture
+def gemm(monkeypatch):
+    if DEVICE == "cpu":
+        monkeypatch.setattr(decoder, "suits_swiglu_gemm", lambda x: True)
+    with mock.patch.object(backend, "swiglu_gemm", side_effect=backend.swiglu_gemm) as spy:
+        yield spy
+
+
+@pytest.fixture
+def mlp():
+    return make_ours().half().model.layers[0].mlp
+
+
+def inputs_of(mlp):
+    return torch.randn(1, TOKENS, mlp.up_proj.in_features, device=DEVICE, dtype=torch.float16)
+
+
+@pytest.mark.parametrize(
+    ("tokens", "width", "outputs", "dtype", "limit"),
+    [
+        (1, 8, 8, torch.float16, 1e-3),
+        (130, 72, 136, torch.float16, 1e-3),
+        pytest.param(2049, 1024, 3584, torch.float16, 1e-3, marks=pytest.mark.gpu),
+        pytest.param(8191, 1024, 3584, torch.bfloat16, 5e-3, marks=pytest.mark.gpu),
+    ],
+)
+def test_it_equals_the_formula(tokens, width, outputs, dtype, limit):
+    torch.manual_seed(0)
+    x = torch.randn(1, tokens, width, device=DEVICE).to(dtype)
+    gate, up = (torch.randn(2, outputs, width, device=DEVICE) / width**0.5).to(dtype)
+    got = decoder.swiglu_gemm(x, gate, up)
+    assert error(got, F.silu(x.double() @ gate.double().T) * (x.double() @ up.double().T)) < limit
+    assert torch.equal(decoder.swiglu_gemm(x, gate, up), got)
+
+
+def test_inference_takes_it_and_agrees_with_training(gemm, mlp):
+    x = inputs_of(mlp)
+    want = mlp(x)
+    assert not gemm.called
+    with torch.no_grad():
+        assert error(mlp(x), want) < 1e-3
+    assert gemm.call_count == 1
+
+
+def misalign(mlp):
+    weight = mlp.up_proj.weight
+    weight.data = torch.cat([weight.flatten()[:1], weight.flatten()])[1:].view_as(weight)
+
+
+def narrow(mlp):
+    for layer, axis in ((mlp.gate_proj, 0), (mlp.up_proj, 0), (mlp.down_proj, 1)):
+        layer.weight.data = layer.weight.data.narrow(axis, 0, 20).contiguous()
+
+
+CHANGES = {
+    "training": lambda mlp: mlp.train(),
+    "a hook": lambda mlp: mlp.gate_proj.register_forward_hook(lambda module, args, output: -output),
+    "an adapter": lambda mlp: inject_adapter_in_model(LoraConfig(target_modules=["up_proj"]), mlp).eval(),
+    "a misaligned weight": misalign,
+    "rows of an odd size": narrow,
+    "a dispatch mode": lambda mlp: None,
+}
+
+
+@pytest.mark.parametrize("change", CHANGES)
+@torch.no_grad()
+def test_other_calls_take_separate_gemms(gemm, mlp, change):
+    x = inputs_of(mlp)
+    CHANGES[change](mlp)
+    with FlopCounterMode(display=False) if change == "a dispatch mode" else contextlib.nullcontext():
+        got = mlp(x)
+    assert not gemm.called
+    assert error(got, mlp.down_proj(F.silu(mlp.gate_proj(x)) * mlp.up_proj(x))) < 2e-3
