@@ -3,16 +3,18 @@
 from collections.abc import Iterator, Sequence
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from qwen_gdn.cache.pool import Stores
 from qwen_gdn.generation.decode import FusedStep
+from qwen_gdn.generation.guards import INERT_HOOKS
 from qwen_gdn.generation.step_weights import AttentionWeights, GatedDeltaNetWeights, LayerWeights, NormWeights
 from qwen_gdn.generation.support import mixer_backend
 from qwen_gdn.kernels import persistent
 from qwen_gdn.kernels.descriptors import RowMetadata, Weight
 from qwen_gdn.kernels.launch import gpu_info
 from qwen_gdn.layers.types import TextBackbone
+from qwen_gdn.layers.weights import linear_weight
 
 MOST_ROWS = persistent.MOST_ROWS
 
@@ -60,12 +62,26 @@ class PersistentStep(FusedStep):
         self._launch(program)
         self._normalize_output()
 
+    def logits(self, hidden: Tensor, head: Weight) -> Tensor:
+        """The head is a fifth of such a model's step, and the decode GEMM reads it faster than cuBLAS does."""
+        logits = hidden.new_empty((len(hidden), head.outputs))
+        self._kernels.project(hidden, None, [head], self._low, logits, first=True)
+        return logits
+
     def _new_program(self) -> persistent.Program:
         return persistent.Program(self._sizes, self._exchange, self._residual, self._metadata)
 
     def _launch(self, program: persistent.Program) -> None:
         if not self._kernels.is_tracing():
             program.launch()
+
+
+def plain_head(head: nn.Module, hidden_size: int) -> Weight | None:
+    """The weight for `PersistentStep.logits`, or None if the head has to be called."""
+    weight = linear_weight(head, INERT_HOOKS)
+    if isinstance(weight, str) or weight.adapter or weight.quantization:
+        return None
+    return weight if weight.data.is_contiguous() and weight.inputs == hidden_size else None
 
 
 def _sizes_of(backbone: TextBackbone) -> persistent.Sizes:
@@ -111,6 +127,11 @@ def why_not_persistent(
     if any(_shapes(layer) != sizes.shapes(isinstance(layer.mixer, AttentionWeights)) for layer in layers):
         return "a layer's sizes are not those of the config"
     return None
+
+
+def persistent_rows(backbone: TextBackbone, layers: Sequence[LayerWeights], dtype: torch.dtype) -> int:
+    """The most rows whose step takes the persistent kernel, or 0."""
+    return next((rows for rows in range(MOST_ROWS, 0, -1) if not why_not_persistent(backbone, layers, rows, dtype)), 0)
 
 
 def _shapes(layer: LayerWeights) -> list[tuple[int, int]]:

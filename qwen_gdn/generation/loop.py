@@ -15,6 +15,7 @@ from transformers.generation import BaseStreamer, LogitsProcessorList
 from qwen_gdn.cache.pool import CacheLayers
 from qwen_gdn.generation.bucket import DecodeBucket
 from qwen_gdn.generation.cuda_graph import CapturedGraph, autocast_to, persistent_buffers, serialized
+from qwen_gdn.generation.decode_persistent import PersistentStep, plain_head
 from qwen_gdn.generation.guards import Snapshot
 from qwen_gdn.generation.host_loop import Generated, HostLoop, checked, stopped
 from qwen_gdn.generation.plan import GenerationPlan
@@ -88,6 +89,8 @@ class Loop(HostLoop):
         self._modules_key = repr(
             [head.state if self._graphs_head else 0, embedding.state if self._graphs_embedding else 0]
         )
+        may_bypass = self._autocast is None and head.is_graphable(self._device)
+        self._head_weight = plain_head(self._head, self._backbone.config.hidden_size) if may_bypass else None
         dtypes = {tensor.dtype for tensor in head.tensors} | {self._backbone.norm.weight.dtype}
         self._head_autocast = None if dtypes == {torch.float32} and rows <= _FEW_ROWS else self._autocast
 
@@ -126,15 +129,15 @@ class Loop(HostLoop):
 
     def _choose(self, bucket: DecodeBucket, sampler: Sampler, is_last: bool) -> None:
         """Queues the work from a step's outputs to the next step's inputs."""
-        plan, hidden = self._plan, bucket.outputs[: len(sampler.tokens), None]
+        plan, hidden = self._plan, bucket.outputs[: len(sampler.tokens)]
         clamp = sampler.kind.sample or sampler.kind.pads
         if sampler.scores is not None:
             with self._outside_graph(self._head_autocast):
-                logits = self._head(hidden)[:, 0]
+                logits = self._apply_head(bucket, hidden)
             sampler.scores.copy_(self._process(logits, plan.host_processors))
 
         def work() -> None:
-            sampler.choose(self._head(hidden)[:, 0] if sampler.scores is None else sampler.scores)
+            sampler.choose(self._apply_head(bucket, hidden) if sampler.scores is None else sampler.scores)
             if self._graphs_embedding:
                 self._note_running(bucket, sampler)
                 self._embed(bucket, sampler.tokens, clamp)
@@ -152,6 +155,12 @@ class Loop(HostLoop):
             self._note_running(bucket, sampler)
             if not is_last:
                 self._embed(bucket, sampler.tokens, clamp)
+
+    def _apply_head(self, bucket: DecodeBucket, hidden: Tensor) -> Tensor:
+        step, weight = bucket.stages[-1].step, self._head_weight
+        if isinstance(step, PersistentStep) and weight is not None and weight.data.dtype == hidden.dtype:
+            return step.logits(hidden, weight)
+        return self._head(hidden[:, None])[:, 0]
 
     def _note_running(self, bucket: DecodeBucket, sampler: Sampler) -> None:
         """As in Transformers, finished rows keep stepping until all have finished."""

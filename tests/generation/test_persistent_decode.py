@@ -134,6 +134,25 @@ def test_decoding_is_as_accurate_as_stock(launches, shape, rows):
     assert error(got, want) < 1.2 * error(stock.bfloat16()(ids).logits[:, 8:], want)
 
 
+@pytest.mark.parametrize(
+    ("shape", "rows"),
+    [pytest.param(SMALL, 1, marks=pytest.mark.full), pytest.param(RELEASED, 5, marks=pytest.mark.gpu)],
+)
+def test_generate_multiplies_by_the_head_itself_unless_it_has_a_hook(shape, rows):
+    ours, ids, calls = pair_of(shape, G, A)[0], tokens(rows, 3), []
+    options = {"output_logits": True, "return_dict_in_generate": True}
+    with mock.patch.object(PersistentStep, "logits", autospec=True, side_effect=PersistentStep.logits) as logits:
+        got = greedy(ours, ids, 2, **options)
+        assert logits.call_count == 1
+        if DEVICE != "cpu":
+            assert torch.equal(greedy(ours, ids, 2), got.sequences)
+            assert logits.call_count > 1
+        ours.lm_head.register_forward_hook(lambda *_: calls.append(1))
+        want = greedy(ours, ids, 2, **options)
+    assert len(calls) == 2
+    assert error(got.logits[1], want.logits[1]) < 2e-3
+
+
 @pytest.mark.gpu
 def test_a_row_of_nan_neither_hangs_nor_reaches_the_others():
     ours, ids = pair_of(RELEASED, G, A)[0], tokens(2, 4)

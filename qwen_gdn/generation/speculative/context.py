@@ -8,6 +8,7 @@ from torch import Tensor
 
 from qwen_gdn.cache.pool import Stores
 from qwen_gdn.generation.cuda_graph import CapturedGraph
+from qwen_gdn.generation.decode_persistent import persistent_rows
 from qwen_gdn.generation.speculative.cost import RoundCost
 from qwen_gdn.generation.speculative.policy import DraftPolicy
 from qwen_gdn.generation.speculative.settings import Drafting
@@ -59,7 +60,8 @@ class RoundContext:
         self.records, size = new_records(stores, tokens), tables.history.shape[1]
         self.vocabulary = DraftVocabulary(size, stores.kv.device, head is not None and model.plain_lm_head is not None)
         drafter = None if model.head_weights is None else (model.head_weights, self.vocabulary)
-        self._cost = RoundCost(model.weights.layers, model.lm_head, stores, size, drafter)
+        rows = persistent_rows(model.backbone, model.weights.layers, stores.kv.dtype)
+        self._cost = RoundCost(model.weights.layers, model.lm_head, stores, size, drafter, rows)
 
     def new_policy(self, most: int, probes: bool) -> DraftPolicy:
         return DraftPolicy(most, self._cost, probes)

@@ -16,6 +16,7 @@ from qwen_gdn.kernels.descriptors import Weight
 # Fitted to the rounds in docs/benchmarks.md on an H200, which reads 3.5 MB of weights in a microsecond.
 _LAYER_OF_ONE_TOKEN, _LAYER_OF_TOKENS, _DRAFT = 25e6, 65e6, 120e6  # the gaps between launches
 _LAYER_OF_FEW_TOKENS, _FEW_TOKENS, _SMALL_LAYER = 40e6, 8, 100e6  # the weights of such a layer wait in registers
+_PERSISTENT_SAVING = 15e6  # of a layer's gaps, in a step without drafts that takes the persistent kernel
 _BYTES_AN_OPERATION = 1 / 200
 _DECODING_CODES = 0.5  # for each quantized weight in a GEMM of several tokens, which is bound by that work
 _STATE_UPDATE = 1.7  # a plain step reads and writes the states somewhat faster than it reads weights
@@ -62,7 +63,7 @@ class _Layers:
 
 
 class RoundCost:
-    """The `Cost` of the fused rounds of one model."""
+    """The `Cost` of the fused rounds of one model. Steps of up to `persistent_rows` take the persistent kernel."""
 
     def __init__(
         self,
@@ -71,7 +72,9 @@ class RoundCost:
         stores: Stores,
         vocabulary: int,
         head: tuple[HeadWeights, DraftVocabulary] | None,
+        persistent_rows: int = 0,
     ) -> None:
+        self._persistent_rows, self._saving = persistent_rows, _PERSISTENT_SAVING * len(layers)
         self._layers, self._logits = _Layers(layers), vocabulary
         self._head = head and (_Layers([head[0].layer], head[0].fc), head[1])
         size = sum(tensor.nbytes for tensor in lm_head.parameters())
@@ -88,6 +91,8 @@ class RoundCost:
         # With drafts the states are read twice, and each token's arithmetic on them takes a quarter of a read's time.
         cache = rows * ((3 + (drafts + 1) / 4 if drafts else _STATE_UPDATE) * self._state + self._kv)
         total = self._layers.cost(tokens) + self._lm_head.cost(tokens) + tokens * sampling + cache
+        if not drafts and rows <= self._persistent_rows:
+            total -= self._saving
         if self._head:
             total += drafts * (self._head[0].cost(rows) + share * self._lm_head.cost(rows) + rows * sampling + _DRAFT)
         return total

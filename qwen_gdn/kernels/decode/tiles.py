@@ -13,6 +13,7 @@ from qwen_gdn.kernels.triton.runtime import cdiv, padded
 from qwen_gdn.kernels.triton.settings import has_dot_race
 
 _WARP_BYTES = 8192  # of weights, held in one warp's registers
+_LARGEST_LAYER = 2**17  # outputs; only a whole vocabulary has more
 _SM_REGISTERS = 65536
 _SM_WEIGHT_BYTES = 2**17  # half of those registers
 # The first tile that gives so many programs for each SM is taken: then BM, BN, BK, the stages and the warps. Two
@@ -52,7 +53,8 @@ def tiles_for(
         most_rows, block, depth_bytes, stages = 32, 32, 512, 4
     else:  # few outputs need small tiles to fill the GPU
         most_rows, block, depth_bytes, stages = 16, 16, 512, 6
-    block = min(block, _most_outputs(device))
+    is_hopper_head = outputs > _LARGEST_LAYER and dtype.itemsize == 2 and gpu_info(device).capability == 90
+    block = 128 if is_hopper_head else min(block, _most_outputs(device))
     if dtype.itemsize == 4 and (not roomy or (gated and not widens)):  # the split operands of tf32x3 would spill
         depth_bytes //= 2
     needs_registers = (block < 64 and not roomy) or (dtype.itemsize == 4 and gpu_info(device).capability == 100)

@@ -102,7 +102,7 @@ def launch_clusters(
 def launch_cooperative(
     index: int, function: c_void_p, blocks: int, threads: int, shared_bytes: int, stream: int, parameter: bytes
 ) -> None:
-    """Like `launch`, with one parameter, for blocks that must all run at once. It is a programmatic dependent launch."""
+    """Like `launch`, with one parameter and with PDL, for blocks that must all run at once."""
     kinds = _COOPERATIVE, _PROGRAMMATIC_STREAM_SERIALIZATION
     attributes = ctypes.create_string_buffer(b"".join(_ATTRIBUTE.pack(kind, 1, 0, 0) for kind in kinds))
     config = _CONFIG.pack(blocks, 1, 1, threads, 1, 1, shared_bytes, stream, ctypes.addressof(attributes), len(kinds))

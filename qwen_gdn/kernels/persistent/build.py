@@ -80,7 +80,7 @@ def options(sizes: Sizes, blocks: int) -> list[str]:
     """The compiler's options."""
     values = {"BLOCKS": blocks, "SLOTS": SLOTS, "MOST_PHASES": MOST_PHASES, "L2_EPS": f"{L2_EPS}f", "ELEMENT": "bf16"}
     values |= {name.upper(): getattr(sizes, name) for name in ("hidden", "inner", "key_heads", "value_heads")}
-    return ["-std=c++17", "-DSELECTIVE=1", *(f"-D{name}={value}" for name, value in values.items())]
+    return ["-std=c++17", *(f"-D{name}={value}" for name, value in values.items())]
 
 
 @functools.cache

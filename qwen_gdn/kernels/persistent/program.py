@@ -110,9 +110,8 @@ class Program:
         residual, results = self._residual, dict(self._results.values())
         pointers = (tensor.data_ptr() for tensor in (self._metadata.slots, self._metadata.active, residual))
         phases = b"".join(phase.pack(index > 0, results.get(index)) for index, phase in enumerate(self._phases))
-        parameter = _HEADING.pack(*pointers, len(residual), len(self._phases)) + phases.ljust(
-            MOST_PHASES * _PHASE.size, b"\0"
-        )
+        heading = _HEADING.pack(*pointers, len(residual), len(self._phases))
+        parameter = heading + phases.ljust(MOST_PHASES * _PHASE.size, b"\0")
         index, blocks = residual.get_device(), gpu_info(residual.device).processors
         sizes = blocks, build.THREADS, build.SHARED_BYTES
         function = build.function(self._sizes, blocks, index)

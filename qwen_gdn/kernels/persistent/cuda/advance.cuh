@@ -1,7 +1,6 @@
 // The phase that takes the block's state through one token, as decode/gdn.py does.
 //
-// Warp w has line w of each of the state's four tiles, which is four of its rows, and each lane four columns. The new
-// state goes back into those tiles, and TMA stores it while the next phase runs.
+// Warp w has line w of each of the state's four tiles, which is four of its rows, and each lane four columns.
 #include "program.cuh"
 
 INLINE float sum_of_warp(float x) {
@@ -13,7 +12,8 @@ INLINE float sum_of_warp(float x) {
 // With a series where 1 + exp(x) would round away the whole decay of a slow head.
 INLINE float softplus(float x) {
     const float small = exponential(-fabsf(x));
-    return fmaxf(x, 0) + (small < 0.03f ? small * (1 - small * (0.5f - small * (1.f / 3 - small * 0.25f))) : logf(1 + small));
+    const float series = small * (1 - small * (0.5f - small * (1.f / 3 - small * 0.25f)));
+    return fmaxf(x, 0) + (small < 0.03f ? series : logf(1 + small));
 }
 
 // Checkpoints keep some of these parameters in fp32.
@@ -34,11 +34,16 @@ struct Advance {
 
     INLINE float input(Input which, int i) const { return real(x[which + i]); }
     INLINE int line(const Ring& ring) const { return ring.tile() + worker.warp * PITCH; }
-    INLINE int partials(int which, int warp) const { return worker.ring.base + PARTIALS + 512 * (which * WARPS + warp) + 16 * worker.lane; }
+
+    INLINE int partials(int which, int warp) const {
+        return worker.ring.base + PARTIALS + 512 * (which * WARPS + warp) + 16 * worker.lane;
+    }
 
     // One of a head's gates, which came with those of three other heads.
     INLINE float gate(Input which) const {
-        return head % 4 == 0 ? input(which, 0) : head % 4 == 1 ? input(which, 1) : head % 4 == 2 ? input(which, 2) : input(which, 3);
+        const bool is_odd = head % 2;
+        if (head % 4 < 2) return is_odd ? input(which, 1) : input(which, 0);
+        return is_odd ? input(which, 3) : input(which, 2);
     }
 
     INLINE void read_state() {
@@ -46,13 +51,14 @@ struct Advance {
         for (int i = 0; i < ROWS; ++i) {
             if (i % 4 == 0) wait(worker.ring.full(), worker.ring.phase);
             read_words(state[i], line(worker.ring) + 512 * (i % 4) + 16 * worker.lane);
-            if (i % 4 == 3) worker.ring.next();
+            if (i % 4 == 3) worker.release();
         }
     }
 
     INLINE void read_inputs() {
         const float* row = (const float*)phase.x + own_row() * (CHANNELS + MIXED + 2 * VALUE_HEADS);
-        const int query = head / (VALUE_HEADS / KEY_HEADS) * HEAD + 4 * worker.lane, value = 2 * KEY_HEADS * HEAD + head * HEAD + 4 * worker.lane;
+        const int query = head / (VALUE_HEADS / KEY_HEADS) * HEAD + 4 * worker.lane;
+        const int value = 2 * KEY_HEADS * HEAD + head * HEAD + 4 * worker.lane;
         const int gates = CHANNELS + MIXED + head / 4 * 4;
         const int places[] = {query, query + KEY_HEADS * HEAD, value, value + MIXED, gates, gates + VALUE_HEADS};
         receive<6>(x, true, [&](int i) { return row + places[i]; });
@@ -67,9 +73,12 @@ struct Advance {
             const float query = from_lane(input(Q, i % 4), i / 4 * WARPS + worker.warp);
             keys[i] = from_lane(input(K, i % 4), i / 4 * WARPS + worker.warp);
 #pragma unroll
-            for (int j = 0; j < 4; ++j) sums[0][j] += real(state[i][j]) * query, sums[1][j] += real(state[i][j]) * keys[i];
+            for (int j = 0; j < 4; ++j) {
+                sums[0][j] += real(state[i][j]) * query, sums[1][j] += real(state[i][j]) * keys[i];
+            }
         }
-        write_words(partials(0, worker.warp), (const uint*)sums[0]), write_words(partials(1, worker.warp), (const uint*)sums[1]);
+        write_words(partials(0, worker.warp), (const uint*)sums[0]);
+        write_words(partials(1, worker.warp), (const uint*)sums[1]);
     }
 
     INLINE void sum_warps(int which, float (&sums)[4]) const {
@@ -89,24 +98,15 @@ struct Advance {
         return sum_of_warp(sum);
     }
 
-    INLINE void write_state(Ring tiles, float decay, const float (&written)[4]) const {
-        Ring stored = tiles;
+    // Plain stores free the tiles sooner than TMA would, and measured faster.
+    INLINE void write_state(float decay, const float (&written)[4]) const {
+        char* const own = own_state(phase, worker.state_slot) + worker.warp * LINE + 16 * worker.lane;
 #pragma unroll
         for (int i = 0; i < ROWS; ++i) {
             float updated[4];
 #pragma unroll
             for (int j = 0; j < 4; ++j) updated[j] = decay * real(state[i][j]) + keys[i] * written[j];
-            write_words(line(tiles) + 512 * (i % 4) + 16 * worker.lane, (const uint*)updated);
-            if (i % 4 == 3) tiles.next();
-        }
-        publish();
-        sync_warp();
-        if (elect()) {
-#pragma unroll
-            for (int i = 0; i < STATE_TILES; ++i, stored.next()) {
-                store_bytes(own_state(phase, worker.state_slot) + (i * GROUP + worker.warp) * LINE, LINE, line(stored));
-            }
-            commit_stores();
+            store_words(own + i / 4 * GROUP * LINE + 512 * (i % 4), updated);
         }
     }
 
@@ -120,12 +120,12 @@ struct Advance {
         float gains[4], reads[4] = {}, erasures[4] = {}, written[4];
 #pragma unroll
         for (int j = 0; j < 4; ++j) gains[j] = parameter(phase.gains, 4 * worker.lane + j, phase.wide & 4);
-        const Ring tiles = worker.ring;
         read_state();
         sync_workers(PARTIALS_READ);
         read_inputs();
         multiply();
-        const float q_scale = ptx::rsqrt((dot(Q, Q) + L2_EPS) * HEAD), k_scale = ptx::rsqrt(dot(K, K) + L2_EPS), qk = dot(Q, K);
+        const float q_scale = ptx::rsqrt((dot(Q, Q) + L2_EPS) * HEAD), k_scale = ptx::rsqrt(dot(K, K) + L2_EPS);
+        const float qk = dot(Q, K);
         const float decay = exponential(-rate * softplus(gate(A) + bias)), strength = sigmoid(gate(B)) * k_scale;
         sync_workers(PARTIALS_WRITTEN);
         sum_warps(1, erasures);
@@ -135,19 +135,16 @@ struct Advance {
             sum_warps(0, reads);
             float o[4], squares = 0;
 #pragma unroll
-            for (int j = 0; j < 4; ++j) o[j] = q_scale * (decay * reads[j] + qk * written[j]), squares += o[j] * o[j];
+            for (int j = 0; j < 4; ++j) {
+                o[j] = q_scale * (decay * reads[j] + qk * written[j]);
+                squares += o[j] * o[j];
+            }
             const float factor = ptx::rsqrt(sum_of_warp(squares) * (1.f / HEAD) + phase.eps);
 #pragma unroll
             for (int j = 0; j < 4; ++j) o[j] *= factor * (gains[j] * input(Z, j) * sigmoid(input(Z, j)));
             post(out, pack(o[0], o[1]), pack(o[2], o[3]));
         }
-        write_state(tiles, decay, written);
+        sync_workers(OUTPUT_POSTED);  // so that the output does not queue behind the state
+        write_state(decay, written);
     }
 };
-
-// Hands the tiles of a state back to the loader once TMA has read them.
-INLINE void release_state(const Worker& worker, Ring tiles) {
-    if (worker.state_slot < 0) return;
-    if (elect()) await_stores();
-    for (int i = 0; i < STATE_TILES; ++i) worker.release(tiles);
-}

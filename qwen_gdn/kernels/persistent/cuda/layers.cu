@@ -7,17 +7,14 @@ constexpr int THREADS = 32 * WARPS + 128;  // the loader's warpgroup gives its r
 
 INLINE void compute_phases(Worker& worker) {
     const Program& program = worker.program;
-    Ring state_tiles = worker.ring;
     for (int index = 0; index < program.count; ++index) {
         const Phase& phase = program.phases[index];
         if (phase.kind == PROJECT) {
             Matmul<PROJECT>{worker, phase}.run(index == 0);
         } else if (phase.kind == ADVANCE) {
-            state_tiles = worker.ring;
             Advance{worker, phase}.run();
         } else if (phase.kind == OUTPUT) {
             Matmul<OUTPUT>{worker, phase}.run(index == 0);
-            if (index > 0) release_state(worker, state_tiles);
         } else if (phase.kind == GATE) {
             Matmul<GATE>{worker, phase}.run(false);
         } else {

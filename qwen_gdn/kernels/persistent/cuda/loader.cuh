@@ -2,23 +2,23 @@
 // results, so it runs ahead of the phases by as much as the ring holds.
 #include "program.cuh"
 
-// With two tiles under way, memory idles. With more than four, the polls queue behind them.
-#ifndef TILES_IN_FLIGHT
-#define TILES_IN_FLIGHT 3
-#endif
+// The polls queue behind the tiles that are under way. One row was fastest with three, and eight rows with two.
+INLINE int most_in_flight(int rows) { return rows > 4 ? 2 : 3; }
 
 struct Loader {
     Ring ring, oldest;
-    int in_flight = 0;
+    int room;  // for more tiles in flight
 
     INLINE void load_tile(const char* source, int stride, int bytes) {
-        if (in_flight == TILES_IN_FLIGHT) wait(oldest.full(), oldest.phase), oldest.next();
-        else ++in_flight;
+        if (room == 0) wait(oldest.full(), oldest.phase), oldest.next();
+        else --room;
         wait(ring.free(), ring.phase + 1);
         if (elect()) {
             expect(ring.full(), GROUP * bytes);
 #pragma unroll
-            for (int i = 0; i < GROUP; ++i) stream_bytes(source + i * stride, bytes, ring.tile() + i * PITCH, ring.full());
+            for (int i = 0; i < GROUP; ++i) {
+                stream_bytes(source + i * stride, bytes, ring.tile() + i * PITCH, ring.full());
+            }
         }
         ring.next();
     }
@@ -42,14 +42,15 @@ INLINE void prefetch_operands(const Phase& phase, Share share, int lane, int slo
 }
 
 INLINE void load_phases(const Program& program, int base, int lane) {
-    Loader loader{{base}, {base}};
+    Loader loader{{base}, {base}, most_in_flight(program.rows)};
     const int state_slot = program.slot_of(own_row()), slot = program.slot_of(lane / 4);
     for (int index = 0; index < program.count; ++index) {
         const Phase& phase = program.phases[index];
         if (phase.kind == ADVANCE) {
             if (state_slot < 0) continue;
             if (lane < 2) prefetch_line(phase.gains + 128 * lane), prefetch_line(phase.weights[lane]);
-            for (int i = 0; i < STATE_TILES; ++i) loader.load_tile(own_state(phase, state_slot) + i * GROUP * LINE, LINE, LINE);
+            const char* state = own_state(phase, state_slot);
+            for (int i = 0; i < STATE_TILES; ++i) loader.load_tile(state + i * GROUP * LINE, LINE, LINE);
             continue;
         }
         const Share share = share_of(phase.ends[3]);

@@ -21,11 +21,16 @@ template <Kind JOB> struct Matmul {
     float squares = 0;
 
     INLINE char* history() const { return phase.states + 8 * (int64_t(worker.slot) * CHANNELS + output); }
-    INLINE int partials(int group, int warp) const { return worker.ring.base + PARTIALS + 256 * (group * WARPS + warp); }
+
+    INLINE int partials(int group, int warp) const {
+        return worker.ring.base + PARTIALS + 256 * (group * WARPS + warp);
+    }
 
     INLINE void read_weights() {
 #pragma unroll
-        for (int step = 0; step < (IS_NORMED ? STEPS : 0); ++step) load_words(gains + 4 * step, phase.gains + 2 * (column + 256 * step));
+        for (int step = 0; step < (IS_NORMED ? STEPS : 0); ++step) {
+            load_words(gains + 4 * step, phase.gains + 2 * (column + 256 * step));
+        }
         if (convolves) load_words(taps, phase.taps + 8 * output);
         if (convolves && worker.slot >= 0) peek(window, history());
 #pragma unroll
@@ -35,7 +40,7 @@ template <Kind JOB> struct Matmul {
             for (int step = 0; step < STEPS; ++step) {
                 if (step % 4 == 0) wait(worker.ring.full(), worker.ring.phase);
                 read_words(weights[group][step], worker.ring.tile() + row * PITCH + 2 * (column + 256 * (step % 4)));
-                if (step % 4 == 3 || step == STEPS - 1) worker.release(worker.ring);
+                if (step % 4 == 3 || step == STEPS - 1) worker.release();
             }
         }
     }
@@ -77,7 +82,8 @@ template <Kind JOB> struct Matmul {
         }
 #pragma unroll
         for (int i = 0; i < 2 * MOST_GROUPS; ++i) {
-            const float sum = MOST_GROUPS == 1 ? (sums[0][i] + sums[1][i]) + (sums[2][i] + sums[3][i]) : sums[i / 4][i % 4];
+            float sum = sums[i / 4][i % 4];
+            if (MOST_GROUPS == 1) sum = (sum + sums[1][i]) + (sums[2][i] + sums[3][i]);
             write(partials(i / 2, worker.warp) + 4 * ((2 * part + i % 2) * GROUP + row), sum);
         }
         if (IS_NORMED) {
@@ -111,7 +117,8 @@ template <Kind JOB> struct Matmul {
     INLINE void convolve(float (&y)[2], uint (&shifted)[4]) const {
 #pragma unroll
         for (int i = 0; i < 2; ++i) {
-            const float inputs[4] = {unpack(window[2 * i], 1), unpack(window[2 * i + 1], 0), unpack(window[2 * i + 1], 1), y[i]};
+            const uint older = window[2 * i], newer = window[2 * i + 1];
+            const float inputs[4] = {unpack(older, 1), unpack(newer, 0), unpack(newer, 1), y[i]};
             shifted[2 * i] = pack(inputs[0], inputs[1]), shifted[2 * i + 1] = pack(inputs[2], inputs[3]);
             float sum = 0;
 #pragma unroll
@@ -132,7 +139,8 @@ template <Kind JOB> struct Matmul {
         sum_warps(y);
         const int start = row * GROUP * phase.ends[3];
         if (JOB == GATE) {
-            post(phase.out + 2 * (start + output), pack(y[0][0] * sigmoid(y[0][0]) * y[1][0], y[0][1] * sigmoid(y[0][1]) * y[1][1]));
+            const auto gated = [&](int i) { return y[0][i] * sigmoid(y[0][i]) * y[1][i]; };
+            post(phase.out + 2 * (start + output), pack(gated(0), gated(1)));
             return;
         }
         uint shifted[4];
@@ -148,8 +156,11 @@ template <Kind JOB> struct Matmul {
         sync_workers(PARTIALS_READ);
         if (is_first) {
             await_inputs();
-            const float* own = worker.program.residual + row * HIDDEN + GROUP * share_of(HIDDEN / GROUP).first + 2 * part;
-            if (has_row && worker.warp == 0) worker.residual[0] = real(peek(own)), worker.residual[1] = real(peek(own + 1));
+            const int group = share_of(HIDDEN / GROUP).first;
+            const float* own = worker.program.residual + row * HIDDEN + GROUP * group + 2 * part;
+            if (has_row && worker.warp == 0) {
+                worker.residual[0] = real(peek(own)), worker.residual[1] = real(peek(own + 1));
+            }
         }
         if (share.count == 0) return;
         if (has_row) read_rows();

@@ -69,7 +69,7 @@ struct Ring {
 };
 
 // The named barriers of the warps that compute.
-enum NamedBarrier { PARTIALS_READ = 1, PARTIALS_WRITTEN };
+enum NamedBarrier { PARTIALS_READ = 1, PARTIALS_WRITTEN, OUTPUT_POSTED };
 
 INLINE void sync_workers(NamedBarrier barrier) { sync(barrier, 32 * WARPS); }
 
@@ -81,10 +81,11 @@ struct Worker {
     int slot, state_slot;  // of the row whose outputs this thread writes, and of the block's own row
     float residual[2];  // the block's group of the residual stream, in its first warp
 
-    INLINE void release(Ring& place) const {
+    // Hands the current tile back to the loader.
+    INLINE void release() {
         sync_warp();
-        if (lane == 0) arrive(place.free());
-        place.next();
+        if (lane == 0) arrive(ring.free());
+        ring.next();
     }
 };
 
@@ -94,25 +95,16 @@ constexpr uint UNWRITTEN = ~0u;
 INLINE bool is_unwritten(const uint* x) { return max(max(x[0], x[1]), max(x[2], x[3])) == UNWRITTEN; }
 
 // Loads COUNT vectors of four words, the one with number i from `address(i)`. If an earlier phase writes them, it goes
-// on until they are there: the data are their own flag, which saves a fence and a round trip to L2.
+// on until they are there: the data are their own flag, which saves a fence and a round trip to L2. Polling one
+// vector before the others was slower, and a pause between rounds or polling only the missing ones was no faster.
 template <int COUNT, class Address> INLINE void receive(uint* x, bool polls, Address address) {
+    for (;; yield()) {
+        bool is_missing = false;
 #pragma unroll
-    for (int i = 0; i < COUNT; ++i) peek(x + 4 * i, address(i));
-    while (polls) {
-        polls = false;
+        for (int i = 0; i < COUNT; ++i) peek(x + 4 * i, address(i));
 #pragma unroll
-        for (int i = 0; i < COUNT; ++i) {
-#if SELECTIVE
-            if (is_unwritten(x + 4 * i)) polls = true, peek(x + 4 * i, address(i));
-#else
-            polls |= is_unwritten(x + 4 * i);
-#endif
-        }
-#if !SELECTIVE
-#pragma unroll
-        for (int i = 0; i < COUNT; ++i) if (polls) peek(x + 4 * i, address(i));
-#endif
-        if (polls) yield();
+        for (int i = 0; i < COUNT; ++i) is_missing |= is_unwritten(x + 4 * i);
+        if (!polls || !is_missing) return;
     }
 }
 
