@@ -37,7 +37,7 @@ _SHAPE = {  # the released head sizes
     "linear_value_head_dim": 128,
     "initializer_range": 0.04,
 }
-_MLP = {"intermediate_size": 512}
+_DENSE = {"intermediate_size": 512, "linear_num_value_heads": 8}  # sizes that the persistent kernel takes
 # Each token takes every expert, since in 16 bits a near tie would choose another and swamp the error.
 _EXPERTS = {
     "num_experts": 4,
@@ -64,7 +64,7 @@ def decode_checks(device: torch.device, dtype: torch.dtype) -> Iterator[tuple[st
 
 def _make_model(moe: bool, format: Format | None, dtype: torch.dtype) -> nn.Module:
     torch.manual_seed(0)
-    config = Qwen3_5MoeTextConfig.from_dict(_SHAPE | _EXPERTS) if moe else Qwen3_5TextConfig.from_dict(_SHAPE | _MLP)
+    config = Qwen3_5MoeTextConfig.from_dict(_SHAPE | _EXPERTS) if moe else Qwen3_5TextConfig.from_dict(_SHAPE | _DENSE)
     model = QwenGDNForCausalLM.from_config(config, experts_implementation="eager")
     for name, parameter in model.named_parameters():
         if name.endswith("A_log"):

@@ -3,8 +3,9 @@
 import pytest
 import torch
 
-from qwen_gdn.cli import selfcheck
+from qwen_gdn.cli import decode_check, selfcheck
 from qwen_gdn.generation import support
+from qwen_gdn.kernels import persistent
 from tests.modeling.tiny import DEVICE
 
 pytest.importorskip("triton")
@@ -24,3 +25,13 @@ def test_it_passes_the_kernels_and_fails_a_broken_one(monkeypatch, broken):
     assert len(checks) == 8
     passed = [measure() < limit for _, _, limit, measure in checks[: 1 if DEVICE == "cpu" else None]]
     assert all(passed) == (broken is None)
+
+
+@pytest.mark.gpu
+def test_it_covers_the_persistent_kernel(monkeypatch):
+    if torch.cuda.get_device_capability() != (9, 0):
+        pytest.skip("needs Hopper")
+    _, measure = next(decode_check.decode_checks(torch.device(DEVICE), torch.bfloat16))
+    assert measure() < 2.4e-2
+    monkeypatch.setattr(persistent.Program, "launch", lambda self: None)
+    assert not measure() < 0.1

@@ -31,7 +31,7 @@ def cost_of(shape):
     layers = [read_layer(layer, model.dtype) for layer in model.model.layers]
     stores = Stores.empty(model.config, range(len(layers)), 1, 1, 256, model.model.norm.weight)
     head = read_head(empty_head(model.config).to(model.dtype), model.dtype)
-    return RoundCost(layers, model.lm_head, stores, SIZE, (head, new_vocabulary()))
+    return RoundCost(layers, model.lm_head, stores, SIZE, (head, new_vocabulary()), 8 if shape == "0.8B" else 0)
 
 
 def new_vocabulary():
@@ -52,7 +52,7 @@ def simulate(shape, rows, chances):
 
 @pytest.mark.parametrize(
     ("shape", "rows", "step_ms", "round_ms"),
-    [("0.8B", 1, 0.62, 0.95), ("9B", 1, 4.23, 5.84), ("9B", 32, 5.98, 9.50), ("MoE", 1, 2.22, 4.49)],
+    [("0.8B", 1, 0.54, 0.95), ("9B", 1, 4.23, 5.84), ("9B", 32, 5.98, 9.50), ("MoE", 1, 2.22, 4.49)],
 )
 def test_the_estimate_of_the_break_even_acceptance_is_that_of_the_benchmarks(shape, rows, step_ms, round_ms):
     cost = cost_of(shape)

@@ -9,7 +9,6 @@ from torch import Tensor
 from qwen_gdn.kernels import dispatch
 from qwen_gdn.kernels.autograd import decoder
 from qwen_gdn.kernels.autograd.loss import block_rows as loss_block_rows
-from qwen_gdn.kernels.launch import gpu_info
 from qwen_gdn.kernels.ops.loss import matmul_dtype
 
 __all__ = ["add_norm", "gated", "loss_block_rows", "matmul_dtype", "norm_rotate", "suits_swiglu_gemm", "swiglu_gemm"]
@@ -35,7 +34,8 @@ def suits_swiglu_gemm(x: Tensor) -> bool:
     """Whether `swiglu_gemm` is faster for `x` than two GEMMs and `gated`."""
     if not (x.is_cuda and x.itemsize == 2 and x.shape[-1] <= _WIDEST and x.numel() >= _FEWEST_TOKENS * x.shape[-1]):
         return False
-    return gpu_info(x.device).capability == 90 and dispatch.choose(None, "norm", x.device, x.dtype) == "triton"
+    is_hopper = torch.cuda.get_device_capability(x.device) == (9, 0)
+    return is_hopper and dispatch.choose(None, "norm", x.device, x.dtype) == "triton"
 
 
 def swiglu_gemm(x: Tensor, gate: Tensor, up: Tensor) -> Tensor | None:
