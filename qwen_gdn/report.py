@@ -15,7 +15,7 @@ from torch import nn
 from qwen_gdn import kernels
 from qwen_gdn.compat.hooks import wrapper_autocast
 from qwen_gdn.compat.transformers import NEWEST_TESTED
-from qwen_gdn.generation.decode_persistent import MOST_ROWS, why_not_persistent
+from qwen_gdn.generation.decode_persistent import persistent_rows, why_not_persistent
 from qwen_gdn.generation.guards import Snapshot
 from qwen_gdn.generation.paths import choose_decode, choose_prefill
 from qwen_gdn.generation.prefill import max_tokens as max_prefill_tokens
@@ -122,13 +122,12 @@ def _extent(config: Any) -> str:
     )
 
 
-def _persistent_lines(backbone: Backbone, layers: Sequence[LayerWeights]) -> list[str]:
-    reasons = [why_not_persistent(backbone, layers, 1 + rows, backbone.norm.weight.dtype) for rows in range(MOST_ROWS)]
-    if reasons[0] is not None:
-        return [f"The step is made of separate kernels, since the persistent kernel declines: {reasons[0]}."]
-    return [
-        f"The step takes the persistent kernel for up to {reasons.count(None)} rows, and separate kernels for more."
-    ]
+def _persistent_line(backbone: Backbone, layers: Sequence[LayerWeights]) -> str:
+    dtype = backbone.norm.weight.dtype
+    if rows := persistent_rows(backbone, layers, dtype):
+        return f"The step takes the persistent kernel for up to {rows} rows, and separate kernels for more."
+    reason = why_not_persistent(backbone, layers, 1, dtype)
+    return f"The step is made of separate kernels, since the persistent kernel declines: {reason}."
 
 
 def _paths(backbone: Backbone) -> list[str]:
@@ -142,7 +141,7 @@ def _paths(backbone: Backbone) -> list[str]:
         work = f"the model's modules, not the fused step: {decode.fallback}" if decode.fallback else "the fused step."
         lines = [f"Decode replays {graphs} of {work}"]
         if decode.runner.support.weights is not None:
-            lines += _persistent_lines(backbone, decode.runner.support.weights.layers)
+            lines.append(_persistent_line(backbone, decode.runner.support.weights.layers))
     if prefill.runner is None:
         lines.append(f"Prefill runs layer by layer, without a CUDA graph: {prefill.fallback}")
     else:

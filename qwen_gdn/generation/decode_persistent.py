@@ -7,16 +7,19 @@ from torch import Tensor, nn
 
 from qwen_gdn.cache.pool import Stores
 from qwen_gdn.generation.decode import FusedStep
+from qwen_gdn.generation.fallback import Fallback
 from qwen_gdn.generation.guards import INERT_HOOKS
 from qwen_gdn.generation.step_weights import AttentionWeights, GatedDeltaNetWeights, LayerWeights, NormWeights
 from qwen_gdn.generation.support import mixer_backend
 from qwen_gdn.kernels import persistent
 from qwen_gdn.kernels.descriptors import RowMetadata, Weight
 from qwen_gdn.kernels.launch import gpu_info
+from qwen_gdn.kernels.persistent import build
 from qwen_gdn.layers.types import TextBackbone
 from qwen_gdn.layers.weights import linear_weight
 
 MOST_ROWS = persistent.MOST_ROWS
+_failures: dict[persistent.Sizes, str] = {}  # why the kernel did not compile or load
 
 
 class PersistentStep(FusedStep):
@@ -126,16 +129,27 @@ def why_not_persistent(
         return "a weight does not start at a multiple of 16 bytes"
     if any(_shapes(layer) != sizes.shapes(isinstance(layer.mixer, AttentionWeights)) for layer in layers):
         return "a layer's sizes are not those of the config"
-    return None
+    return _failures.get(sizes)
 
 
 def persistent_rows(backbone: TextBackbone, layers: Sequence[LayerWeights], dtype: torch.dtype) -> int:
-    """The most rows whose step takes the persistent kernel, or 0."""
-    return next((rows for rows in range(MOST_ROWS, 0, -1) if not why_not_persistent(backbone, layers, rows, dtype)), 0)
+    """The most rows whose step takes the persistent kernel, or 0. A step's rows are rounded up to a power of two."""
+    counts = (MOST_ROWS >> shift for shift in range(MOST_ROWS.bit_length()))
+    return next((rows for rows in counts if not why_not_persistent(backbone, layers, rows, dtype)), 0)
 
 
 def _shapes(layer: LayerWeights) -> list[tuple[int, int]]:
     return [(weight.outputs, weight.inputs) for weight in _matrices(layer)]
+
+
+def _loads(sizes: persistent.Sizes, residual: Tensor) -> bool:
+    try:
+        build.function(sizes, gpu_info(residual.device).processors, residual.get_device())
+    except RuntimeError as error:
+        _failures[sizes] = reason = f"it could not be built ({str(error).splitlines()[0]})"
+        remedy = "Reinstall torch's CUDA build, which brings NVRTC"
+        Fallback(reason, remedy).warn_once("Decode does not take the persistent kernel")
+    return sizes not in _failures
 
 
 def fused_step(
@@ -148,5 +162,6 @@ def fused_step(
     output: Tensor,
 ) -> FusedStep:
     """The fastest step of one token a row."""
-    kind = FusedStep if why_not_persistent(backbone, layers, len(residual), stores.kv.dtype) else PersistentStep
+    is_able = not why_not_persistent(backbone, layers, len(residual), stores.kv.dtype)
+    kind = PersistentStep if is_able and _loads(_sizes_of(backbone), residual) else FusedStep
     return kind(backbone, layers, final_norm, stores, metadata, residual, output)

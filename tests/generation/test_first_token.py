@@ -84,6 +84,14 @@ def test_a_prefill_graph_returns_the_last_real_token_alone(monkeypatch, widths, 
     assert list(runner_of(ours.model).prefills[None].graphs) == [(1, 128, True), (1, 128, False)]
 
 
+def test_a_prefill_graph_finds_the_last_token_behind_a_stock_layer(monkeypatch):
+    monkeypatch.setattr(prefill, "MAX_TOKENS", 128)
+    ours, stock = make_pair(layer_types=["linear_attention", "full_attention", "full_attention"])
+    ours.model.layers[-1].__class__ = type(stock.model.layers[-1])
+    assert_same_call(ours, stock, tokens(1, 9))
+    assert runner_of(ours.model).prefills
+
+
 def test_the_buffers_of_prefill_graphs_grow_for_a_long_prompt(monkeypatch):
     monkeypatch.setattr(prefill, "MAX_TOKENS", 128)
     monkeypatch.setattr(prefill, "max_tokens", lambda backbone: 256)

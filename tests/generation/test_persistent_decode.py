@@ -10,7 +10,7 @@ from peft import LoraConfig, inject_adapter_in_model
 
 import qwen_gdn
 from qwen_gdn.cache.pool import Pool
-from qwen_gdn.generation import support
+from qwen_gdn.generation import decode_persistent, fallback, support
 from qwen_gdn.generation.decode import FusedStep
 from qwen_gdn.generation.decode_persistent import PersistentStep, fused_step, why_not_persistent
 from qwen_gdn.generation.runner import runner_of
@@ -166,18 +166,32 @@ def test_a_row_of_nan_neither_hangs_nor_reaches_the_others():
 
 @pytest.mark.gpu
 def test_generate_the_engine_and_drafting_all_take_it(launches):
-    ours, ids = pair_of(RELEASED, G, G, G, A)[0], tokens(1, 9)
-    want = greedy(ours, ids, 6)[0, 9:].tolist()
-    assert "persistent kernel" in qwen_gdn.describe(ours)
+    """Stock in fp32 scores their tokens, since a near tie may go either way."""
+    (ours, stock), ids = pair_of(RELEASED, G, G, G, A), tokens(1, 9)
+    assert "persistent kernel for up to 8 rows" in qwen_gdn.describe(ours)
     config = copy.deepcopy(ours.generation_config)
-    config.update(max_new_tokens=6, do_sample=False)
+    config.update(max_new_tokens=12, do_sample=False)
     for call in (
+        lambda: greedy(ours, ids, 12)[0, 9:].tolist(),
         lambda: next(iter(ours.generate_batch(ids.tolist(), config).values())).generated_tokens,
-        lambda: greedy(ours, ids, 6, prompt_lookup_num_tokens=2)[0, 9:].tolist(),
+        lambda: greedy(ours, ids, 12, prompt_lookup_num_tokens=2)[0, 9:].tolist(),
     ):
         launches.reset_mock()
-        assert call()[0] == want[0]
+        new = torch.tensor([call()], device=DEVICE)
         assert launches.called
+        logits = stock(torch.cat([ids, new], 1)).logits[:, 8:-1]
+        assert (logits.amax(2) - logits.gather(2, new[..., None])[..., 0]).max() < 0.1 * logits.std()
+
+
+def test_if_it_does_not_compile_the_step_warns_and_takes_the_separate_kernels(monkeypatch):
+    monkeypatch.setattr(decode_persistent, "_failures", {})
+    monkeypatch.setattr(fallback, "_reported", set())
+    monkeypatch.setattr(build, "function", mock.Mock(side_effect=RuntimeError("NVRTC was not found.")))
+    monkeypatch.setattr(FusedStep, "run", lambda self: None)
+    ours, _ = pair_of(SMALL, G, A)
+    with pytest.warns(fallback.SlowPathWarning, match="NVRTC was not found"):
+        assert type(run_step(fused_step, ours, [True], [0])[0]) is FusedStep
+    assert "NVRTC was not found" in qwen_gdn.describe(ours)
 
 
 def test_what_it_cannot_compute_takes_the_separate_kernels():

@@ -67,7 +67,7 @@ def _compile(kernel: Any, index: int, args: tuple[Any, ...], constants: dict[str
 
 
 def _device_of(arg: torch.Tensor | TensorDescriptor) -> int:
-    return (arg.base if type(arg) is TensorDescriptor else arg).get_device()
+    return (arg if isinstance(arg, torch.Tensor) else arg.base).get_device()
 
 
 def is_tracing() -> bool:
