@@ -33,6 +33,7 @@ def widths(monkeypatch):
     """The tokens a row that each decoder layer returns, for the calls that give it several."""
     monkeypatch.setattr(support, "DEVICES", ("cuda", "cpu"))
     monkeypatch.setattr(prefill, "MAX_TOKENS", 1)
+    monkeypatch.setattr(prefill, "_BUSY_WIDTH", 1)
     seen, given, plain = [], [], decoder._add_norm
 
     def add_norm(norm, hidden, update, for_projections):
@@ -114,7 +115,7 @@ def test_the_buffers_of_prefill_graphs_grow_for_a_long_prompt(monkeypatch):
     ],
 )
 def test_only_a_narrow_model_on_a_fast_gpu_takes_a_graph_for_long_prompts(monkeypatch, shared_bytes, config, most):
-    monkeypatch.setattr(prefill, "MAX_TOKENS", 2048)
+    monkeypatch.undo()
     monkeypatch.setattr(prefill, "gpu_info", lambda device: SimpleNamespace(shared_bytes=shared_bytes))
     norm = SimpleNamespace(weight=SimpleNamespace(device=torch.device("cuda")))
     assert prefill.max_tokens(SimpleNamespace(config=SimpleNamespace(**config), norm=norm)) == most

@@ -98,11 +98,11 @@ def test_a_state_crosses_the_segments_of_a_range(linked, short_segments):
 @trainable
 @pytest.mark.parametrize("bounds", [(0, 1100), (70, 900), (0, 200), (5, 5)], ids=str)
 def test_segments_of_a_sequence_with_padding(linked, short_segments, op, bounds):
-    inputs = op.inputs(BF16, varlen(1100), "no decay", False)
+    inputs = op.inputs(Shape(torch.float16, 1, 2), varlen(1100), "no decay", False)
     inputs["cu_seqlens"] = inputs["cu_seqlens"].new_tensor(bounds)
     cotangents = random_cotangents(op, inputs)
     want = expect(op._replace(oracle=op.on("reference")), inputs, cotangents)
-    assert_close(run(op, "tilelang", inputs, cotangents), want, op.tolerance(torch.bfloat16))
+    assert_close(run(op, "tilelang", inputs, cotangents), want, op.tolerance(torch.float16))
     assert len(linked[-1]) == 7
 
 
