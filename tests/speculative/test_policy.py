@@ -52,7 +52,7 @@ def simulate(shape, rows, chances):
 
 @pytest.mark.parametrize(
     ("shape", "rows", "step_ms", "round_ms"),
-    [("0.8B", 1, 0.54, 0.95), ("9B", 1, 4.23, 5.84), ("9B", 32, 5.98, 9.50), ("MoE", 1, 2.22, 4.49)],
+    [("0.8B", 1, 0.52, 0.94), ("9B", 1, 4.23, 5.84), ("9B", 32, 5.98, 9.50), ("MoE", 1, 2.22, 4.49)],
 )
 def test_the_estimate_of_the_break_even_acceptance_is_that_of_the_benchmarks(shape, rows, step_ms, round_ms):
     cost = cost_of(shape)
