@@ -113,6 +113,9 @@ class ChunkedKernels(KernelBackend, Protocol):
     def rule_forward(self, args: RuleArgs) -> list[Tensor]:
         """Returns [o, state, *saved]."""
 
+    def rule_infer(self, args: RuleArgs) -> list[Tensor]:
+        """Like `rule_forward`, where no backward pass follows. Only the first two results count."""
+
     def rule_backward(self, do: Tensor, dstate: Tensor | None, saved: list[Tensor], args: RuleArgs) -> list[Tensor]:
         """Returns [dq, dk, dv, dg, dbeta, dinitial_state]."""
 

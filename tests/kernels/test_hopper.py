@@ -106,6 +106,49 @@ def test_segments_of_a_sequence_with_padding(linked, short_segments, op, bounds)
     assert len(linked[-1]) == 7
 
 
+def test_inference_leaves_out_the_links_that_only_the_backward_pass_needs(short_segments, monkeypatch):
+    from qwen_gdn.kernels.tilelang import passes
+    from qwen_gdn.kernels.triton import plans
+
+    def counting(name, like, blocks, *args, **options):
+        summaries.extend([blocks] * (name == "summary"))
+        launch(name, like, blocks, *args, **options)
+
+    summaries, launch = [], passes.launch
+    monkeypatch.setattr(passes, "launch", counting)
+    monkeypatch.setattr(plans, "_may_plan", lambda first: False)
+    inputs = RULE.inputs(ONE_HEAD, dense(1, 512), "no decay")
+    trained, inferred = run(RULE, "tilelang", inputs, random_cotangents(RULE, inputs)), run(RULE, "tilelang", inputs)
+    assert_same(inferred, {name: trained[name] for name in RULE.outputs})
+    assert summaries == [6, 4]
+
+
+def test_a_summary_is_as_accurate_as_the_scan(tilelang_backend, monkeypatch):
+    """The keys have low rank and nothing decays, so an error outside their span would stay and grow with the length."""
+    from qwen_gdn.kernels.tilelang import schedule
+    from qwen_gdn.kernels.triton import plans
+
+    def error(ranges):
+        monkeypatch.setattr(schedule, "_ranges_to_fill", lambda heads, processors: (ranges, ranges))
+        return (run(RULE, "tilelang", inputs)["state"] - want).norm()
+
+    monkeypatch.setattr(plans, "_may_plan", lambda first: False)
+    inputs = RULE.inputs(ONE_HEAD, dense(1, 1536), "no decay", False)
+    inputs["beta"][:, 768:] = 0
+    want = run(RULE, "reference", {name: x.double() if torch.is_tensor(x) else x for name, x in inputs.items()})[
+        "state"
+    ]
+    assert error(2) < 1.1 * error(1)
+
+
+@pytest.mark.full
+@trainable
+def test_segments_among_sequences(linked, short_segments, op):
+    assert_matches_oracle(op, "tilelang", op.inputs(FP16, varlen(130, 900, 70), "no decay", False))
+    assert len(linked[-1]) == 3
+    assert linked[-1].any()
+
+
 def test_the_exact_switch_links_every_split(linked, monkeypatch):
     """What is left of this state after exp(-25) still outweighs all that was written."""
     inputs = with_gates(RULE.inputs(ONE_HEAD, dense(1, 768), "no decay"), [-0.1])
@@ -133,33 +176,50 @@ def test_splits_among_sequences(linked, op, shape, batch, states):
     assert linked[-1].any()
 
 
+@pytest.fixture
+def plan(tilelang_backend, monkeypatch):
+    """The division and the schedule for some gates on a GPU of 132 SMs, without the chunks' records."""
+    from qwen_gdn.kernels.tilelang import schedule
+    from qwen_gdn.kernels.triton.rule import rule_operands
+
+    def make(gates, lengths):
+        heads = torch.empty(*gates.shape, 128, dtype=torch.bfloat16, device=DEVICE)
+        args = RuleArgs(heads, heads, heads, gates, gates, None, varlen(*lengths).cu_seqlens, 1.0, False, False)
+        ops = rule_operands(args)
+        ops = ops._replace(settings=ops.settings._replace(processors=132))
+        return schedule.divide(ops), schedule.schedule(ops)[0]
+
+    launch = schedule.launch
+    monkeypatch.setattr(schedule, "launch", lambda kernel, programs, *args, **rest: launch(kernel, 2, *args, **rest))
+    return make
+
+
 @pytest.mark.parametrize(
     ("lengths", "chunks", "inside"),
     [
         ([4096] * 8, [64] * 8, 0),
         ([4096] * 7, [64, 64, 64, 0, 64, 64, 64, 64], 0),
-        ([32768], [32] * 16, 15),
+        ([32768], [64] * 8, 15),
         ([8192], [16] * 8, 7),
-        ([5000, 37, 2900, 811, 64, 4096, 1, 1475, 2000], [32, 33, 32, 33, 33, 32, 33, 33], 7),
+        ([5000, 37, 2900, 811, 64, 4096, 1, 1475, 2000], [32, 33, 32, 33, 33, 32, 33, 33], 15),
         ([1] * 1000 + [64] * 1000, [250] * 8, 0),
     ],
     ids=["even", "nearly even", "one in segments", "one", "ragged", "short"],
 )
-def test_ranges_are_balanced(tilelang_backend, monkeypatch, lengths, chunks, inside):
-    from qwen_gdn.kernels.tilelang import formats, schedule
-    from qwen_gdn.kernels.triton.rule import rule_operands
+def test_ranges_are_balanced(plan, lengths, chunks, inside):
+    from qwen_gdn.kernels.tilelang import formats
 
-    launch = schedule.launch
-    monkeypatch.setattr(schedule, "launch", lambda kernel, programs, *args, **rest: launch(kernel, 1, *args, **rest))
-    heads = torch.empty(1, sum(lengths), 16, 128, dtype=torch.bfloat16, device=DEVICE)
-    gates = heads.new_empty(heads.shape[:3])
-    ops = rule_operands(
-        RuleArgs(heads, heads, heads, gates, gates, None, varlen(*lengths).cu_seqlens, 1.0, False, False)
-    )
-    ops = ops._replace(settings=ops.settings._replace(processors=132))
-    splits = schedule.schedule(ops)[0].splits[: len(chunks) + 1]
-    assert splits[:, formats.SPLIT_CHUNK].diff().tolist() == chunks
+    (ranges, segments, _), planned = plan(torch.empty(1, sum(lengths), 16, device=DEVICE), lengths)
+    splits = planned.splits[: ranges * segments + 1]
+    assert splits[::segments, formats.SPLIT_CHUNK].diff().tolist() == chunks
     assert splits[:, formats.SPLIT_BEFORE].count_nonzero() == inside
+
+
+@pytest.mark.parametrize("tokens", [1, 200])
+def test_the_heads_that_hardly_decay_come_first_and_each_comes_once(plan, tokens):
+    rates = torch.tensor([-0.5, 0.0, math.nan, -1e-3, -math.inf, 0.0], device=DEVICE)
+    _, planned = plan(rates.expand(1, tokens, -1).contiguous(), [tokens])
+    assert planned.order.tolist() == [1, 3, 5, 0, 2, 4]
 
 
 @pytest.mark.parametrize("width", [3, 16])

@@ -1,7 +1,7 @@
 """Chooses between TileLang and Triton by length, for calls that ask for neither.
 
 A short sequence with few heads fills the GPU only if it is split, and TileLang's splits have a fixed cost. The limits
-below are where the two backends measure alike on an H100. Under torch.compile the choice never depends on a length.
+below are where the two backends measure alike on an H200. Under torch.compile the choice never depends on a length.
 """
 
 import torch
@@ -10,7 +10,7 @@ from qwen_gdn import env
 from qwen_gdn.kernels.autograd.warm_up import MOST_TRITON_HEADS, is_first, run_first_token
 from qwen_gdn.kernels.spec import MixerArgs, RuleArgs
 
-_MOST_TOKENS = {False: 3072, True: 1024}  # in inference, and in training
+_MOST_TOKENS = {False: 2048, True: 1024}  # in inference, and in training
 _SHORTEST_MEAN = 128  # tokens per sequence; shorter sequences need no split
 
 

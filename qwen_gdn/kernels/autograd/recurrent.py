@@ -66,11 +66,9 @@ class _Decode(torch.autograd.Function):
         raise RuntimeError(f"gdn_{name} has no backward. To train, call chunk_gated_delta_rule.")
 
 
-def recurrent_rule(backend: str, args: RuleArgs) -> tuple[Tensor, Tensor | None]:
-    """Returns o, and the final state or None."""
-    if needs_gradient((args.q, args.k, args.v, args.g, args.beta, args.initial_state)):
-        return _Rule.apply(backend, *args)
-    return _run_rule(backend, args)
+def recurrent_rule(backend: str, args: RuleArgs, training: bool) -> tuple[Tensor, Tensor | None]:
+    """Returns o, and the final state or None. If `training`, a backward pass through them raises an error."""
+    return _Rule.apply(backend, *args) if training else _run_rule(backend, args)
 
 
 def decode(name: str, backend: str, inputs: tuple[Tensor, ...], output: Tensor, *rest: Tensor | float) -> Tensor:

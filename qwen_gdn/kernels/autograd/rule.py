@@ -16,6 +16,7 @@ SCHEMA = (
     "float scale, bool l2norm, bool output_final_state"
 )
 _forward = register("rule_forward", SCHEMA, record=RuleArgs)
+_infer = register("rule_infer", SCHEMA, record=RuleArgs)
 _backward = register("rule_backward", f"Tensor do, Tensor? dstate, Tensor[] saved, {SCHEMA}", record=RuleArgs)
 _TENSORS = RuleArgs._fields.index("scale")  # the tensors come first
 
@@ -43,8 +44,11 @@ class _Rule(torch.autograd.Function):
         return None, *grads, None if args.initial_state is None else dstate, None, *[None] * len(ctx.options)
 
 
-def chunk_rule(backend: str, args: RuleArgs) -> tuple[Tensor, Tensor | None]:
-    """Returns o, and the final state or None."""
+def chunk_rule(backend: str, args: RuleArgs, training: bool) -> tuple[Tensor, Tensor | None]:
+    """Returns o, and the final state or None. A backward pass may follow if `training`."""
     if backend == "reference":
         return dispatch.load(backend).chunk_rule(args)
-    return _Rule.apply(backend, *args)
+    if training:
+        return _Rule.apply(backend, *args)
+    o, state = _infer(backend, args)[:2]
+    return o, state if args.output_final_state else None

@@ -97,7 +97,7 @@ def fused_recurrent_gated_delta_rule(
 
 def _run(
     op: Op,
-    rule: Callable[[str, RuleArgs], tuple[Tensor, Tensor | None]],
+    rule: Callable[[str, RuleArgs, bool], tuple[Tensor, Tensor | None]],
     q: Tensor,
     k: Tensor,
     v: Tensor,
@@ -151,7 +151,7 @@ def _run(
     chosen = dispatch.choose(backend, op, device, v.dtype, K, V, training)
     if backend is None and chosen == "tilelang":
         chosen = faster_backend(args, N, training)
-    o, state = rule(chosen, args)
+    o, state = rule(chosen, args, training)
     if state is not None and state_v_first:
         state = state.mT.contiguous()
     return o.to(output_dtype) if promoted else o, state

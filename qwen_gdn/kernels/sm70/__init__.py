@@ -14,7 +14,7 @@ from qwen_gdn.kernels.sm70.direct import (
 from qwen_gdn.kernels.sm70.mixer import mixer_backward, mixer_forward, mixer_infer, mixer_step
 from qwen_gdn.kernels.sm70.quantized import dequantize, quantized_linear
 from qwen_gdn.kernels.sm70.recurrent import decode_pool, decode_tree, recurrent_rule
-from qwen_gdn.kernels.sm70.rule import rule_backward, rule_forward
+from qwen_gdn.kernels.sm70.rule import rule_backward, rule_forward, rule_infer
 from qwen_gdn.kernels.sm70.runtime import tracing
 from qwen_gdn.kernels.sm70.support import OPS, decline, is_volta_or_turing, wrong_torch
 
@@ -38,6 +38,7 @@ __all__ = [
     "resolve_column_groups_per_block_sm70",
     "rule_backward",
     "rule_forward",
+    "rule_infer",
     "tracing",
     "wrong_torch",
 ]

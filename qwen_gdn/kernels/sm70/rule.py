@@ -22,6 +22,9 @@ def rule_forward(args: RuleArgs) -> list[Tensor]:
     return [o, absent(o) if state is None else state]
 
 
+rule_infer = rule_forward  # it saves nothing
+
+
 def rule_backward(do: Tensor, dstate: Tensor | None, saved: list[Tensor], args: RuleArgs) -> list[Tensor]:
     """See `spec`."""
     ops = _operands(args)

@@ -18,6 +18,7 @@ _MODULES = {
     "tracing": "triton.runtime",
     "compiling_ahead": "triton.runtime",
     "rule_forward": "tilelang.rule",
+    "rule_infer": "tilelang.rule",
     "rule_backward": "tilelang.rule",
     "mixer_forward": "tilelang.mixer",
     "mixer_infer": "tilelang.mixer",

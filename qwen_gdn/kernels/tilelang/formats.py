@@ -13,6 +13,8 @@ OPENS, CLOSES = 128, 256
 SPLIT_CHUNK, SPLIT_SLOT, SPLIT_BEFORE, SPLIT_AFTER = range(4)  # SPLIT_BEFORE is 0 for a split between sequences
 SPLIT_WIDTH = 4
 
+# `order` [Hv] lists the heads in the order in which their summaries start. It changes no result.
+
 # The rows of `records` [slots, Hv, RECORD_ROWS, CHUNK]. Tokens past a sequence's end have beta = g = 0.
 G = 0  # the running sum of g, in base 2
 STRENGTH = 1  # beta times k's row scale

@@ -19,7 +19,8 @@ def _forward(args: MixerArgs, training: bool, cutoff: float) -> list[Tensor]:
     ops = mixer_operands(args, qkv)
     conv_state = conv(ops, args.x, args.conv_weight, args.conv_state, args.output_final_state)
     y, o = ops.new_values(), ops.new_values() if training else None
-    state, saved = passes.forward(ops, args.initial_state, args.output_final_state, cutoff, o, norm_of(args), y)
+    initial, final = args.initial_state, args.output_final_state
+    state, saved = passes.forward(ops, initial, final, cutoff, training, o, norm_of(args), y)
     return [y, conv_state, state, *(() if o is None else (qkv, o, *saved))]
 
 

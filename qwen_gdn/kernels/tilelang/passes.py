@@ -25,6 +25,7 @@ class Saved(NamedTuple):
     records: Tensor
     table: Tensor
     splits: Tensor
+    order: Tensor
     split_states: Tensor
     links: Tensor
     linked: Tensor
@@ -46,20 +47,22 @@ def _given(state: Tensor | None) -> dict[str, Any]:
     return {"given": 0, "has_given": 0} if state is None else {"given": state.float().contiguous(), "has_given": 1}
 
 
-def _compute_split_states(ops: Operands, arguments: dict[str, Any], reverse: bool) -> None:
-    """Fills `split_states`."""
+def _compute_split_states(ops: Operands, arguments: dict[str, Any], reverse: bool, training: bool = True) -> None:
+    """Fills `split_states`. Only the backward pass needs the links inside the last range."""
     if is_tracing():  # the count of splits may be symbolic
         return
     (_, segments, splits), heads = divide(ops), ops.layout["HV"]
-    launch("summary_backward" if reverse else "summary", ops.v, splits * heads * (1 if reverse else 2), **arguments)
+    needed = splits if training else splits - (segments - 1)
+    name, blocks = ("summary_backward", needed * heads) if reverse else ("summary", 2 * needed * heads)
+    launch(name, ops.v, blocks, summaries=needed, **arguments)
     # The chain leaves out the splits inside the range that its pass reaches last.
     if (steps := splits - segments) > 0:
         start = (segments - 1) * reverse
-        launch("chain", ops.v, 2 * heads, start=start, steps=steps, reverse=int(reverse), **arguments)
+        launch("chain", ops.v, 4 * heads, start=start, steps=steps, reverse=int(reverse), **arguments)
 
 
 def forward(
-    ops: Operands, initial: Tensor | None, final: bool, cutoff: float, o: Tensor | None,
+    ops: Operands, initial: Tensor | None, final: bool, cutoff: float, training: bool, o: Tensor | None,
     norm: GatedNorm | None = None, y: Tensor | None = None,
 ) -> tuple[Tensor, Saved]:  # fmt: skip
     """Fills `o` and the gated norm's result `y`, where they are given. Returns the final state or an absent tensor.
@@ -78,7 +81,7 @@ def forward(
     )
     state = ops.new_state(final)
     arguments = _arguments(ops, saved, cutoff) | _given(initial)
-    _compute_split_states(ops, arguments, False)
+    _compute_split_states(ops, arguments, False, training)
     if o is not None:
         arguments |= {"result": tiles(o), "wants_result": 1}
     if norm is not None:

@@ -9,11 +9,11 @@ from qwen_gdn.kernels.triton.rule import finish_backward, rule_operands
 
 
 @planned
-def _forward(args: RuleArgs, cutoff: float) -> list[Tensor]:
+def _forward(args: RuleArgs, training: bool, cutoff: float) -> list[Tensor]:
     ops = rule_operands(args)
     o = ops.new_values()
-    state, saved = passes.forward(ops, args.initial_state, args.output_final_state, cutoff, o)
-    return [o, state, *saved]
+    state, saved = passes.forward(ops, args.initial_state, args.output_final_state, cutoff, training, o)
+    return [o, state, *(saved if training else ())]
 
 
 @planned
@@ -26,7 +26,12 @@ def _backward(do: Tensor, dstate: Tensor | None, saved: list[Tensor], args: Rule
 
 def rule_forward(args: RuleArgs) -> list[Tensor]:
     """See `spec`."""
-    return _forward(args, passes.decay_cutoff())
+    return _forward(args, True, passes.decay_cutoff())
+
+
+def rule_infer(args: RuleArgs) -> list[Tensor]:
+    """See `spec`."""
+    return _forward(args, False, passes.decay_cutoff())
 
 
 def rule_backward(do: Tensor, dstate: Tensor | None, saved: list[Tensor], args: RuleArgs) -> list[Tensor]:

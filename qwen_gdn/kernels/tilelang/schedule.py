@@ -18,12 +18,13 @@ from qwen_gdn.kernels.triton.maths import L2_EPS, LOG2_E, gates, load_tile
 from qwen_gdn.kernels.triton.operands import Operands
 from qwen_gdn.kernels.triton.padding import zero_row
 from qwen_gdn.kernels.triton.prepare import STRONGEST_DECAY
-from qwen_gdn.kernels.triton.runtime import cdiv, launch
+from qwen_gdn.kernels.triton.runtime import cdiv, launch, padded
 from qwen_gdn.kernels.triton.sequences import SIZES, find_chunk, token_range
 
 _SHORTEST_RANGE = 4  # chunks
 _MOST_RANGES = 32  # the states at the splits are chained serially
-_SHORTEST_SEGMENT, _MOST_SEGMENTS = 16, 16  # chunks in one; segments in all, where a range has several
+_SHORTEST_SEGMENT = 16  # chunks
+_MOST_SEGMENTS, _MOST_IN_RANGE = 16, 4  # of a head, where its ranges have several; and of each
 _HEADS = 8  # to a program
 
 C, K = tl.constexpr(formats.CHUNK), tl.constexpr(formats.HEAD_SIZE)
@@ -38,6 +39,7 @@ SPLIT_CHUNK, SPLIT_SLOT, SPLIT_BEFORE, SPLIT_AFTER = map(
     tl.constexpr, (formats.SPLIT_CHUNK, formats.SPLIT_SLOT, formats.SPLIT_BEFORE, formats.SPLIT_AFTER)
 )
 G, STRENGTH, Q_SCALE, K_SCALE = map(tl.constexpr, (formats.G, formats.STRENGTH, formats.Q_SCALE, formats.K_SCALE))
+SAMPLED, SLOW_DECAY = tl.constexpr(16), tl.constexpr(-0.025)  # tokens; a mean g that takes ten chunks to the cutoff
 LISTED, SPLITS = tl.constexpr(1024), tl.constexpr(2 * _MOST_RANGES)  # slots listed at once; the capacity for splits
 
 
@@ -114,40 +116,60 @@ def _row_scales(rows, STRIDE: tl.constexpr, count):
     return tl.rsqrt(tl.sum(tile * tile, 1) + L2_EPS)[None, :]
 
 
+@triton.jit
+def _raw_gates(a, b, A_log, dt_bias, beta_scale, heads, HV: tl.constexpr):
+    rate = tl.load(A_log + heads, mask=heads < HV, other=0.0)
+    return gates(a, b, rate, tl.load(dt_bias + heads, mask=heads < HV, other=0.0), beta_scale)
+
+
+@triton.jit
+def _order_heads(
+    order, decay, A_log, dt_bias, tokens, HV: tl.constexpr, PADDED_HEADS: tl.constexpr, DECAY_STRIDE: tl.constexpr
+):
+    """Lists first the heads that hardly decay on a sample of the tokens, so that their long summaries start first."""
+    heads, t = tl.arange(0, PADDED_HEADS)[:, None], (tokens // 2).to(tl.int64) + tl.arange(0, SAMPLED)[None, :]
+    g = tl.load(decay + t * DECAY_STRIDE + heads, mask=(heads < HV) & (t < tokens), other=0.0).to(tl.float32)
+    if A_log is not None:
+        g, _ = _raw_gates(g, g, A_log, dt_bias, 1.0, heads, HV)
+    lasts = ((tl.sum(g, 1, keep_dims=True) > SAMPLED * SLOW_DECAY) & (heads < HV)).to(tl.int32)
+    before = tl.cumsum(lasts, 0) - lasts
+    tl.store(order + tl.where(lasts != 0, before, tl.sum(lasts) + heads - before), heads, mask=heads < HV)
+
+
 @triton.jit(do_not_specialize=["decay", "write", "A_log", "dt_bias", "weight", "slots", "ranges", "segments", *SIZES])
 def _schedule(
-    q, k, decay, write, A_log, dt_bias, beta_scale, scale, weight, wide_weight, records, table, splits, slots, ranges,
-    segments, out, cu, sequences, tokens, length,
-    HK: tl.constexpr, HV: tl.constexpr, HEADS: tl.constexpr, L2NORM: tl.constexpr,
+    q, k, decay, write, A_log, dt_bias, beta_scale, scale, weight, wide_weight, records, table, splits, order, slots,
+    ranges, segments, out, cu, sequences, tokens, length,
+    HK: tl.constexpr, HV: tl.constexpr, HEADS: tl.constexpr, PADDED_HEADS: tl.constexpr, L2NORM: tl.constexpr,
     Q_STRIDE: tl.constexpr, K_STRIDE: tl.constexpr, DECAY_STRIDE: tl.constexpr, WRITE_STRIDE: tl.constexpr,
 ):  # fmt: skip
     if tl.program_id(0) == 0:
         total = _list_chunks(table, slots, cu, sequences, tokens, length)
         tl.debug_barrier()
         _place_splits(table, splits, total, ranges, segments)
+        return
+    if tl.program_id(0) == 1:
+        _order_heads(order, decay, A_log, dt_bias, tokens, HV, PADDED_HEADS, DECAY_STRIDE)
         if weight is not None:
             tl.store(wide_weight + tl.arange(0, K), tl.load(weight + tl.arange(0, K)).to(tl.float32))
         return
     BLOCKS: tl.constexpr = (HV + HEADS - 1) // HEADS
-    slot, head = (tl.program_id(0) - 1) // BLOCKS, (tl.program_id(0) - 1) % BLOCKS * HEADS
+    program = tl.program_id(0) - 2
+    slot, head = program // BLOCKS, program % BLOCKS * HEADS
     _, first, _, count = find_chunk(slot, cu, sequences, tokens, length, C)
     heads, t = head + tl.arange(0, HEADS)[:, None], tl.arange(0, C)[None, :]
     live = (heads < HV) & (t < count)
     g = tl.load(decay + (first + t) * DECAY_STRIDE + heads, mask=live, other=0.0).to(tl.float32)
     beta = tl.load(write + (first + t) * WRITE_STRIDE + heads, mask=live, other=0.0).to(tl.float32)
     if A_log is not None:
-        rate, bias = (
-            tl.load(A_log + heads, mask=heads < HV, other=0.0),
-            tl.load(dt_bias + heads, mask=heads < HV, other=0.0),
-        )
-        g, beta = gates(g, beta, rate, bias, beta_scale)
+        g, beta = _raw_gates(g, beta, A_log, dt_bias, beta_scale, heads, HV)
         g, beta = tl.where(live, g, 0.0), tl.where(live, beta, 0.0)
     q_scale, k_scale = tl.full((HEADS, C), 1.0, tl.float32) * scale, tl.full((HEADS, C), 1.0, tl.float32)
     if L2NORM:
         q_scale *= _row_scales(q + first * Q_STRIDE + head // (HV // HK) * K, Q_STRIDE, count)
         k_scale *= _row_scales(k + first * K_STRIDE + head // (HV // HK) * K, K_STRIDE, count)
     start, end = token_range(cu, sequences, tokens, length)
-    for i in range(tl.program_id(0) - 1, tokens - (end - start), tl.num_programs(0) - 1):
+    for i in range(program, tokens - (end - start), tl.num_programs(0) - 2):
         zero_row(out, tl.where(i < start, i, i + (end - start)).to(tl.int64), HV * K)
     row = records + (slot.to(tl.int64) * HV + heads) * (RECORD_ROWS * C) + t
     tl.store(row + G * C, tl.cumsum(tl.where(g < STRONGEST_DECAY, STRONGEST_DECAY, g) * LOG2_E, 1), mask=heads < HV)
@@ -162,6 +184,7 @@ class Schedule(NamedTuple):
     records: Tensor
     table: Tensor
     splits: Tensor
+    order: Tensor
 
 
 @functools.cache
@@ -187,14 +210,19 @@ class Division(NamedTuple):
 
 
 def divide(ops: Operands) -> Division:
-    """Ranges have several segments only where each sequence has two ranges or more, so that summaries are likely."""
+    """The more sequences there are, the less likely is a summary, and each segment costs a block even without one."""
     (for_one, most), sequences = _ranges_to_fill(ops.layout["HV"], ops.settings.processors), ops.sequences.sequences
     if for_one != most and sequences == 1:
         most = for_one
     if ops.sequences.length >= 0 and sequences % most == 0:
         return Division(most, 1, 0)
     ranges = torch.sym_min(most, torch.sym_max(ops.slots // _SHORTEST_RANGE, 1))
-    allowed = torch.sym_min(most + 1 - 2 * sequences, 1) * (_MOST_SEGMENTS // most)  # no comparison, for torch.compile
+    # With two ranges for each sequence, a range may have all its segments. With two sequences for each range, it may
+    # have two. This is arithmetic, since a comparison would make torch.compile compile each case.
+    by_sequences = torch.sym_max(
+        torch.sym_min(most + 1 - 2 * sequences, 1) * _MOST_IN_RANGE, torch.sym_min(2 * most + 1 - sequences, 2)
+    )
+    allowed = torch.sym_min(by_sequences, _MOST_SEGMENTS // most)
     segments = torch.sym_max(torch.sym_min(ops.slots // (most * _SHORTEST_SEGMENT), allowed), 1)
     return Division(ranges, segments, ranges * segments - 1)
 
@@ -206,13 +234,14 @@ def schedule(ops: Operands, weight: Tensor | None = None, out: Tensor | None = N
         ops.v.new_empty((slots, ops.layout["HV"], formats.RECORD_ROWS, formats.CHUNK), dtype=torch.float32),
         ops.v.new_empty((slots, formats.TABLE_WIDTH), dtype=torch.int32),
         ops.v.new_empty((_MOST_RANGES + 1, formats.SPLIT_WIDTH), dtype=torch.int32),
+        ops.v.new_empty(ops.layout["HV"], dtype=torch.int32),
     )
     wide_weight = None if weight is None else weight.new_empty(weight.shape, dtype=torch.float32)
     layout = {name: ops.layout[name] for name in ("HK", "HV", "Q_STRIDE", "K_STRIDE")}
     launch(
-        _schedule, 1 + slots * cdiv(ops.layout["HV"], heads),
+        _schedule, 2 + slots * cdiv(ops.layout["HV"], heads),
         ops.q, ops.k, *ops.gates.arguments, ops.scale, None if weight is None else weight.contiguous(), wide_weight,
         *planned, slots, ranges, segments, out, *ops.sequences,
-        HEADS=heads, L2NORM=ops.l2norm, **layout, **ops.gates.strides,
+        HEADS=heads, PADDED_HEADS=padded(ops.layout["HV"]), L2NORM=ops.l2norm, **layout, **ops.gates.strides,
     )  # fmt: skip
     return planned, wide_weight

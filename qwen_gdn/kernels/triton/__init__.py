@@ -20,6 +20,7 @@ _MODULES = {
     "tracing": "runtime",
     "compiling_ahead": "runtime",
     "rule_forward": "rule",
+    "rule_infer": "rule",
     "rule_backward": "rule",
     "mixer_forward": "mixer",
     "mixer_infer": "mixer",

@@ -44,6 +44,9 @@ def rule_forward(args: RuleArgs) -> list[Tensor]:
     return [o, state]
 
 
+rule_infer = rule_forward  # it saves nothing
+
+
 @planned
 def rule_backward(do: Tensor, dstate: Tensor | None, saved: list[Tensor], args: RuleArgs) -> list[Tensor]:
     """See `spec`."""

@@ -335,6 +335,7 @@ static void prefetch_tile(const CUtensorMap& map, int first, int count, int head
     tile_rows(map, first, count, head, BASE, [](uchar*, int) {});
 }
 static void prefetch_bytes(const void* source, int bytes) { in_global(source, bytes); }
+static void prefetch_map(const CUtensorMap& map) { in_global((void*)map.address, 128); }
 static void commit_stores() {}
 
 OUTLINE void await_stores() {

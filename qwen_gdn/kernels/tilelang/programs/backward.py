@@ -62,8 +62,9 @@ class _Layout:
         """The addresses that a step uses. The barriers of its stage are in `phase`, and the others in `step`."""
         place = step % 2
         q = self.base + self._tiles + place * (2 * TILE)
+        vectors = self.base + self._vectors + place * chunk.VECTORS
         return SimpleNamespace(
-            q=q, k=q + TILE, vectors=self.base + self._vectors + place * chunk.VECTORS, step=step, phase=step // 2,
+            q=q, k=q + TILE, vectors=vectors, header=vectors + chunk.HEADER, step=step, phase=step // 2,
             earlier_done=self.barrier(len(_BARRIERS) + 3 - place),
             **{name: self.base + offset for name, offset in self._buffers.items()},
             **{name: self.barrier(index) for index, name in enumerate(_BARRIERS)},
@@ -73,15 +74,15 @@ class _Layout:
 
 @T.macro
 def _load(p: Parameters, layout: _Layout, work: Range) -> None:
-    key_head = T.truncdiv(work.head, p.group)
     for step in tiles.loop(work.steps):
         s = layout.stage(step)
-        header = ranges.announce(p, work, step, s.vectors, s.free, s.phase + 1)
+        ranges.announce(p, work, step, s.header, s.free, s.phase + 1)
+        header = ranges.read_header(work, s.header)
         index, tile = ranges.index_of(p, work, header.slot), (header.first, header.count, work.head)
         do.expect(s.full, 2 * TILE + chunk.RECORD)
         ranges.load_record(p, work, header, s.vectors, s.full)
-        do.load_tile(p.q, header.first, header.count, key_head, s.q, s.full)
-        do.load_tile(p.k, header.first, header.count, key_head, s.k, s.full)
+        do.load_tile(p.q, header.first, header.count, work.key_head, s.q, s.full)
+        do.load_tile(p.k, header.first, header.count, work.key_head, s.k, s.full)
         do.wait(s.ready, step + 1)
         do.expect(s.system_full, BLOCK)
         do.load_bytes(at(p.systems, index * BLOCK), BLOCK, s.system, s.system_full)
@@ -110,7 +111,7 @@ def _store(p: Parameters, layout: _Layout, work: Range, block: Value) -> None:
     for step in tiles.loop(work.steps):
         s = layout.stage(step)
         do.wait(s.full, s.phase)
-        header = ranges.read_header(work, s.vectors)
+        header = ranges.read_header(work, s.header)
         do.wait(s.written, step)
         do.store_tile(p.dvalues, header.first, header.count, work.head, s.dvalues)
         _finish_stores(s.consumed)
@@ -196,7 +197,7 @@ def _through_states(p: Parameters, work: Range, lane: Lane, half: Value, s: Any)
     do.commit_wgmma()
     token = lane.row + (lane.column & 2) * 4
     of_queries = _own(lane, with_queries) + erased
-    header = ranges.read_header(work, s.vectors)
+    header = ranges.read_header(work, s.header)
     tiles.finish(dq, dk)
     do.sync(1 + half, 128)  # every warp's matmuls have read q and k
     do.wait(s.consumed, s.step)
@@ -231,13 +232,13 @@ def _carry(p: Parameters, layout: _Layout, work: Range, warp: Value) -> None:
     for step in tiles.loop(work.steps):
         s, lane = layout.stage(step), tiles.lane_in(warp)
         do.wait(s.full, s.phase)
-        ranges.enter(p, work, ranges.read_header(work, s.vectors), lane, half, held)
+        ranges.enter(p, work, ranges.read_header(work, s.header), lane, half, held)
         given = state.Inputs(s.q, s.k, s.dout + half * BLOCK, s.inverse, s.scores, s.vectors)
         state.step_backward(
             lane, held, given, partial(_keep_dstate, lane, half, s), partial(_keep_dvalues, lane, half, s)
         )
         _through_states(p, work, lane, half, s)
-        header = ranges.read_header(work, s.vectors)
+        header = ranges.read_header(work, s.header)
         tiles.signal(lane, s.done)
         ranges.leave(p, work, header, lane, half, held)
 
@@ -306,7 +307,7 @@ def _sum_paths(p: Parameters, work: Range, lane: Lane, s: Any, paths: Buffer, di
             formats.SUM_DBETA: k_scale
             * T.Select(chunk.is_strong(strength, k_scale), of_strong, _own(lane, diagonals) + later),
         }
-        _write_sums(p, work, ranges.read_header(work, s.vectors), 0, token, terms)
+        _write_sums(p, work, ranges.read_header(work, s.header), 0, token, terms)
 
 
 def _times_strength(lane: Lane, s: Any, square: Buffer) -> Buffer:
@@ -397,7 +398,7 @@ def _transfer(p: Parameters, layout: _Layout, work: Range, block: Value, warp: V
 
 @T.macro
 def _run(p: Parameters, layout: _Layout, block: Value) -> None:
-    warp = tiles.start_block(layout)
+    warp = tiles.start_block(layout, maps=(p.q, p.k, p.dout, p.dvalues))
     work = ranges.whole_range(p, block, True)
     carry, prepare, transfer = [partial(role, p, layout, work) for role in (_carry, _prepare, _transfer)]
     tiles.take_role(warp, (168, 144, 32), carry, prepare, partial(transfer, block))

@@ -25,7 +25,7 @@ ERASE = READ + VECTOR  # -exp(G) times k's row scale
 WRITE = ERASE + VECTOR  # exp(G_last - G) times beta and k's row scale
 WEAK_TAIL = WRITE + VECTOR  # the same without beta, and 0 for a strong write
 THROUGH = WEAK_TAIL + VECTOR  # exp(G_last), one float
-HEADER = THROUGH + 16
+HEADER = THROUGH + 16  # with room for four
 VECTORS = THROUGH + 128
 
 _ZERO = T.uint32(0)
@@ -39,9 +39,9 @@ def is_strong(strength: Value, k_scale: Value) -> Value:
 
 @T.macro
 def derive_factors(lane: Lane, vectors: Value, backward: bool = False) -> None:
-    """Fills in the factors from the record."""
-    if lane.warp < 2:
-        own = vectors + (lane.warp * 32 + lane.index) * 4
+    """Fills in the factors from the record. It takes the last two warps of a warpgroup."""
+    if lane.warp >= 2:
+        own = vectors + ((lane.warp - 2) * 32 + lane.index) * 4
         g, last = f32.read(own + G), f32.read(vectors + G + VECTOR - 4)
         strength, k_scale, q_scale = f32.read(own + STRENGTH), f32.read(own + K_SCALE), f32.read(own + Q_SCALE)
         since, until = f32.exp2(g), f32.exp2(last - g)
@@ -50,7 +50,7 @@ def derive_factors(lane: Lane, vectors: Value, backward: bool = False) -> None:
         do.write(own + WRITE, until * strength)
         if backward:
             do.write(own + WEAK_TAIL, T.Select(is_strong(strength, k_scale), 0.0, until * k_scale))
-        if lane.row == 23 and lane.column == 6:  # the last token's thread
+        if lane.warp == 3 and lane.index == 31:
             do.write(vectors + THROUGH, since)
 
 

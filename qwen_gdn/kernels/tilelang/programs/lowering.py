@@ -8,7 +8,7 @@ import tilelang
 from tilelang import tvm
 from tvm.script.ir_builder import IRBuilder
 
-from qwen_gdn.kernels.tilelang.programs import backward, chain, scan, sums
+from qwen_gdn.kernels.tilelang.programs import backward, chain, scan, summary, sums
 
 # The programs place their own barriers, bounds checks and buffers.
 _PASSES = {
@@ -47,6 +47,8 @@ def _program(name: str, element: str) -> Any:
         return getattr(sums, name)(element == "f32")
     if name == "chain":
         return chain.chain()
+    if name.startswith("summary"):
+        return summary.summary(name)
     return backward.backward() if name == "backward" else scan.scan(name)
 
 

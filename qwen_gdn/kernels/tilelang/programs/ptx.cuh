@@ -176,6 +176,8 @@ template <int COUNT> INLINE void set_registers() {
 #define TILE "l"(&map), "r"(0), "r"((1 << 30) - count), "r"(2 * head), "r"(first + count), "r"(1 << 30)
 #define AT "[%0, {%1,%2,%3,%4,%5}]"
 
+INLINE void prefetch_map(const CUtensorMap& map) { asm volatile("prefetch.tensormap [%0];" ::"l"(&map) : "memory"); }
+
 INLINE void load_tile(const CUtensorMap& map, int first, int count, int head, int target, int barrier) {
     asm volatile("cp.async.bulk.tensor.5d.shared::cluster.global.mbarrier::complete_tx::bytes [%6], " AT ", [%7];"
                  ::TILE, "r"(target), "r"(barrier) : "memory");

@@ -19,6 +19,7 @@ class Range:
     """`steps` chunks of one head, from the row `first` of the table on: upward, or downward in reverse."""
 
     head: Value
+    key_head: Value
     first: Value
     steps: Value
     reverse: bool
@@ -39,36 +40,23 @@ class Header:
     ends: Value
 
 
-def _header(row: Buffer, reverse: bool) -> Header:
-    extent = row[formats.EXTENT]
-    flags = ((extent & flag) != 0 for flag in ((CLOSES, OPENS) if reverse else (OPENS, CLOSES)))
-    return Header(row[formats.FIRST], extent & (OPENS - 1), row[formats.SEQUENCE], row[formats.SLOT], *flags)
-
-
 def index_of(p: Parameters, work: Range, outer: Value) -> Value:
     """The index of this head's entry in a tensor [outer, Hv, ...]."""
     return wide(outer) * wide(p.heads) + wide(work.head)
 
 
-@T.macro
-def _table_row(p: Parameters, work: Range, step: Value) -> Buffer:
-    row = T.alloc_local((4,), "int32")
-    do.load_words(at(row), at(p.table, wide(work.first + (-step if work.reverse else step)) * formats.TABLE_WIDTH))
-    return row
-
-
-def look_up(p: Parameters, work: Range, step: Value) -> Header:
-    """A step's chunk, for a warp that may come after its stage has been reused."""
-    return _header(_table_row(p, work, step), work.reverse)
+def row_of(work: Range, step: Value) -> Value:
+    """Where a step's row of the table starts."""
+    return wide(work.first + (-step if work.reverse else step)) * formats.TABLE_WIDTH
 
 
 @T.macro
-def announce(p: Parameters, work: Range, step: Value, vectors: Value, free: Value, phase: Value) -> Header:
+def announce(p: Parameters, work: Range, step: Value, place: Value, free: Value, phase: Value) -> None:
     """Looks up a step's chunk, waits until its stage is free, and leaves the header there."""
-    row = _table_row(p, work, step)
+    row = T.alloc_local((4,), "int32")
+    do.load_words(at(row), at(p.table, row_of(work, step)))
     do.wait(free, phase)
-    do.write_words(vectors + chunk.HEADER, at(row))
-    return _header(row, work.reverse)
+    do.write_words(place, at(row))
 
 
 def load_record(p: Parameters, work: Range, header: Header, vectors: Value, barrier: Value) -> None:
@@ -77,15 +65,25 @@ def load_record(p: Parameters, work: Range, header: Header, vectors: Value, barr
 
 
 @T.macro
-def read_header(work: Range, vectors: Value) -> Header:
-    """What `announce` left."""
+def read_header(work: Range, place: Value) -> Header:
+    """From the start of a chunk's row of the table, which has been copied to shared memory."""
     row = T.alloc_local((4,), "int32")
-    do.read_words(at(row), vectors + chunk.HEADER)
-    return _header(row, work.reverse)
+    do.read_words(at(row), place)
+    extent = row[formats.EXTENT]
+    flags = ((extent & flag) != 0 for flag in ((CLOSES, OPENS) if work.reverse else (OPENS, CLOSES)))
+    return Header(row[formats.FIRST], extent & (OPENS - 1), row[formats.SEQUENCE], row[formats.SLOT], *flags)
 
 
 def _split(p: Parameters, index: Value, column: int) -> Value:
     return p.splits[index * SPLIT_WIDTH + column]
+
+
+@T.macro
+def _heads_of(p: Parameters, value_head: Value) -> tuple[Value, Value]:
+    """A value head and its key head. Unless they are marked as uniform, the compiler divides anew at each use."""
+    head = i32.uniform(value_head)
+    key_head = i32.uniform(T.truncdiv(head, p.group))
+    return head, key_head
 
 
 @T.macro
@@ -98,8 +96,8 @@ def whole_range(p: Parameters, block: Value, reverse: bool) -> Range:
     )
     split = (number + int(reverse)) * p.segments
     resumes = _split(p, split, formats.SPLIT_BEFORE) > 0
-    head = i32.uniform(T.truncmod(block, p.heads))  # or the compiler divides anew at each use
-    return Range(head, end - 1 if reverse else begin, end - begin, reverse, split, resumes)
+    head, key_head = _heads_of(p, T.truncmod(block, p.heads))
+    return Range(head, key_head, end - 1 if reverse else begin, end - begin, reverse, split, resumes)
 
 
 @T.macro
@@ -133,37 +131,50 @@ def _reach_back(p: Parameters, head: Value, split: Value) -> tuple[Value, Value]
 
 
 @T.macro
-def summary_range(p: Parameters, block: Value, reverse: bool) -> Range:
+def _summarized(p: Parameters, number: Value) -> tuple[Value, Value, Value, Value]:
+    """The split, value head and key head of a summary, and its index. The heads take turns in their `order`."""
+    split = T.truncmod(number, p.summaries) + 1
+    head, key_head = _heads_of(p, p.order[T.truncdiv(number, p.summaries)])
+    return split, head, key_head, (split - 1) * p.heads + head
+
+
+@T.macro
+def range_before(p: Parameters, block: Value) -> Range:
     """The chunks that determine the state at a split: those of its sequence in one segment, up to the decay cutoff.
 
-    A split is linked if the state that entered the segment reaches it. Forward, a second block finds each split's M.
-    The state at a split inside a range is needed only to pass it on over a link.
+    A split is linked if the state that entered the segment reaches it. A second block finds each split's M. The state
+    at a split inside a range is needed only to pass it on over a link.
     """
-    linear = False if reverse else block % 2 == 1
-    pair = block if reverse else block // 2
-    split, head = T.truncdiv(pair, p.heads) + 1, i32.uniform(T.truncmod(pair, p.heads))
-    here, is_inside = _split(p, split, formats.SPLIT_CHUNK), T.truncmod(split, p.segments) != 0
+    linear = block % 2 == 1
+    split, head, key_head, pair = _summarized(p, block // 2)
     steps = T.alloc_var("int32", init=0)
-    if reverse:
-        if not is_inside or (split > p.segments and p.linked[pair] != 0):
-            length = _split(p, split + 1, formats.SPLIT_CHUNK) - here
-            available = T.min(_split(p, split, formats.SPLIT_AFTER), length)
-            found = _chunks_to_decay(p, head, _split(p, split, formats.SPLIT_SLOT), 1, available)
-            steps = T.Select(found > 0, found, available)
-            if split + 1 < p.ranges * p.segments:  # noqa: SIM102 (the flag of the last split does not exist)
-                if p.linked[pair + p.heads] != 0:
-                    steps = available
-    else:
-        is_needed = T.alloc_var("int32", init=T.Select(linear or not is_inside, 1, 0))
-        if is_needed == 0 and split < (p.ranges - 1) * p.segments:
-            is_needed = T.Select(_reach_back(p, head, split + 1)[1], 1, 0)
-        if is_needed != 0:
-            reach, linked = _reach_back(p, head, split)
-            steps = T.Select(linear and not linked, 0, reach)
-            if linear and T.get_thread_binding() == 0:
-                p.linked[pair] = T.Select(linked, 1, 0)
+    is_needed = T.alloc_var("int32", init=T.Select(linear or T.truncmod(split, p.segments) == 0, 1, 0))
+    if is_needed == 0 and split < (p.ranges - 1) * p.segments:
+        is_needed = T.Select(_reach_back(p, head, split + 1)[1], 1, 0)
+    if is_needed != 0:
+        reach, is_linked = _reach_back(p, head, split)
+        steps = T.Select(linear and not is_linked, 0, reach)
+        if linear and T.get_thread_binding() == 0:
+            p.linked[pair] = T.Select(is_linked, 1, 0)
     count = i32.uniform(steps)
-    return Range(head, here + count - 1 if reverse else here - count, count, reverse, split, False, linear)
+    first = i32.uniform(_split(p, split, formats.SPLIT_CHUNK)) - count
+    return Range(head, key_head, first, count, False, split, False, linear)
+
+
+@T.macro
+def range_after(p: Parameters, block: Value) -> Range:
+    """The counterpart of `range_before` for the state's gradient."""
+    split, head, key_head, pair = _summarized(p, block)
+    is_last = split + 1 == p.ranges * p.segments
+    is_linked, follower = p.linked[pair], p.linked[T.Select(is_last, pair, pair + p.heads)]
+    here, slot = _split(p, split, formats.SPLIT_CHUNK), _split(p, split, formats.SPLIT_SLOT)
+    available = T.min(_split(p, split, formats.SPLIT_AFTER), _split(p, split + 1, formats.SPLIT_CHUNK) - here)
+    steps = T.alloc_var("int32", init=0)
+    if T.truncmod(split, p.segments) == 0 or (split > p.segments and is_linked != 0):
+        found = _chunks_to_decay(p, head, slot, 1, T.Select(follower != 0 and not is_last, 0, available))
+        steps = T.Select(found > 0, found, available)
+    count = i32.uniform(steps)
+    return Range(head, key_head, here + count - 1, count, True, split)
 
 
 @T.macro

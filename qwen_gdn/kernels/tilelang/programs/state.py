@@ -54,22 +54,29 @@ def store(lane: Lane, half: Value, state: Buffer, states: Buffer, index: Value) 
         states[corner + _offset(i)] = state[i]
 
 
-def _in_thread_order(lane: Lane, half: Value, index: Value, i: Value) -> Value:
-    return wide(index) * HEAD_SIZE**2 + wide(((half * 4 + lane.warp) * 16 + i) * 128 + lane.index * 4)
+def in_thread_order(lane: Lane, half: Value, index: Value, h: Value, fragment: Value) -> Value:
+    """Where a state at a split has this thread's four entries of a fragment, in the first or the second of its rows."""
+    return wide(index) * HEAD_SIZE**2 + wide((((half * 4 + lane.warp) * 2 + h) * 8 + fragment) * 128 + lane.index * 4)
 
 
 @T.macro
 def load_split(lane: Lane, half: Value, state: Buffer, split_states: Buffer, index: Value) -> None:
     """Reads one of the states at the splits, which lie in the order that a warp moves fastest."""
     for i in T.unroll(16):
-        do.load_words(at(state, 4 * i), at(split_states, _in_thread_order(lane, half, index, i)))
+        four = tiles.sums(4)
+        do.load_words(at(four), at(split_states, in_thread_order(lane, half, index, i % 2, i // 2)))
+        for n in T.unroll(4):
+            state[i // 2 * 8 + n // 2 * 4 + i % 2 * 2 + n % 2] = four[n]
 
 
 @T.macro
 def store_split(lane: Lane, half: Value, state: Buffer, split_states: Buffer, index: Value) -> None:
     """The counterpart of `load_split`."""
     for i in T.unroll(16):
-        do.store_words(at(split_states, _in_thread_order(lane, half, index, i)), at(state, 4 * i))
+        four = tiles.sums(4)
+        for n in T.unroll(4):
+            four[n] = state[i // 2 * 8 + n // 2 * 4 + i % 2 * 2 + n % 2]
+        do.store_words(at(split_states, in_thread_order(lane, half, index, i % 2, i // 2)), at(four))
 
 
 def write_rounded(lane: Lane, half: Value, target: Value, rounded: Buffer) -> None:

@@ -46,8 +46,11 @@ class Arena:
 
 
 @T.macro
-def start_block(layout: Any, threads: int = 512) -> Value:
-    """Allocates a layout's `size`, places it, and gives each barrier its `arrivals`. Returns the warp's number."""
+def start_block(layout: Any, threads: int = 512, maps: tuple[Value, ...] = ()) -> Value:
+    """Allocates a layout's `size`, places it, and gives each barrier its `arrivals`. Returns the warp's number.
+
+    The tensor `maps` are fetched while the block looks up its first chunk.
+    """
     shared = T.alloc_shared((layout.size,), "uint8")
     base = i32.shared_address(at(shared))
     layout.place(base)
@@ -55,6 +58,9 @@ def start_block(layout: Any, threads: int = 512) -> Value:
         for index, count in enumerate(layout.arrivals):
             do.init_barrier(layout.barrier(index), count)
         do.publish()
+    if T.get_thread_binding() == 32:
+        for tensor in maps:
+            do.prefetch_map(tensor)
     do.sync(0, threads)
     warp = i32.uniform(T.get_thread_binding() >> 5)
     return warp
@@ -74,14 +80,19 @@ def take_role(warp: Value, registers: tuple[int, int, int], carry: Role, third: 
         fourth(warp)
 
 
+def is_elected(warp: Value, which: int) -> Value:
+    """Whether the calling thread issues the TMA instructions of that warp of its warpgroup. The whole warp must ask."""
+    return T.And(warp & 3 == which, i32.elect() != 0)
+
+
 def is_loader(warp: Value) -> Value:
-    """Whether the calling thread issues its warpgroup's TMA loads. Its whole warp must ask."""
-    return T.And(warp & 3 == 0, i32.elect() != 0)
+    """Whether it is that of the first warp."""
+    return is_elected(warp, 0)
 
 
 def is_storer(warp: Value) -> Value:
-    """Likewise for the TMA stores."""
-    return T.And(warp & 3 == 1, i32.elect() != 0)
+    """Whether it is that of the second warp, which issues the stores."""
+    return is_elected(warp, 1)
 
 
 @T.macro
@@ -175,12 +186,11 @@ def rounded(values: Buffer) -> Buffer:
 
 
 @T.macro
-def in_two_parts(values: Buffer, start: int = 0, count: int = 32) -> tuple[Buffer, Buffer]:
-    """Some sums as words, and as words what that rounding left over."""
-    high, low = words(count // 2), words(count // 2)
-    for i in T.unroll(count // 2):
-        high[i] = u32.pack(values[start + 2 * i], values[start + 2 * i + 1])
-        low[i] = u32.pack(*(values[start + 2 * i + e] - f32.unpack(high[i], e) for e in (0, 1)))
+def in_two_parts(values: Buffer) -> tuple[Buffer, Buffer]:
+    """Sums as words, and as words what that rounding left over."""
+    high, low = rounded(values), words(values.shape[0] // 2)
+    for i in T.unroll(values.shape[0] // 2):
+        low[i] = u32.pack(*(values[2 * i + e] - f32.unpack(high[i], e) for e in (0, 1)))
     return high, low
 
 
