@@ -22,7 +22,7 @@ from qwen_gdn.kernels.triton.settings import Options
 
 # After three steps or more, no register of the window is carried over by name alone, which Triton mishandles.
 UNROLL = tl.constexpr(4)
-_SHORTEST_SPAN, _LONGEST_SPAN, _PROGRAMS_PER_SM = 64, 256, 10  # in the backward pass
+_SPAN_STEP, _SHORTEST_SPAN, _LONGEST_SPAN, _PROGRAMS_PER_SM = 16, 32, 256, 8  # in the backward pass
 
 
 @triton.jit
@@ -219,9 +219,10 @@ def _constants(ops: Operands, options: Options) -> Options:
 
 
 def _backward_span_for(ops: Operands, blocks: int) -> int:
-    """A program's start and its partial sums cost as much as a dozen tokens, so a long input takes longer spans."""
-    fitting = ops.sequences.tokens * blocks // (ops.settings.processors * _PROGRAMS_PER_SM * 2 * _SHORTEST_SPAN)
-    return torch.sym_max(torch.sym_min(2 * _SHORTEST_SPAN * fitting, _LONGEST_SPAN), _SHORTEST_SPAN)
+    """The span with which the programs fill whole waves. It is long, as a program's start costs a dozen tokens."""
+    tokens, at_once = ops.sequences.tokens, max(ops.settings.processors * _PROGRAMS_PER_SM // blocks, 1)
+    waves = torch.sym_max(cdiv(tokens, at_once * _LONGEST_SPAN), 1)
+    return torch.sym_max(cdiv(tokens, at_once * waves * _SPAN_STEP) * _SPAN_STEP, _SHORTEST_SPAN)
 
 
 def _history(history: Tensor | None, placeholder: Tensor) -> tuple[Tensor, int]:

@@ -69,6 +69,6 @@ def parameter_grads(conv: Tensor, gate: Tensor, norm: Tensor, *parameters: Tenso
     launch(
         _parameter_grads, cdiv(size, _NARROW) + cdiv(2 * heads, _NARROW) + cdiv(4 * channels, _WIDE),
         conv, conv.shape[0], gate, gate.shape[0], norm, norm.shape[0], *grads,
-        CHANNELS=channels, HV=heads, V=size, WIDE=_WIDE, NARROW=_NARROW, TILE=_TILE, num_warps=4,
+        CHANNELS=channels, HV=heads, V=size, WIDE=_WIDE, NARROW=_NARROW, TILE=4 * _TILE, num_warps=16,
     )  # fmt: skip
     return grads
