@@ -15,7 +15,7 @@ from torch import nn
 from qwen_gdn import kernels
 from qwen_gdn.compat.hooks import wrapper_autocast
 from qwen_gdn.compat.transformers import NEWEST_TESTED
-from qwen_gdn.generation.decode_persistent import persistent_rows, why_not_persistent
+from qwen_gdn.generation.decode_persistent import head_matrix, persistent_rows, why_not_persistent
 from qwen_gdn.generation.guards import Snapshot
 from qwen_gdn.generation.paths import choose_decode, choose_prefill
 from qwen_gdn.generation.prefill import max_tokens as max_prefill_tokens
@@ -23,12 +23,13 @@ from qwen_gdn.generation.step_weights import LayerWeights
 from qwen_gdn.kernels.dispatch import explain, load
 from qwen_gdn.kernels.spec import CONV_WIDTH, Op, OpSignature
 from qwen_gdn.layers.attention import Attention
-from qwen_gdn.layers.decoder import MLP
+from qwen_gdn.layers.decoder import MLP, is_fusable_mlp, is_fusable_silu
 from qwen_gdn.layers.gdn import GatedDeltaNet
 from qwen_gdn.layers.linear import fusable_weight
 from qwen_gdn.layers.moe import experts_fallback
 from qwen_gdn.layers.norm import gated_norm_interception
 from qwen_gdn.layers.quantized import Quantized
+from qwen_gdn.layers.weights import plain_matrix
 from qwen_gdn.modeling.backbone import Backbone
 from qwen_gdn.modeling.batching import describe_batching
 from qwen_gdn.modeling.foreign import foreign_modules
@@ -95,7 +96,7 @@ def _model(model: nn.Module) -> list[str]:
             lines += [f"generate() takes Transformers' slower loop: {fallback}"] if fallback else []
             lines.append(describe_batching(module))
             if isinstance(backbone := text_model_of(module), Backbone):
-                lines.append(describe_drafting(backbone, module.lm_head, fallback))
+                lines += [*_head(backbone, module.lm_head), describe_drafting(backbone, module.lm_head, fallback)]
             if fallback := defaults_fallback(module.generation_config):
                 lines.append(f"With the model's generation_config, generate() takes no CUDA graph: {fallback}")
         if isinstance(module, FusedLoss):
@@ -128,6 +129,16 @@ def _persistent_line(backbone: Backbone, layers: Sequence[LayerWeights]) -> str:
         return f"The step takes the persistent kernel for up to {rows} rows, and separate kernels for more."
     reason = why_not_persistent(backbone, layers, 1, dtype)
     return f"The step is made of separate kernels, since the persistent kernel declines: {reason}."
+
+
+def _head(backbone: Backbone, head: nn.Module) -> list[str]:
+    """Only the persistent step has a faster GEMM for it."""
+    runner = choose_decode(backbone, None, None).runner
+    weights = None if runner is None else runner.support.weights
+    if weights is None or not persistent_rows(backbone, weights.layers, backbone.norm.weight.dtype):
+        return []
+    reason = head_matrix(backbone, head)
+    return [f"The head takes torch's GEMM, not the decode GEMM: {reason}."] if isinstance(reason, str) else []
 
 
 def _paths(backbone: Backbone) -> list[str]:
@@ -183,9 +194,21 @@ def _layers(backbone: Backbone) -> list[str]:
     norms = [gated_norm_interception(owner.norm) for owner in owners if isinstance(owner, GatedDeltaNet)]
     if any(norms):
         lines.append(_count("Gated norms", "fused", "called as modules, after an unfused mixer", norms))
+    tokens = kernels.decoder.SWIGLU_GEMM_TOKENS
+    prompt = torch.empty((), dtype=dtype, device=device).expand(tokens, backbone.config.hidden_size)
+    if kernels.decoder.suits_swiglu_gemm(prompt) and (mlps := [x for x in owners if isinstance(x, MLP)]):
+        what, reasons = f"MLPs in a prefill of {tokens:,} tokens or more", [_mlp_fallback(mlp, dtype) for mlp in mlps]
+        lines.append(_count(what, "two GEMMs", "separate kernels", reasons))
     if experts := [experts_fallback(module) for name, module in modules.items() if name.endswith("mlp.experts")]:
         lines.append(_count("Routed experts", "fused around grouped GEMMs", "on Transformers' code", experts))
     return lines
+
+
+def _mlp_fallback(mlp: MLP, dtype: torch.dtype) -> str | None:
+    if not (is_fusable_mlp(mlp) and is_fusable_silu(mlp.act_fn)):
+        return "an MLP or its activation is hooked or replaced"
+    found = (plain_matrix(layer, dtype) for layer in (mlp.gate_proj, mlp.up_proj, mlp.down_proj))
+    return next((reason for reason in found if isinstance(reason, str)), None)
 
 
 def _count(what: str, fast: str, slow: str, reasons: list[str | None]) -> str:

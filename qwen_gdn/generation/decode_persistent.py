@@ -16,7 +16,7 @@ from qwen_gdn.kernels.descriptors import RowMetadata, Weight
 from qwen_gdn.kernels.launch import gpu_info
 from qwen_gdn.kernels.persistent import build
 from qwen_gdn.layers.types import TextBackbone
-from qwen_gdn.layers.weights import linear_weight
+from qwen_gdn.layers.weights import plain_matrix
 
 MOST_ROWS = persistent.MOST_ROWS
 _failures: dict[persistent.Sizes, str] = {}  # why the kernel did not compile or load
@@ -65,10 +65,10 @@ class PersistentStep(FusedStep):
         self._launch(program)
         self._normalize_output()
 
-    def logits(self, hidden: Tensor, head: Weight) -> Tensor:
+    def logits(self, hidden: Tensor, head: Tensor) -> Tensor:
         """The head is a fifth of such a model's step, and the decode GEMM reads it faster than cuBLAS does."""
-        logits = hidden.new_empty((len(hidden), head.outputs))
-        self._kernels.project(hidden, None, [head], self._low, logits, first=True)
+        logits = hidden.new_empty((len(hidden), len(head)))
+        self._kernels.project(hidden, None, [Weight(head)], self._low, logits, first=True)
         return logits
 
     def _new_program(self) -> persistent.Program:
@@ -79,12 +79,11 @@ class PersistentStep(FusedStep):
             program.launch()
 
 
-def plain_head(head: nn.Module, hidden_size: int) -> Weight | None:
-    """The weight for `PersistentStep.logits`, or None if the head has to be called."""
-    weight = linear_weight(head, INERT_HOOKS)
-    if isinstance(weight, str) or weight.adapter or weight.quantization:
-        return None
-    return weight if weight.data.is_contiguous() and weight.inputs == hidden_size else None
+def head_matrix(backbone: TextBackbone, head: nn.Module) -> Tensor | str:
+    """The matrix that a kernel may multiply the backbone's output by, or why the head has to be called."""
+    matrix = plain_matrix(head, backbone.norm.weight.dtype, INERT_HOOKS)
+    fits = isinstance(matrix, str) or matrix.shape[1] == backbone.config.hidden_size
+    return matrix if fits else "the head's size is not that of the config"
 
 
 def _sizes_of(backbone: TextBackbone) -> persistent.Sizes:
@@ -95,14 +94,10 @@ def _sizes_of(backbone: TextBackbone) -> persistent.Sizes:
     )  # fmt: skip
 
 
-def _matrices(layer: LayerWeights) -> list[Weight]:
-    return [*layer.mixer.inputs, layer.mixer.output, *layer.mlp]
-
-
 def _vector_operands(layers: Sequence[LayerWeights]) -> Iterator[Tensor]:
     """The tensors that the kernel reads 16 bytes at a time."""
     for layer in layers:
-        yield from (layer.input_norm.weight, layer.mlp_norm.weight, *(weight.data for weight in _matrices(layer)))
+        yield from (layer.input_norm.weight, layer.mlp_norm.weight, *(weight.data for weight in layer.dense_matrices))
         if isinstance(layer.mixer, GatedDeltaNetWeights):
             yield layer.mixer.taps
 
@@ -120,7 +115,7 @@ def why_not_persistent(
         return "it takes dense Qwen3.5 models"
     if reason := persistent.why_not(sizes := _sizes_of(backbone), gpu_info(device), rows):
         return reason
-    if any(weight.adapter or weight.quantization for layer in layers for weight in _matrices(layer)):
+    if any(weight.adapter or weight.quantization for layer in layers for weight in layer.dense_matrices):
         return "it takes no adapter and no quantized weights"
     scalars = {x.dtype for mixer in mixers for x in (mixer.A_log, mixer.dt_bias, mixer.norm.weight)}
     if {dtype, *(x.dtype for x in _vector_operands(layers))} | (scalars - {torch.float32}) != {torch.bfloat16}:
@@ -139,7 +134,7 @@ def persistent_rows(backbone: TextBackbone, layers: Sequence[LayerWeights], dtyp
 
 
 def _shapes(layer: LayerWeights) -> list[tuple[int, int]]:
-    return [(weight.outputs, weight.inputs) for weight in _matrices(layer)]
+    return [(weight.outputs, weight.inputs) for weight in layer.dense_matrices]
 
 
 def _loads(sizes: persistent.Sizes, residual: Tensor) -> bool:

@@ -5,6 +5,7 @@ while the GPU works. Those callbacks still get each token once, in the order tha
 """
 
 import contextlib
+import functools
 from typing import cast
 
 import torch
@@ -15,7 +16,7 @@ from transformers.generation import BaseStreamer, LogitsProcessorList
 from qwen_gdn.cache.pool import CacheLayers
 from qwen_gdn.generation.bucket import DecodeBucket
 from qwen_gdn.generation.cuda_graph import CapturedGraph, autocast_to, persistent_buffers, serialized
-from qwen_gdn.generation.decode_persistent import PersistentStep, plain_head
+from qwen_gdn.generation.decode_persistent import PersistentStep, head_matrix
 from qwen_gdn.generation.guards import Snapshot
 from qwen_gdn.generation.host_loop import Generated, HostLoop, checked, stopped
 from qwen_gdn.generation.plan import GenerationPlan
@@ -89,8 +90,7 @@ class Loop(HostLoop):
         self._modules_key = repr(
             [head.state if self._graphs_head else 0, embedding.state if self._graphs_embedding else 0]
         )
-        may_bypass = self._autocast is None and head.is_graphable(self._device)
-        self._head_weight = plain_head(self._head, self._backbone.config.hidden_size) if may_bypass else None
+        self._may_bypass_head = head.is_graphable(self._device)
         dtypes = {tensor.dtype for tensor in head.tensors} | {self._backbone.norm.weight.dtype}
         self._head_autocast = None if dtypes == {torch.float32} and rows <= _FEW_ROWS else self._autocast
 
@@ -156,10 +156,14 @@ class Loop(HostLoop):
             if not is_last:
                 self._embed(bucket, sampler.tokens, clamp)
 
+    @functools.cached_property
+    def _head_matrix(self) -> Tensor | str:
+        return head_matrix(self._backbone, self._head)
+
     def _apply_head(self, bucket: DecodeBucket, hidden: Tensor) -> Tensor:
-        step, weight = bucket.stages[-1].step, self._head_weight
-        if isinstance(step, PersistentStep) and weight is not None and weight.data.dtype == hidden.dtype:
-            return step.logits(hidden, weight)
+        step = bucket.stages[-1].step
+        if isinstance(step, PersistentStep) and self._may_bypass_head and isinstance(self._head_matrix, Tensor):
+            return step.logits(hidden, self._head_matrix)
         return self._head(hidden[:, None])[:, 0]
 
     def _note_running(self, bucket: DecodeBucket, sampler: Sampler) -> None:

@@ -119,8 +119,6 @@ class PrefillGraphs:
         metadata = BatchMetadata(cache, sequences, varlen=rows > 1, last_only=last_only)
         positions = (self._positions if backbone.rotary_axes else self._positions[0])[..., :size]
         output = backbone.run_layers(self._hidden[:, :size], positions, None, metadata)
-        if last_only and output.shape[1] > 1:  # a stock layer returns every token
-            output = metadata.last_tokens(output)
         self._hidden[:, : output.shape[1]] = output
         foreach_copy_(self._stores.part(rows, size).unstack(), [*cache.convs, *cache.states, *cache.kv])
 

@@ -71,6 +71,11 @@ class LayerWeights(NamedTuple):
     mlp: MLPWeights  # beside routed experts, the shared expert
     experts: ExpertsWeights | None
 
+    @property
+    def dense_matrices(self) -> list[Weight]:
+        """Those that every token is multiplied by, apart from a router's."""
+        return [*self.mixer.inputs, self.mixer.output, *self.mlp]
+
 
 class HeadWeights(NamedTuple):
     """Those of the MTP head."""

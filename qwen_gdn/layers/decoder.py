@@ -2,7 +2,7 @@
 
 import functools
 from collections.abc import Callable
-from typing import Any
+from typing import Any, TypeGuard
 
 import torch
 from torch import Tensor, nn
@@ -12,7 +12,7 @@ from qwen_gdn.batch.metadata import BatchMetadata
 from qwen_gdn.compat.hooks import is_bare, is_library_code
 from qwen_gdn.compat.mixin import Mixin
 from qwen_gdn.kernels.spec import WIDEST_RESIDUAL
-from qwen_gdn.layers.linear import project, project_swiglu
+from qwen_gdn.layers.linear import prefill_matrices, project, project_swiglu
 from qwen_gdn.layers.norm import is_fusable_norm
 from qwen_gdn.layers.types import NormModule
 
@@ -21,12 +21,19 @@ class MLP(Mixin):
     """down(silu(gate(x)) up(x))."""
 
     def forward(self, x: Tensor) -> Tensor:
-        if is_fusable_silu(self.act_fn):
-            gated = project_swiglu(x, self.gate_proj, self.up_proj)
-        else:
-            gate, up = project(x, self.gate_proj, self.up_proj)
-            gated = self.act_fn(gate) * up
-        return project(gated, self.down_proj)[0]
+        return project(_gated(self, x), self.down_proj)[0]
+
+
+def _gated(mlp: MLP, x: Tensor) -> Tensor:
+    if is_fusable_silu(mlp.act_fn):
+        return project_swiglu(x, mlp.gate_proj, mlp.up_proj)
+    gate, up = project(x, mlp.gate_proj, mlp.up_proj)
+    return mlp.act_fn(gate) * up
+
+
+def is_fusable_mlp(mlp: nn.Module) -> TypeGuard[MLP]:
+    """Whether a decoder layer may compute `mlp` in place of calling it."""
+    return type(mlp).forward is MLP.forward and is_bare(mlp)
 
 
 def is_fusable_silu(activation: nn.Module) -> bool:
@@ -56,8 +63,12 @@ class DecoderLayer(Mixin):
                 metadata.last_tokens(hidden),
                 update if update.shape[1] == 1 else metadata.last_tokens(update),
             )
-        mlp = self.mlp
-        hidden, normed = _add_norm(self.post_attention_layernorm, hidden, update, isinstance(mlp, MLP))
+        mlp, norm = self.mlp, self.post_attention_layernorm
+        hidden, normed = _add_norm(norm, hidden, update, isinstance(mlp, MLP))
+        down = prefill_matrices(normed, mlp.down_proj) if isinstance(mlp, MLP) else None
+        # The GEMM adds to the residual stream in place, which nobody else has seen unless the norm is hooked.
+        if down and hidden.dtype == normed.dtype and is_fusable_mlp(mlp) and is_fusable_norm(norm):
+            return hidden.flatten(0, -2).addmm_(_gated(mlp, normed).flatten(0, -2), down[0].T).view_as(hidden)
         update = mlp(normed)
         return hidden + (update[0] if isinstance(update, tuple) else update)
 

@@ -16,7 +16,7 @@ from qwen_gdn.compat.torch import autocast_disabled, dispatch_mode_count
 from qwen_gdn.kernels.autograd.context import Context
 from qwen_gdn.kernels.descriptors import Adapter, Quantization, Weight
 from qwen_gdn.layers.quantized import expand
-from qwen_gdn.layers.weights import linear_weight
+from qwen_gdn.layers.weights import linear_weight, plain_matrix
 
 
 class _Settings(NamedTuple):
@@ -111,17 +111,23 @@ def project(x: Tensor, *layers: nn.Module) -> tuple[Tensor, ...]:
 
 
 def project_swiglu(x: Tensor, gate: nn.Module, up: nn.Module) -> Tensor:
-    """silu(gate(x)) up(x). In inference, plain weights may take one GEMM for all of it."""
-    # Reentrant checkpointing runs a training layer without gradients first, and must get the same result again.
-    is_inference = not (torch.is_grad_enabled() or gate.training)
-    if is_inference and _is_plain_call(x) and not dispatch_mode_count() and kernels.decoder.suits_swiglu_gemm(x):
-        found = (linear_weight(layer) for layer in (gate, up))
-        plain = [each.data for each in found if isinstance(each, Weight) and not (each.adapter or each.quantization)]
-        fits = [(each.dtype, each.device, each.shape[1]) for each in plain] == [(x.dtype, x.device, x.shape[-1])] * 2
-        if fits and len(plain[0]) == len(plain[1]) and (gated := kernels.decoder.swiglu_gemm(x, *plain)) is not None:
-            return gated
+    """silu(gate(x)) up(x). In a long prefill, plain weights may take one GEMM for all of it."""
+    weights = prefill_matrices(x, gate, up)
+    if weights and (gated := kernels.decoder.swiglu_gemm(x, *weights)) is not None:
+        return gated
     gates, values = project(x, gate, up)
     return kernels.decoder.gated(values, gates, True)
+
+
+def prefill_matrices(x: Tensor, *layers: nn.Module) -> list[Tensor] | None:
+    """Those of some of an MLP's layers, if its input `x` may take the GEMMs that have more work in their epilogues."""
+    # Reentrant checkpointing runs a training layer without gradients first, and must get the same result again.
+    is_inference = not (torch.is_grad_enabled() or layers[0].training)
+    if not (is_inference and _is_plain_call(x) and not dispatch_mode_count() and kernels.decoder.suits_swiglu_gemm(x)):
+        return None
+    found = (plain_matrix(layer, x.dtype) for layer in layers)
+    matrices = [each for each in found if not isinstance(each, str) and each.device == x.device]
+    return matrices if len(matrices) == len(layers) else None
 
 
 def fusable_weight(layer: nn.Module, dtype: torch.dtype) -> Weight | str:

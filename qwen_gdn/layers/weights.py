@@ -32,6 +32,18 @@ def linear_weight(module: nn.Module, ignoring: tuple[Kind, ...] = ()) -> Weight 
     return "LoRA layers are nested" if base.adapter else Weight(base.data, adapter, base.quantization)
 
 
+def plain_matrix(module: nn.Module, dtype: torch.dtype, ignoring: tuple[Kind, ...] = ()) -> Tensor | str:
+    """The contiguous matrix in `dtype` by which a linear layer multiplies, if it does nothing else; or why not."""
+    weight = linear_weight(module, ignoring)
+    if isinstance(weight, str):
+        return weight
+    if weight.adapter or weight.quantization:
+        return "a weight has an adapter, or is quantized"
+    if weight.data.dtype != dtype or not weight.data.is_contiguous():
+        return "a weight has another dtype than its input, or is not contiguous"
+    return weight.data
+
+
 def unwrap_parameter_adapters(module: nn.Module) -> nn.Module:
     """The router or the experts inside the wrappers that PEFT's `target_parameters` adds."""
     while is_parameter_lora(module):

@@ -265,6 +265,8 @@ class Backbone(TextModel):
                 metadata = metadata._replace(last_only=last_only or self._needs_last_only(layer, metadata))
             call = layer_call(layer)
             hidden = call(hidden, position_embeddings=(cos, sin), attention_mask=mask, metadata=metadata, **kwargs)
+        if last_only and hidden.shape[1] > 1:  # a stock layer returns every token
+            hidden = metadata.last_tokens(hidden)
         if shard is not None:
             return _gather_outputs(self.norm(hidden), shard, sequences, batch)
         if sequences is not None and metadata.compacted is not None:

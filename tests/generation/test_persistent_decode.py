@@ -147,6 +147,10 @@ def test_generate_multiplies_by_the_head_itself_unless_it_has_a_hook(shape, rows
         if DEVICE != "cpu":
             assert torch.equal(greedy(ours, ids, 2), got.sequences)
             assert logits.call_count > 1
+            logits.reset_mock()
+            with torch.autocast(DEVICE, torch.bfloat16):
+                assert error(greedy(ours, ids, 2, **options).logits[1], got.logits[1]) < 2e-2
+            assert logits.called
         ours.lm_head.register_forward_hook(lambda *_: calls.append(1))
         want = greedy(ours, ids, 2, **options)
     assert len(calls) == 2
@@ -210,6 +214,9 @@ def test_what_it_cannot_compute_takes_the_separate_kernels():
     mlp.up_proj.weight.data = weight[:512]
     assert "sizes are not those of the config" in reason()
     mlp.up_proj.weight.data = weight
+    assert "The head takes" not in qwen_gdn.describe(ours)
+    inject_adapter_in_model(LoraConfig(r=4, target_modules=["lm_head"]), ours)
+    assert "The head takes torch's GEMM, not the decode GEMM: a weight has an adapter" in qwen_gdn.describe(ours)
     inject_adapter_in_model(LoraConfig(r=4, target_modules=["down_proj"]), ours)
     assert "no adapter" in reason()
     assert "no adapter" in qwen_gdn.describe(ours)

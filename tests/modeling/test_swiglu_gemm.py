@@ -1,4 +1,4 @@
-"""The GEMM with SwiGLU in its epilogue, and which calls of an MLP take it."""
+"""The GEMMs with SwiGLU and with the residual in their epilogues, and which calls of an MLP take them."""
 
 import contextlib
 from unittest import mock
@@ -9,6 +9,7 @@ import torch.nn.functional as F
 from peft import LoraConfig, inject_adapter_in_model
 from torch.utils.flop_counter import FlopCounterMode
 
+import qwen_gdn
 from qwen_gdn.kernels import decoder
 from qwen_gdn.kernels import triton as backend
 from tests.modeling.tiny import DEVICE, error, make_ours
@@ -50,8 +51,11 @@ def test_it_equals_the_formula(tokens, width, outputs, dtype, limit):
     x = torch.randn(1, tokens, width, device=DEVICE).to(dtype)
     gate, up = (torch.randn(2, outputs, width, device=DEVICE) / width**0.5).to(dtype)
     got = decoder.swiglu_gemm(x, gate, up)
-    assert error(got, F.silu(x.double() @ gate.double().T) * (x.double() @ up.double().T)) < limit
+    want = F.silu(x.double() @ gate.double().T) * (x.double() @ up.double().T)
+    assert error(got, want) < limit
     assert torch.equal(decoder.swiglu_gemm(x, gate, up), got)
+    earlier_up, later_gate = torch.stack([up, gate])
+    assert error(decoder.swiglu_gemm(x, later_gate, earlier_up), want) < limit
 
 
 def test_inference_takes_it_and_agrees_with_training(gemm, mlp):
@@ -78,6 +82,7 @@ CHANGES = {
     "a hook": lambda mlp: mlp.gate_proj.register_forward_hook(lambda module, args, output: -output),
     "an adapter": lambda mlp: inject_adapter_in_model(LoraConfig(target_modules=["up_proj"]), mlp).eval(),
     "a misaligned weight": misalign,
+    "one weight for both": lambda mlp: setattr(mlp.up_proj, "weight", mlp.gate_proj.weight),
     "rows of an odd size": narrow,
     "a dispatch mode": lambda mlp: None,
 }
@@ -92,3 +97,37 @@ def test_other_calls_take_separate_gemms(gemm, mlp, change):
         got = mlp(x)
     assert not gemm.called
     assert error(got, mlp.down_proj(F.silu(mlp.gate_proj(x)) * mlp.up_proj(x))) < 2e-3
+
+
+def sums_in_place(model, embeddings):
+    """The model's hidden states, and how many GEMMs added to their output."""
+    addmm = mock.Mock(side_effect=torch.Tensor.addmm_)
+    with mock.patch.object(torch.Tensor, "addmm_", lambda *args: addmm(*args)):
+        output = model(inputs_embeds=embeddings, use_cache=False, output_hidden_states=True)
+    return output.hidden_states, addmm.call_count
+
+
+@pytest.mark.parametrize("hooked", [None, "mlp", "mlp.down_proj", "post_attention_layernorm"])
+def test_the_down_projection_adds_the_residual_unless_a_hook_would_notice(gemm, hooked):
+    model, seen = make_ours().half().model, []
+    model.requires_grad_(False)
+    embeddings = inputs_of(model.layers[0].mlp)
+    before = embeddings.clone()
+    want, count = sums_in_place(model, embeddings)
+    assert count == 0
+    if hooked:
+        module = model.layers[0].get_submodule(hooked)
+        module.register_forward_hook(lambda module, args, output: seen.append((args[0], args[0].clone())))
+    with torch.no_grad():
+        got, count = sums_in_place(model, embeddings)
+    assert (count, len(seen)) == (len(model.layers) - bool(hooked), bool(hooked))
+    assert all(torch.equal(*pair) for pair in [(embeddings, before), *seen])
+    assert all(error(*pair) < 5e-3 for pair in zip(got, want, strict=True))
+
+
+def test_describe_names_the_mlps_that_take_separate_kernels(gemm):
+    model, start = make_ours().half(), "MLPs in a prefill of 2,048 tokens or more"
+    assert f"{start} are two GEMMs." in qwen_gdn.describe(model)
+    CHANGES["an adapter"](model.model.layers[0].mlp)
+    count = len(model.model.layers)
+    assert f"{start}: 1 of {count} are separate kernels: a weight has an adapter" in qwen_gdn.describe(model)

@@ -46,7 +46,7 @@ class _Size(NamedTuple):
 class _Layers:
     def __init__(self, layers: Sequence[LayerWeights], *others: Weight) -> None:
         routed = [layer.experts for layer in layers if layer.experts]
-        self._dense = _Size.of([*others, *(w for x in layers for w in (*x.mixer.inputs, x.mixer.output, *x.mlp))])
+        self._dense = _Size.of([*others, *(matrix for layer in layers for matrix in layer.dense_matrices)])
         self._experts = _Size.of([matrix for experts in routed for matrix in (experts.gate_up, experts.down)])
         self._share = routed[0].top_k / len(routed[0].down.data) if routed else 0.0
         self._launches = len(layers) + len(routed) / 2

@@ -6,14 +6,14 @@ from typing import NamedTuple
 import torch
 from torch import Tensor, nn
 
+from qwen_gdn.generation.decode_persistent import head_matrix
 from qwen_gdn.generation.fallback import Fallback
-from qwen_gdn.generation.guards import INERT_HOOKS, Snapshot
+from qwen_gdn.generation.guards import Snapshot
 from qwen_gdn.generation.runner import runner_of
 from qwen_gdn.generation.step_weights import HeadWeights, UnfusableError, read_head
 from qwen_gdn.generation.support import ModelWeights
 from qwen_gdn.layers.mtp import MTPHead
 from qwen_gdn.layers.types import TextBackbone
-from qwen_gdn.layers.weights import linear_weight
 
 
 class RoundModel(NamedTuple):
@@ -27,10 +27,8 @@ class RoundModel(NamedTuple):
     @property
     def plain_lm_head(self) -> Tensor | None:
         """Its weight, if some rows of that alone give their tokens' logits."""
-        weight = linear_weight(self.lm_head, INERT_HOOKS)
-        if isinstance(weight, str) or weight.adapter or weight.quantization or not weight.data.is_contiguous():
-            return None
-        return weight.data if weight.multiplies(self.backbone.norm.weight.dtype) else None
+        matrix = head_matrix(self.backbone, self.lm_head)
+        return None if isinstance(matrix, str) else matrix
 
     @property
     def plain_embedding(self) -> Tensor | None:

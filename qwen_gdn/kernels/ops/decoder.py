@@ -14,7 +14,8 @@ from qwen_gdn.kernels.ops.loss import matmul_dtype
 __all__ = ["add_norm", "gated", "loss_block_rows", "matmul_dtype", "norm_rotate", "suits_swiglu_gemm", "swiglu_gemm"]
 
 # With fewer tokens or longer sums, cuBLAS and a separate gate were as fast or faster on an H200.
-_FEWEST_TOKENS, _WIDEST = 2048, 1024
+SWIGLU_GEMM_TOKENS, _WIDEST = 2048, 1024
+_LONGEST_STRIDE = 2**40  # bytes, in a tensor map
 
 
 def add_norm(x: Tensor, update: Tensor | None, weight: Tensor, eps: float, dtype: torch.dtype) -> tuple[Tensor, Tensor]:
@@ -32,16 +33,18 @@ def gated(value: Tensor, gate: Tensor, silu: bool) -> Tensor:
 
 def suits_swiglu_gemm(x: Tensor) -> bool:
     """Whether `swiglu_gemm` is faster for `x` than two GEMMs and `gated`."""
-    if not (x.is_cuda and x.itemsize == 2 and x.shape[-1] <= _WIDEST and x.numel() >= _FEWEST_TOKENS * x.shape[-1]):
+    if not (x.is_cuda and x.itemsize == 2 and x.shape[-1] <= _WIDEST and x.numel() >= SWIGLU_GEMM_TOKENS * x.shape[-1]):
         return False
     is_hopper = torch.cuda.get_device_capability(x.device) == (9, 0)
     return is_hopper and dispatch.choose(None, "norm", x.device, x.dtype) == "triton"
 
 
 def swiglu_gemm(x: Tensor, gate: Tensor, up: Tensor) -> Tensor | None:
-    """silu(x gate^T) x up^T, without a gradient. It is None for tensors that TMA cannot address."""
+    """silu(x gate^T) x up^T, without a gradient. It is None for shapes that differ, or that TMA cannot address."""
     is_addressable = all(each.is_contiguous() and each.data_ptr() % 16 == 0 for each in (x, gate, up))
-    if not is_addressable or gate.shape[0] % 8 or gate.shape[1] % 8:
+    is_addressable &= gate.nbytes <= abs(up.data_ptr() - gate.data_ptr()) < _LONGEST_STRIDE
+    fits = up.shape == gate.shape == (len(gate), x.shape[-1])
+    if not (is_addressable and fits) or gate.shape[0] % 8 or gate.shape[1] % 8:
         return None
     return dispatch.load("triton").swiglu_gemm(x.flatten(0, -2), gate, up).unflatten(0, x.shape[:-1])
 

@@ -1,7 +1,7 @@
 """The gate and up projections of an MLP as one GEMM, with SwiGLU in its epilogue. It needs Hopper's TMA.
 
-Two programs share an SM, so that the epilogue of one overlaps the matmuls of the other. Tiles of 128 x 128 with one
-program an SM were slower at 8,192 tokens, whether or not Triton flattened the loops.
+One tensor map spans both weights, so that a tile of each makes one operand. Two programs share an SM, so that the
+epilogue of one overlaps the matmuls of the other. Tiles of 128 x 128 with one program an SM were no faster.
 """
 
 import torch
@@ -17,31 +17,33 @@ from qwen_gdn.kernels.triton.runtime import cdiv, launch
 _ROWS, _OUTPUTS, _DEPTH = 128, 64, 64  # of a tile
 
 
-@triton.jit(do_not_specialize=["tiles"])
-def _swiglu_gemm(x, gate, up, out, tiles, BLOCKS: tl.constexpr, K: tl.constexpr):
+@triton.jit(do_not_specialize=["tiles", "gate_is_first"])
+def _swiglu_gemm(x, weights, out, tiles, gate_is_first, BLOCKS: tl.constexpr, K: tl.constexpr):
     BM: tl.constexpr = out.block_shape[0]
     BN: tl.constexpr = out.block_shape[1]
-    for tile in tl.range(tl.program_id(0), tiles, tl.num_programs(0)):
+    BK: tl.constexpr = x.block_shape[1]
+    for tile in tl.range(tl.program_id(0), tiles, tl.num_programs(0), flatten=True):
         row, output = tile // BLOCKS * BM, tile % BLOCKS * BN
-        gates, values = tl.zeros((BM, BN), tl.float32), tl.zeros((BM, BN), tl.float32)
-        for start in range(0, K, x.block_shape[1]):
-            inputs = x.load([row, start])
-            gates = tl.dot(inputs, gate.load([output, start]).T, gates)
-            values = tl.dot(inputs, up.load([output, start]).T, values)
+        sums = tl.zeros((BM, 2 * BN), tl.float32)
+        for start in range(0, K, BK):
+            sums = tl.dot(x.load([row, start]), weights.load([0, output, start]).reshape(2 * BN, BK).T, sums)
         # Separate GEMMs round these too, so a model gives nearly the same logits in inference as in training.
-        g, v = gates.to(out.dtype).to(tl.float32), values.to(out.dtype).to(tl.float32)
-        out.store([row, output], (v * sigmoid(g) * g).to(out.dtype))
+        first, second = sums.to(out.dtype).to(tl.float32).reshape(BM, 2, BN).permute(0, 2, 1).split()
+        gates = tl.where(gate_is_first != 0, first, second)
+        out.store([row, output], (first * second * sigmoid(gates)).to(out.dtype))
 
 
 def swiglu_gemm(x: Tensor, gate: Tensor, up: Tensor) -> Tensor:
     """silu(x gate^T) x up^T. The three are contiguous matrices whose rows start at multiples of 16 bytes."""
     out = torch.empty((len(x), len(gate)), dtype=x.dtype, device=x.device)
-    blocks = cdiv(len(gate), _OUTPUTS)
-    tiles = cdiv(len(x), _ROWS) * blocks
-    describe = TensorDescriptor.from_tensor
+    blocks, distance = cdiv(len(gate), _OUTPUTS), (up.data_ptr() - gate.data_ptr()) // x.itemsize
+    tiles, describe = cdiv(len(x), _ROWS) * blocks, TensorDescriptor.from_tensor
+    weights = TensorDescriptor(
+        gate if distance > 0 else up, [2, *gate.shape], [abs(distance), x.shape[1], 1], [2, _OUTPUTS, _DEPTH]
+    )
     launch(
         _swiglu_gemm, min(tiles, 2 * gpu_info(x.device).processors),
-        describe(x, [_ROWS, _DEPTH]), describe(gate, [_OUTPUTS, _DEPTH]), describe(up, [_OUTPUTS, _DEPTH]),
-        describe(out, [_ROWS, _OUTPUTS]), tiles, BLOCKS=blocks, K=x.shape[1], num_warps=4, num_stages=3,
+        describe(x, [_ROWS, _DEPTH]), weights, describe(out, [_ROWS, _OUTPUTS]), tiles, int(distance > 0),
+        BLOCKS=blocks, K=x.shape[1], num_warps=4, num_stages=3,
     )  # fmt: skip
     return out
