@@ -27,8 +27,9 @@ from qwen_gdn.layers.decoder import MLP, is_fusable_mlp, is_fusable_silu
 from qwen_gdn.layers.gdn import GatedDeltaNet
 from qwen_gdn.layers.linear import fusable_weight
 from qwen_gdn.layers.moe import experts_fallback
-from qwen_gdn.layers.norm import gated_norm_interception
+from qwen_gdn.layers.norm import gated_norm_interception, is_fusable_norm
 from qwen_gdn.layers.quantized import Quantized
+from qwen_gdn.layers.types import DecoderLayerModule
 from qwen_gdn.layers.weights import plain_matrix
 from qwen_gdn.modeling.backbone import Backbone
 from qwen_gdn.modeling.batching import describe_batching
@@ -138,6 +139,8 @@ def _head(backbone: Backbone, head: nn.Module) -> list[str]:
     if weights is None or not persistent_rows(backbone, weights.layers, backbone.norm.weight.dtype):
         return []
     reason = head_matrix(backbone, head)
+    if not isinstance(reason, str) and not Snapshot([head]).is_graphable(backbone.norm.weight.device):
+        reason = "no CUDA graph on the last layer's device can hold it"
     return [f"The head takes torch's GEMM, not the decode GEMM: {reason}."] if isinstance(reason, str) else []
 
 
@@ -196,19 +199,23 @@ def _layers(backbone: Backbone) -> list[str]:
         lines.append(_count("Gated norms", "fused", "called as modules, after an unfused mixer", norms))
     tokens = kernels.decoder.SWIGLU_GEMM_TOKENS
     prompt = torch.empty((), dtype=dtype, device=device).expand(tokens, backbone.config.hidden_size)
-    if kernels.decoder.suits_swiglu_gemm(prompt) and (mlps := [x for x in owners if isinstance(x, MLP)]):
-        what, reasons = f"MLPs in a prefill of {tokens:,} tokens or more", [_mlp_fallback(mlp, dtype) for mlp in mlps]
+    dense = [layer for layer in backbone.layers if isinstance(layer.mlp, MLP)]
+    if kernels.decoder.suits_swiglu_gemm(prompt) and dense:
+        what, reasons = f"MLPs in a prefill of {tokens:,} tokens or more", [_mlp_fallback(x, dtype) for x in dense]
         lines.append(_count(what, "two GEMMs", "separate kernels", reasons))
     if experts := [experts_fallback(module) for name, module in modules.items() if name.endswith("mlp.experts")]:
         lines.append(_count("Routed experts", "fused around grouped GEMMs", "on Transformers' code", experts))
     return lines
 
 
-def _mlp_fallback(mlp: MLP, dtype: torch.dtype) -> str | None:
-    if not (is_fusable_mlp(mlp) and is_fusable_silu(mlp.act_fn)):
-        return "an MLP or its activation is hooked or replaced"
-    found = (plain_matrix(layer, dtype) for layer in (mlp.gate_proj, mlp.up_proj, mlp.down_proj))
-    return next((reason for reason in found if isinstance(reason, str)), None)
+def _mlp_fallback(layer: DecoderLayerModule, dtype: torch.dtype) -> str | None:
+    mlp = layer.mlp
+    if not (is_fusable_mlp(mlp) and is_fusable_silu(mlp.act_fn) and is_fusable_norm(layer.post_attention_layernorm)):
+        return "an MLP, its norm or its activation is hooked or replaced"
+    gate, up, down = (plain_matrix(each, dtype) for each in (mlp.gate_proj, mlp.up_proj, mlp.down_proj))
+    if isinstance(gate, str) or isinstance(up, str) or isinstance(down, str):
+        return next(reason for reason in (gate, up, down) if isinstance(reason, str))
+    return None if kernels.decoder.fit_one_tensor_map(gate, up) else "TMA cannot address the gate and up weights"
 
 
 def _count(what: str, fast: str, slow: str, reasons: list[str | None]) -> str:

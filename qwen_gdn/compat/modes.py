@@ -1,5 +1,7 @@
 """What may follow a call besides the caller: a compiler, a tracer, a function transform or a CUDA graph capture."""
 
+from collections.abc import Iterable
+
 import torch
 
 from qwen_gdn.compat.torch import dispatch_mode_count, is_functorch_active, is_jit_tracing
@@ -22,6 +24,14 @@ def call_observer(*, modes: bool = False, device: torch.device | None = None) ->
     if device is not None and device.type == "cuda" and torch.cuda.is_current_stream_capturing():
         return "another CUDA graph's capture"
     return None
+
+
+def has_tangent(values: Iterable[object]) -> bool:
+    """Whether forward-mode differentiation follows one of these values."""
+    if torch.compiler.is_compiling() or torch.autograd.forward_ad._current_level < 0:
+        return False
+    tensors = (value for value in values if isinstance(value, torch.Tensor))
+    return any(torch.autograd.forward_ad.unpack_dual(tensor).tangent is not None for tensor in tensors)
 
 
 def is_eager() -> bool:

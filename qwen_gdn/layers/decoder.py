@@ -68,7 +68,8 @@ class DecoderLayer(Mixin):
         down = prefill_matrices(normed, mlp.down_proj) if isinstance(mlp, MLP) else None
         # The GEMM adds to the residual stream in place, which nobody else has seen unless the norm is hooked.
         if down and hidden.dtype == normed.dtype and is_fusable_mlp(mlp) and is_fusable_norm(norm):
-            return hidden.flatten(0, -2).addmm_(_gated(mlp, normed).flatten(0, -2), down[0].T).view_as(hidden)
+            gated = _gated(mlp, normed).flatten(0, -2).to(hidden.dtype)  # autocast casts for no op that works in place
+            return hidden.flatten(0, -2).addmm_(gated, down[0].T).view_as(hidden)
         update = mlp(normed)
         return hidden + (update[0] if isinstance(update, tuple) else update)
 

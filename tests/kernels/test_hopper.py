@@ -71,10 +71,10 @@ def test_l2norm(tilelang_backend):
 
 def test_a_state_crosses_splits_whether_or_not_it_decays(linked):
     """Keys of low rank and a small beta: a chain that lost M, or B, would be far off."""
-    inputs = with_gates(RULE.inputs(BF16, dense(1, 1010), "no decay"), [0, -0.15])
+    inputs = with_gates(RULE.inputs(BF16, dense(1, 1010), "no decay"), [-0.15, 0])  # so the heads swap turns
     _, want = assert_matches_oracle(RULE, "tilelang", inputs)
-    assert linked[-1].tolist() == [[0, 0], [1, 0], [1, 0]]
-    assert torch.cosine_similarity(want["state"][0, 0].flatten(), inputs["initial_state"][0, 0].flatten(), 0) > 0.5
+    assert linked[-1].tolist() == [[0, 0], [0, 1], [0, 1]]
+    assert torch.cosine_similarity(want["state"][0, 1].flatten(), inputs["initial_state"][0, 1].flatten(), 0) > 0.5
 
 
 @pytest.fixture
@@ -213,6 +213,8 @@ def test_ranges_are_balanced(plan, lengths, chunks, inside):
     splits = planned.splits[: ranges * segments + 1]
     assert splits[::segments, formats.SPLIT_CHUNK].diff().tolist() == chunks
     assert splits[:, formats.SPLIT_BEFORE].count_nonzero() == inside
+    lengths = splits[:, formats.SPLIT_CHUNK].diff()
+    assert not inside or lengths.max() - lengths.min() <= 1
 
 
 @pytest.mark.parametrize("tokens", [1, 200])

@@ -5,6 +5,7 @@ import math
 import pytest
 import torch
 import torch.nn.functional as F
+from torch.autograd import forward_ad
 
 from qwen_gdn.kernels import fused_recurrent_gated_delta_rule
 from tests.kernels.cases import (
@@ -20,6 +21,7 @@ from tests.kernels.cases import (
     varlen,
 )
 from tests.kernels.harness import (
+    MIXER,
     RECURRENT,
     RULE,
     assert_close,
@@ -148,3 +150,28 @@ def test_transpose_state_layout_is_state_v_first():
     inputs = RULE.inputs(FP32, dense(1, 4))
     names = ("transpose_state_layout", "state_v_first")
     assert_same(*(run(RULE, "reference", inputs | {name: True}) for name in names))
+
+
+@pytest.mark.parametrize("op", [RULE, RECURRENT, MIXER], ids=str)
+def test_forward_mode_is_refused_rather_than_dropped(triton_backend, op):
+    inputs, name = op.inputs(BF16, dense(1, 3)), "z" if op is MIXER else "v"
+
+    def tangent(backend):
+        with forward_ad.dual_level():
+            dual = forward_ad.make_dual(inputs[name], torch.ones_like(inputs[name]))
+            return forward_ad.unpack_dual(op.on(backend)(**inputs | {name: dual})[0]).tangent
+
+    assert tangent("reference").any()
+    with pytest.raises(NotImplementedError, match=r"no forward-mode derivative.*backend='reference'"):
+        tangent(triton_backend)
+
+
+@pytest.mark.filterwarnings("ignore::torch.jit.TracerWarning")
+def test_a_trace_without_gradients_can_later_give_them(triton_backend):
+    inputs = RULE.inputs(FP32, dense(1, 3))
+
+    def outputs(v):
+        return RULE.on(triton_backend)(**inputs | {"v": v})[0]
+
+    traced, v = torch.jit.trace(outputs, inputs["v"], check_trace=False), inputs["v"].clone().requires_grad_()
+    assert torch.equal(*(torch.autograd.grad(function(v).sum(), v)[0] for function in (traced, outputs)))

@@ -125,9 +125,23 @@ def test_the_down_projection_adds_the_residual_unless_a_hook_would_notice(gemm, 
     assert all(error(*pair) < 5e-3 for pair in zip(got, want, strict=True))
 
 
-def test_describe_names_the_mlps_that_take_separate_kernels(gemm):
+@torch.no_grad()
+def test_under_autocast_a_hooked_activation_may_return_fp32(gemm):
+    model = make_ours().half().model
+    embeddings = inputs_of(model.layers[0].mlp)
+    want, _ = sums_in_place(model, embeddings)
+    model.layers[0].mlp.act_fn.register_forward_hook(lambda module, args, output: output.float())
+    with torch.autocast(DEVICE, torch.float16):
+        assert error(sums_in_place(model, embeddings)[0][-1], want[-1]) < 5e-3
+
+
+@pytest.mark.parametrize(
+    ("change", "reason"),
+    [("an adapter", "a weight has an adapter"), ("one weight for both", "TMA cannot"), ("a hook", "")],
+)
+def test_describe_names_the_mlps_that_take_separate_kernels(gemm, change, reason):
     model, start = make_ours().half(), "MLPs in a prefill of 2,048 tokens or more"
     assert f"{start} are two GEMMs." in qwen_gdn.describe(model)
-    CHANGES["an adapter"](model.model.layers[0].mlp)
+    CHANGES[change](model.model.layers[0].mlp)
     count = len(model.model.layers)
-    assert f"{start}: 1 of {count} are separate kernels: a weight has an adapter" in qwen_gdn.describe(model)
+    assert f"{start}: 1 of {count} are separate kernels: {reason}" in qwen_gdn.describe(model)

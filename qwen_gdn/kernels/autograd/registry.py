@@ -5,6 +5,8 @@ from typing import Any
 
 import torch
 
+from qwen_gdn import env
+from qwen_gdn.compat.modes import has_tangent
 from qwen_gdn.compat.torch import dispatch_mode_count, is_functorch_active, is_jit_tracing, is_profiling
 from qwen_gdn.kernels import dispatch
 from qwen_gdn.kernels.descriptors import Quantization
@@ -64,6 +66,11 @@ def register(
     def call(*args: Any) -> Any:
         place = len(args) - following - 1
         flat = (*args[:place], *args[place], *args[place + 1 :]) if fields else args
+        if has_tangent(flat):  # it would be dropped without a word
+            raise NotImplementedError(
+                f"The {args[0]} backend's {name} has no forward-mode derivative. "
+                f"Pass backend='reference', or set {env.BACKEND}=reference."
+            )
         return op(*flat) if _needs_dispatcher(flat) else run(*args)
 
     return call

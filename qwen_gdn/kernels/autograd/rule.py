@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 from torch.autograd.function import once_differentiable
 
+from qwen_gdn.compat.torch import is_jit_tracing
 from qwen_gdn.kernels import dispatch
 from qwen_gdn.kernels.autograd.context import Context
 from qwen_gdn.kernels.autograd.registry import register
@@ -48,7 +49,7 @@ def chunk_rule(backend: str, args: RuleArgs, training: bool) -> tuple[Tensor, Te
     """Returns o, and the final state or None. A backward pass may follow if `training`."""
     if backend == "reference":
         return dispatch.load(backend).chunk_rule(args)
-    if training:
+    if training or (not torch.compiler.is_compiling() and is_jit_tracing()):  # a trace may be run with gradients
         return _Rule.apply(backend, *args)
     o, state = _infer(backend, args)[:2]
     return o, state if args.output_final_state else None

@@ -11,7 +11,17 @@ from qwen_gdn.kernels.autograd import decoder
 from qwen_gdn.kernels.autograd.loss import block_rows as loss_block_rows
 from qwen_gdn.kernels.ops.loss import matmul_dtype
 
-__all__ = ["add_norm", "gated", "loss_block_rows", "matmul_dtype", "norm_rotate", "suits_swiglu_gemm", "swiglu_gemm"]
+__all__ = [
+    "SWIGLU_GEMM_TOKENS",
+    "add_norm",
+    "fit_one_tensor_map",
+    "gated",
+    "loss_block_rows",
+    "matmul_dtype",
+    "norm_rotate",
+    "suits_swiglu_gemm",
+    "swiglu_gemm",
+]
 
 # With fewer tokens or longer sums, cuBLAS and a separate gate were as fast or faster on an H200.
 SWIGLU_GEMM_TOKENS, _WIDEST = 2048, 1024
@@ -39,12 +49,20 @@ def suits_swiglu_gemm(x: Tensor) -> bool:
     return is_hopper and dispatch.choose(None, "norm", x.device, x.dtype) == "triton"
 
 
+def _is_addressable(tensor: Tensor) -> bool:
+    return tensor.is_contiguous() and tensor.data_ptr() % 16 == 0
+
+
+def fit_one_tensor_map(gate: Tensor, up: Tensor) -> bool:
+    """Whether TMA can read both weights of `swiglu_gemm` as one tensor."""
+    are_apart = gate.nbytes <= abs(up.data_ptr() - gate.data_ptr()) < _LONGEST_STRIDE
+    is_even = up.shape == gate.shape and not any(size % 8 for size in gate.shape)
+    return are_apart and is_even and _is_addressable(gate) and _is_addressable(up)
+
+
 def swiglu_gemm(x: Tensor, gate: Tensor, up: Tensor) -> Tensor | None:
     """silu(x gate^T) x up^T, without a gradient. It is None for shapes that differ, or that TMA cannot address."""
-    is_addressable = all(each.is_contiguous() and each.data_ptr() % 16 == 0 for each in (x, gate, up))
-    is_addressable &= gate.nbytes <= abs(up.data_ptr() - gate.data_ptr()) < _LONGEST_STRIDE
-    fits = up.shape == gate.shape == (len(gate), x.shape[-1])
-    if not (is_addressable and fits) or gate.shape[0] % 8 or gate.shape[1] % 8:
+    if not (fit_one_tensor_map(gate, up) and _is_addressable(x) and x.shape[-1] == gate.shape[1]):
         return None
     return dispatch.load("triton").swiglu_gemm(x.flatten(0, -2), gate, up).unflatten(0, x.shape[:-1])
 

@@ -20,7 +20,10 @@ _CUTOFF = -16 * math.log2(math.e)  # what has decayed by exp(-16) is below fp32'
 
 
 class Saved(NamedTuple):
-    """The schedule, and for each split and head: the state there, M, and whether M was needed."""
+    """The schedule, and for each split and head: the state there, M, and whether M was needed.
+
+    Inference leaves those of the splits inside the last range unwritten.
+    """
 
     records: Tensor
     table: Tensor

@@ -217,8 +217,8 @@ def divide(ops: Operands) -> Division:
     if ops.sequences.length >= 0 and sequences % most == 0:
         return Division(most, 1, 0)
     ranges = torch.sym_min(most, torch.sym_max(ops.slots // _SHORTEST_RANGE, 1))
-    # With two ranges for each sequence, a range may have all its segments. With two sequences for each range, it may
-    # have two. This is arithmetic, since a comparison would make torch.compile compile each case.
+    # A range may have all its segments if each sequence has two ranges or more, and two segments if each range has at
+    # most two sequences. This is arithmetic, since a comparison would make torch.compile compile each case.
     by_sequences = torch.sym_max(
         torch.sym_min(most + 1 - 2 * sequences, 1) * _MOST_IN_RANGE, torch.sym_min(2 * most + 1 - sequences, 2)
     )

@@ -4,7 +4,7 @@ A block has four warpgroups:
 
 0 and 1    hold the state
 2          solves for A and P of the next chunk; it also loads the chunks ahead, and stores o
-3          writes the system of the chunk after that
+3          writes the system of the chunk after that, or in `summary_backward` loads it; `scan` gives it more work
 
 2 and 3 each have a long chain of dependent instructions, which one warpgroup could not finish in time.
 """
@@ -82,7 +82,10 @@ class Layout:
 
 @T.macro
 def _load_record(p: Parameters, layout: Layout, work: Range, step: Value) -> None:
-    """Also loads the header of the next chunk in this stage. A stage has four places for them, so each outlives it."""
+    """Also loads the header of the next chunk in this stage.
+
+    A stage has four places for headers, since the norm and the store read one after its stage has been reloaded.
+    """
     s, later = layout.stage(step), step + layout.stages
     do.expect(s.full, layout.stage_bytes + chunk.RECORD + _HEADER_BYTES)
     ranges.load_record(p, work, ranges.read_header(work, s.header), s.vectors, s.full)
@@ -120,7 +123,7 @@ def _load(p: Parameters, layout: Layout, work: Range, step: Value, warp: Value, 
 def _fill_stages(p: Parameters, layout: Layout, work: Range, warp: Value) -> None:
     first = layout.stage(warp & 3)
     if (warp & 3) < T.min(work.steps, layout.stages) and i32.elect() != 0:
-        ranges.announce(p, work, warp & 3, first.header, first.done, 1)
+        ranges.announce(p, work, warp & 3, first.header, first.done, -1)  # a new stage is free
     do.sync(_SOLVING, 128)
     for step in tiles.loop(layout.stages):
         _load(p, layout, work, step, warp)
