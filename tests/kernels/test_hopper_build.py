@@ -62,8 +62,8 @@ def test_every_kernel_compiles_for_hopper_within_its_budget(dtype):
         assert int(re.search(r"(\d+) bytes spill stores", log)[1]) <= MOST_SPILLED.get(name, 0), name
         assert "Performance Loss" not in log, log  # matmuls serialized, or a change of registers ignored
         if name in build.RULE and name != "chain":
-            state, helper, copier = map(int, re.findall(r"set_registers<(\d+)>", text))
-            assert 2 * state + helper + copier <= 512, name
+            state, *others = map(int, re.findall(r"set_registers<(\d+)>", text))  # the last two may share a role
+            assert 2 * state + others[0] + others[-1] <= 512, name
 
     with ThreadPoolExecutor(2) as pool:
         list(pool.map(check, build.kernels_for(dtype)))

@@ -7,6 +7,7 @@ from concurrent.futures import ThreadPoolExecutor
 from typing import Any, NamedTuple
 
 import torch
+from triton.runtime import driver
 from triton.tools.tensor_descriptor import TensorDescriptor
 
 from qwen_gdn.compat.torch import current_device, current_stream
@@ -43,7 +44,7 @@ def tracing(observer: Observer = lambda kernel, args, constants: None) -> Iterat
 
 @contextlib.contextmanager
 def compiling_ahead() -> Iterator[None]:
-    """Launches inside do not reach the device. Their kernels compile on several threads, and are loaded at the end.
+    """Launches inside do not reach the device. Their kernels compile on several threads, and are ready at the end.
 
     If one fails here, its first real launch compiles it again, and raises the error.
     """
@@ -62,8 +63,13 @@ def compiling_ahead() -> Iterator[None]:
 
 
 def _compile(kernel: Any, index: int, args: tuple[Any, ...], constants: dict[str, Any]) -> None:
+    """Fills Triton's caches. The launcher that it builds is dropped, and the first launch loads it again.
+
+    In Triton 3.6 all launchers are modules of one name, so threads that load them at once may get each other's.
+    """
     with torch.cuda.device(index):
-        _ = kernel.run(*args, grid=(1,), warmup=True, enable_fp_fusion=True, **constants).run  # builds the launcher
+        compiled = kernel.run(*args, grid=(1,), warmup=True, enable_fp_fusion=True, **constants)
+        driver.active.launcher_cls(compiled.src, compiled.metadata)
 
 
 def _device_of(arg: torch.Tensor | TensorDescriptor) -> int:

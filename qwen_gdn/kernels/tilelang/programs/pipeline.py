@@ -6,7 +6,8 @@ A block has four warpgroups:
 2          solves for A and P of the next chunk; it also loads the chunks ahead, and stores o
 3          writes the system of the chunk after that, or in `summary_backward` loads it; `scan` gives it more work
 
-2 and 3 each have a long chain of dependent instructions, which one warpgroup could not finish in time.
+2 and 3 each have a long chain of dependent instructions, which one warpgroup could not finish in time. In
+`summary` their parts would be unequal, so each does both for every other chunk.
 """
 
 from collections.abc import Callable
@@ -32,7 +33,7 @@ from qwen_gdn.kernels.tilelang.programs.ptx import (
 from qwen_gdn.kernels.tilelang.programs.ranges import Parameters, Range
 from qwen_gdn.kernels.tilelang.programs.tiles import BLOCK, TILE, Lane
 
-_AHEAD = 2  # A and P have two buffers each
+AHEAD = 2  # A and P have two buffers each
 _HEADER_BYTES = 16
 _SOLVING = 4  # a named barrier
 
@@ -120,7 +121,8 @@ def _load(p: Parameters, layout: Layout, work: Range, step: Value, warp: Value, 
 
 
 @T.macro
-def _fill_stages(p: Parameters, layout: Layout, work: Range, warp: Value) -> None:
+def fill_stages(p: Parameters, layout: Layout, work: Range, warp: Value) -> None:
+    """Starts to load the first chunks."""
     first = layout.stage(warp & 3)
     if (warp & 3) < T.min(work.steps, layout.stages) and i32.elect() != 0:
         ranges.announce(p, work, warp & 3, first.header, first.done, -1)  # a new stage is free
@@ -130,7 +132,7 @@ def _fill_stages(p: Parameters, layout: Layout, work: Range, warp: Value) -> Non
 
 
 @T.macro
-def _retire(p: Parameters, layout: Layout, work: Range, step: Value, warp: Value) -> None:
+def retire(p: Parameters, layout: Layout, work: Range, step: Value, warp: Value) -> None:
     """Waits for a step, starts to store its result, and loads the next chunk into its stage."""
     s = layout.stage(step)
     do.wait(s.done, s.phase)
@@ -157,18 +159,25 @@ def _free_result(p: Parameters, layout: Layout, work: Range, step: Value, warp: 
 
 
 @T.macro
-def write_system(p: Parameters, layout: Layout, work: Range, step: Value, warp: Value) -> None:
-    """The last warpgroup's part of a step."""
-    s, lane, kk = layout.stage(step), tiles.lane_in(warp), tiles.sums()
+def find_system(lane: Lane, s: Any, with_factors: bool) -> tuple[Buffer, Buffer]:
+    """Waits for the chunk with the addresses `s`, and returns what `chunk.write_system` takes."""
+    kk = tiles.sums()
     do.wait(s.full, s.phase)
     tiles.begin()
     tiles.multiply(kk, s.k, s.k, depth=128, right_transposed=True)
     do.commit_wgmma()
-    if layout.reads_q:  # the solving warpgroup then has more to do than this one
+    if with_factors:
         chunk.derive_factors(lane, s.vectors)
     tiles.finish(kk)
     system = chunk.coupling(lane, s.vectors, kk)
-    square = chunk.invert_square(lane, system)
+    return system, chunk.invert_square(lane, system)
+
+
+@T.macro
+def write_system(p: Parameters, layout: Layout, work: Range, step: Value, warp: Value) -> None:
+    """The last warpgroup's part of a step."""
+    s, lane = layout.stage(step), tiles.lane_in(warp)
+    system, square = find_system(lane, s, layout.reads_q)  # the solving warpgroup then has more to do than this one
     if step > 0:  # the system has one buffer
         earlier = layout.stage(step - 1)
         do.wait(earlier.ready, earlier.phase)
@@ -192,11 +201,11 @@ def write_systems(p: Parameters, layout: Layout, work: Range, warp: Value) -> No
 
 @T.macro
 def _solve_systems(p: Parameters, layout: Layout, work: Range, warp: Value) -> None:
-    _fill_stages(p, layout, work, warp)
+    fill_stages(p, layout, work, warp)
     qk: Buffer = tiles.sums() if layout.reads_q else None
     for step in tiles.loop(work.steps):
-        if step >= _AHEAD:
-            _retire(p, layout, work, step - _AHEAD, warp)
+        if step >= AHEAD:
+            retire(p, layout, work, step - AHEAD, warp)
         s, lane = layout.stage(step), tiles.lane_in(warp)
         do.wait(s.full, s.phase)
         if layout.reads_q:
@@ -212,12 +221,12 @@ def _solve_systems(p: Parameters, layout: Layout, work: Range, warp: Value) -> N
         do.wait(s.system_full, step)
         chunk.solve(tiles.lane_in(warp), s.vectors, s.system, s.inverse, qk, s.scores)
         tiles.signal(lane, s.ready)
-        if step >= _AHEAD:
-            _free_result(p, layout, work, step - _AHEAD, warp)
+        if step >= AHEAD:
+            _free_result(p, layout, work, step - AHEAD, warp)
     if layout.stores:
-        for back in tiles.loop(T.min(work.steps, _AHEAD)):
-            late = T.max(work.steps - _AHEAD, 0) + back
-            _retire(p, layout, work, late, warp)
+        for back in tiles.loop(T.min(work.steps, AHEAD)):
+            late = T.max(work.steps - AHEAD, 0) + back
+            retire(p, layout, work, late, warp)
             _free_result(p, layout, work, late, warp)
 
 

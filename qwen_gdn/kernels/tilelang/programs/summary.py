@@ -18,7 +18,7 @@ from qwen_gdn.kernels.tilelang.programs.ptx import Buffer, Value, at, do
 from qwen_gdn.kernels.tilelang.programs.ranges import Parameters, Range
 from qwen_gdn.kernels.tilelang.programs.tiles import BLOCK, TILE, Lane
 
-_CARRYING = 1  # a named barrier
+_CARRYING, _PREPARING = 1, 2  # named barriers; the second is one of two
 
 
 @T.macro
@@ -52,6 +52,24 @@ def _carry(p: Parameters, layout: Layout, work: Range, warp: Value) -> None:
 
 
 @T.macro
+def _prepare_in_turns(p: Parameters, layout: Layout, work: Range, warp: Value) -> None:
+    """The role of both other warpgroups in the forward pass. No P is needed, so its buffer holds the system."""
+    turn = (warp >> 2) & 1
+    if turn == 0:
+        pipeline.fill_stages(p, layout, work, warp)
+    for pair in tiles.loop((work.steps + 1 - turn) >> 1):
+        step = 2 * pair + turn
+        s, lane = layout.stage(step), tiles.lane_in(warp)
+        system, square = pipeline.find_system(lane, s, True)
+        if step >= pipeline.AHEAD:
+            pipeline.retire(p, layout, work, step - pipeline.AHEAD, warp)
+        chunk.write_system(lane, s.scores, system, square)
+        do.sync(_PREPARING + turn, 128)
+        chunk.solve(tiles.lane_in(warp), s.vectors, s.scores, s.inverse, None, s.scores)
+        tiles.signal(lane, s.ready)
+
+
+@T.macro
 def _load_systems(p: Parameters, layout: Layout, work: Range, warp: Value) -> None:
     """The role of the last warpgroup in the backward pass, for which `replay` has stored the systems."""
     for step in tiles.loop(work.steps):
@@ -76,7 +94,14 @@ def _load_systems(p: Parameters, layout: Layout, work: Range, warp: Value) -> No
 def _run(p: Parameters, layout: Layout, block: Value) -> None:
     warp = pipeline.start_block(p, layout)
     if layout.job == "summary":
-        pipeline.run(p, layout, ranges.range_before(p, block), warp, _carry, pipeline.write_systems, (176, 88, 72))
+        work = ranges.range_before(p, block)
+        if work.steps > 0:
+            if warp < 8:
+                do.set_registers(template=(168,))
+                _carry(p, layout, work, warp)
+            else:
+                do.set_registers(template=(88,))
+                _prepare_in_turns(p, layout, work, warp)
     else:
         pipeline.run(p, layout, ranges.range_after(p, block), warp, _carry, _load_systems, (176, 112, 48))
 
