@@ -100,6 +100,16 @@ def test_kernels_that_compile_ahead_do_not_run_and_are_ready_afterwards(monkeypa
     assert len(threads) == 2 and threading.get_ident() not in threads
 
 
+def test_a_compile_thread_builds_a_launcher_but_leaves_the_kernel_without_one(triton_backend, monkeypatch):
+    """Reading a kernel's `run` would attach the launcher, which may be the one that another thread has just loaded."""
+    from qwen_gdn.kernels.triton import runtime
+
+    compiled = mock.Mock(spec=["src", "metadata"])
+    monkeypatch.setattr(runtime, "driver", driver := mock.Mock())
+    runtime._compile(mock.Mock(**{"run.return_value": compiled}), -1, (), {})
+    driver.active.launcher_cls.assert_called_once_with(compiled.src, compiled.metadata)
+
+
 @pytest.mark.filterwarnings("ignore:.*torch.jit.trace")
 def test_only_a_plain_first_call_warms_up(monkeypatch):
     from qwen_gdn.kernels.autograd import warm_up
