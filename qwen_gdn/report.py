@@ -23,7 +23,7 @@ from qwen_gdn.generation.step_weights import LayerWeights
 from qwen_gdn.kernels.dispatch import explain, load
 from qwen_gdn.kernels.spec import CONV_WIDTH, Op, OpSignature
 from qwen_gdn.layers.attention import Attention
-from qwen_gdn.layers.decoder import MLP, is_fusable_mlp, is_fusable_silu
+from qwen_gdn.layers.decoder import MLP, DecoderLayer, is_fusable_mlp, is_fusable_silu
 from qwen_gdn.layers.gdn import GatedDeltaNet
 from qwen_gdn.layers.linear import fusable_weight
 from qwen_gdn.layers.moe import experts_fallback
@@ -199,7 +199,7 @@ def _layers(backbone: Backbone) -> list[str]:
         lines.append(_count("Gated norms", "fused", "called as modules, after an unfused mixer", norms))
     tokens = kernels.decoder.SWIGLU_GEMM_TOKENS
     prompt = torch.empty((), dtype=dtype, device=device).expand(tokens, backbone.config.hidden_size)
-    dense = [layer for layer in backbone.layers if isinstance(layer.mlp, MLP)]
+    dense = [layer for layer in modules.values() if isinstance(layer, DecoderLayer) and isinstance(layer.mlp, MLP)]
     if kernels.decoder.suits_swiglu_gemm(prompt) and dense:
         what, reasons = f"MLPs in a prefill of {tokens:,} tokens or more", [_mlp_fallback(x, dtype) for x in dense]
         lines.append(_count(what, "two GEMMs", "separate kernels", reasons))
