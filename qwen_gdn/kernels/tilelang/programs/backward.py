@@ -42,21 +42,13 @@ _BARRIERS = {
 }
 
 
-class _Layout:
+class _Layout(tiles.SharedMemory):
     def __init__(self) -> None:
-        arena, self.base = tiles.Arena(), 0
+        arena = tiles.Arena()
         self._tiles = arena.take(4 * TILE)
         self._buffers = {name: arena.take(size) for name, size in _BUFFERS.items()}
         self._vectors = arena.take(2 * chunk.VECTORS)
-        self.arrivals = [*_BARRIERS.values(), *(count for count in _STAGE_BARRIERS.values() for _ in range(2))]
-        self._barriers = arena.take(8 * len(self.arrivals))
-        self.size = arena.size
-
-    def place(self, base: Value) -> None:
-        self.base = base
-
-    def barrier(self, index: Value) -> Value:
-        return self.base + self._barriers + 8 * index
+        super().__init__(arena, [*_BARRIERS.values(), *(count for count in _STAGE_BARRIERS.values() for _ in range(2))])
 
     def stage(self, step: Value) -> Any:
         """The addresses that a step uses. The barriers of its stage are in `phase`, and the others in `step`."""

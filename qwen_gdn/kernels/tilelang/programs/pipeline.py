@@ -38,14 +38,14 @@ _HEADER_BYTES = 16
 _SOLVING = 4  # a named barrier
 
 
-class Layout:
+class Layout(tiles.SharedMemory):
     """A kernel's job and its shared memory. A stage passes its barriers in the order full, ready, done.
 
     The two spare tiles hold o of two steps in `scan`, and the entering state in `replay`.
     """
 
     def __init__(self, job: str, gated: Value) -> None:
-        self.job, self.base = job, 0
+        self.job = job
         self.reads_q, self.stores = job in ("scan", "summary_backward"), job in ("scan", "replay")
         self.stages, self.stage_bytes = (3, 3 * TILE) if self.reads_q else (4, 2 * TILE)
         arena = tiles.Arena()
@@ -55,15 +55,7 @@ class Layout:
         self._spare = arena.take(2 * TILE if self.stores else 0)
         self._vectors = arena.take(self.stages * chunk.VECTORS)
         readers = T.Select(gated != 0, 1 + gated_norm.WARPS, 1) if job == "scan" else 1  # of o, with its storer
-        self.arrivals = [*(count for count in (1, 4, 8) for _ in range(self.stages)), 4, readers, readers]
-        self._barriers = arena.take(8 * len(self.arrivals))
-        self.size = arena.size
-
-    def place(self, base: Value) -> None:
-        self.base = base
-
-    def barrier(self, index: Value) -> Value:
-        return self.base + self._barriers + 8 * index
+        super().__init__(arena, [*(count for count in (1, 4, 8) for _ in range(self.stages)), 4, readers, readers])
 
     def stage(self, step: Value) -> Any:
         """The addresses that a step uses, and the phase of its barriers."""
@@ -188,15 +180,6 @@ def write_system(p: Parameters, layout: Layout, work: Range, step: Value, warp: 
         index = ranges.index_of(p, work, ranges.read_header(work, s.header).slot)
         tiles.store_own_rows(lane, p.systems, index * BLOCK, s.system, (0,))
     tiles.signal(lane, s.system_full, False)
-
-
-@T.macro
-def write_systems(p: Parameters, layout: Layout, work: Range, warp: Value) -> None:
-    """The role of the last warpgroup, if it has no other work."""
-    for step in tiles.loop(work.steps):
-        write_system(p, layout, work, step, warp)
-    if layout.job == "replay":
-        tiles.await_own_rows(tiles.lane_in(warp))
 
 
 @T.macro

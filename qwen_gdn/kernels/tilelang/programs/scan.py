@@ -42,6 +42,14 @@ def _replay(p: Parameters, layout: Layout, work: Range, warp: Value) -> None:
 
 
 @T.macro
+def _write_and_store_systems(p: Parameters, layout: Layout, work: Range, warp: Value) -> None:
+    """The role of the last warpgroup in `replay`."""
+    for step in tiles.loop(work.steps):
+        pipeline.write_system(p, layout, work, step, warp)
+    tiles.await_own_rows(tiles.lane_in(warp))
+
+
+@T.macro
 def _load_gates(p: Parameters, layout: Layout, work: Range, step: Value, warp: Value, share: Share) -> None:
     if p.gated != 0:
         header = ranges.read_header(work, layout.stage(step).header)
@@ -110,7 +118,7 @@ def _run(p: Parameters, layout: Layout, block: Value) -> None:
     else:
         if T.get_thread_binding() == 0:
             p.progress[block] = 0
-        pipeline.run(p, layout, work, warp, _replay, pipeline.write_systems, (176, 88, 72))
+        pipeline.run(p, layout, work, warp, _replay, _write_and_store_systems, (176, 88, 72))
 
 
 def scan(job: str) -> Any:

@@ -45,6 +45,21 @@ class Arena:
         return self.size - size
 
 
+class SharedMemory:
+    """A kernel's buffers in an arena, and after them a barrier for each count of `arrivals`."""
+
+    def __init__(self, arena: Arena, arrivals: list[Value]) -> None:
+        self.base, self.arrivals = 0, arrivals
+        self._barriers = arena.take(8 * len(arrivals))
+        self.size = arena.size
+
+    def place(self, base: Value) -> None:
+        self.base = base
+
+    def barrier(self, index: Value) -> Value:
+        return self.base + self._barriers + 8 * index
+
+
 @T.macro
 def start_block(layout: Any, threads: int = 512, maps: tuple[Value, ...] = ()) -> Value:
     """Allocates a layout's `size`, places it, and gives each barrier its `arrivals`. Returns the warp's number.
