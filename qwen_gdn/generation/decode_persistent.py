@@ -39,6 +39,14 @@ class PersistentStep(FusedStep):
         self._sizes = _sizes_of(backbone)
         self._exchange = persistent.Exchange(self._sizes, len(layers), residual)
 
+    def compile(self, vocabulary: int) -> bool:
+        """Whether the kernel loads. While NVRTC builds it, Triton compiles attention, the head and greedy search."""
+        with self._kernels.compiling_ahead():
+            self._launch_layers()
+            stand_in = self._output[:1].expand(vocabulary, -1)
+            self._kernels.argmax(self.logits(self._output, stand_in))
+            return _loads(self._sizes, self._residual)
+
     def _launch_layers(self) -> None:
         convs, states, kv = (iter(store) for store in self._stores)
         self._exchange.clear()
@@ -157,6 +165,8 @@ def fused_step(
     output: Tensor,
 ) -> FusedStep:
     """The fastest step of one token a row."""
+    arguments = backbone, layers, final_norm, stores, metadata, residual, output
     is_able = not why_not_persistent(backbone, layers, len(residual), stores.kv.dtype)
-    kind = PersistentStep if is_able and _loads(_sizes_of(backbone), residual) else FusedStep
-    return kind(backbone, layers, final_norm, stores, metadata, residual, output)
+    if is_able and (step := PersistentStep(*arguments)).compile(backbone.config.vocab_size):
+        return step
+    return FusedStep(*arguments)

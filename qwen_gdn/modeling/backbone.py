@@ -48,6 +48,7 @@ from qwen_gdn.kernels.dispatch import check_torch
 from qwen_gdn.layers.attention import has_flash, rotation
 from qwen_gdn.layers.decoder import layer_call
 from qwen_gdn.layers.quantized import refuse_full_finetuning
+from qwen_gdn.layers.warm_up import compile_layers
 from qwen_gdn.modeling.registry import Upstream
 from qwen_gdn.training.graphs import make_way, run_graphed
 from qwen_gdn.training.support import decoder_layers
@@ -246,6 +247,7 @@ class Backbone(TextModel):
         if positions.shape[-2] not in (1, rows):
             raise ValueError(f"position_ids has {positions.shape[-2]} rows, but the input has {rows}.")
         cos, sin = rotation(*self.rotary_emb(hidden, positions))
+        compile_layers(self, hidden, cos, self._trains)
         real = None if sequences is None or not sequences.longest else sequences.real
         if torch.is_grad_enabled() and "hidden_states" in collected_outputs():
             real = None

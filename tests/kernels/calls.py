@@ -1,5 +1,6 @@
 """One small, valid call of each public op, for the tests that treat all the ops alike."""
 
+import functools
 from collections.abc import Callable
 from typing import NamedTuple
 
@@ -102,3 +103,20 @@ def launches_of(call, inputs, **options):
     with torch.autograd.set_multithreading_enabled(False), tracing(lambda *launch: launches.append(launch)):
         call.run(inputs, **options)
     return launches
+
+
+@functools.cache
+def _binder_of(kernel):
+    """Triton's own function from a launch's arguments to its variant. It needs no GPU."""
+    from triton.backends.compiler import GPUTarget
+    from triton.compiler import make_backend
+    from triton.runtime.jit import JITFunction, create_function_from_signature
+
+    if not isinstance(kernel, JITFunction):
+        kernel = JITFunction(kernel.fn, **kernel.kwargs)
+    return create_function_from_signature(kernel.signature, kernel.params, make_backend(GPUTarget("cuda", 90, 32)))
+
+
+def variant_of(kernel, args, constants):
+    """Two launches with the same result share a compiled kernel."""
+    return kernel, repr(_binder_of(kernel)(*args, **constants)[1:])

@@ -21,7 +21,7 @@ from qwen_gdn.kernels import dispatch
 from qwen_gdn.kernels.native import cache
 from qwen_gdn.kernels.tilelang import build
 from tests.kernels import old_gpus
-from tests.kernels.emulation.hopper import lowered
+from tests.kernels.emulation.hopper import LOWER, lowered
 
 pytestmark = pytest.mark.skipif(importlib.util.find_spec("tilelang") is None, reason="TileLang is not installed")
 ROOT = Path(__file__).resolve().parents[2]
@@ -216,3 +216,12 @@ def test_a_damaged_or_unwritable_cache_costs_only_time(compiler, new_process, mo
     new_process()
     with pytest.warns(UserWarning, match="cannot write to"):
         assert build.images(torch.bfloat16) == images
+
+
+@pytest.mark.full
+def test_the_idle_passes_would_change_no_kernel(tmp_path):
+    without = lowered(torch.bfloat16)
+    restore = "from qwen_gdn.kernels.tilelang.programs import lowering\nassert lowering._IDLE\nlowering._IDLE = ()\n"
+    command = [sys.executable, "-c", restore + LOWER, tmp_path / "lowered.json", "bf16", *without]
+    subprocess.run(command, cwd=Path(__file__).parents[2], check=True)
+    assert json.loads((tmp_path / "lowered.json").read_text()) == without

@@ -1,6 +1,5 @@
 """What a new length costs: no compilation, and for a short sample no more than for a whole chunk."""
 
-import functools
 from unittest import mock
 
 import pytest
@@ -10,7 +9,7 @@ from qwen_gdn import env, kernels
 from qwen_gdn.kernels.sm70 import build
 from qwen_gdn.kernels.sm70 import runtime as sm70_runtime
 from qwen_gdn.kernels.triton import runtime as triton_runtime
-from tests.kernels.calls import CALLS, Call, launches_of
+from tests.kernels.calls import CALLS, Call, launches_of, variant_of
 from tests.kernels.cases import dense, normal, varlen
 
 LATER = (dense(1, 1025), dense(1, 512), dense(3, 7), dense(1, 1), varlen(64), varlen(1, 0, 300), varlen(*[63] * 16))
@@ -46,23 +45,11 @@ DECODER = [
 ]
 
 
-@functools.cache
-def binder_of(kernel):
-    """Triton's own function from a launch's arguments to its variant. It needs no GPU."""
-    from triton.backends.compiler import GPUTarget
-    from triton.compiler import make_backend
-    from triton.runtime.jit import JITFunction, create_function_from_signature
-
-    if not isinstance(kernel, JITFunction):
-        kernel = JITFunction(kernel.fn, **kernel.kwargs)
-    return create_function_from_signature(kernel.signature, kernel.params, make_backend(GPUTarget("cuda", 90, 32)))
-
-
 @pytest.mark.parametrize("call", [*CALLS.values(), *DECODER], ids=str)
 def test_no_length_or_packed_batch_needs_another_triton_variant(triton_backend, monkeypatch, call):
     def variants(batch):
         launches = launches_of(call, call.inputs(batch))
-        return {(kernel, repr(binder_of(kernel)(*args, **constants)[1:])) for kernel, args, constants in launches}
+        return {variant_of(*launch) for launch in launches}
 
     monkeypatch.setenv(env.BACKEND, triton_backend)
     first = variants(dense(1, 1024))

@@ -54,9 +54,14 @@ def compile_kernels(signature: OpSignature, args: RuleArgs | MixerArgs, training
     """For a call that names no backend. A training call waits for TileLang, which compiles in the meantime."""
     if signature.device.type != "cuda" or not is_eager():
         return
-    _, length, heads = (args.g if isinstance(args, RuleArgs) else args.a).shape
-    if length == 1 or not is_first("compile", args, training):  # one token may be a decode step, with other kernels
-        return
+    length = (args.g if isinstance(args, RuleArgs) else args.a).shape[1]
+    if length != 1 and is_first("compile", args, training):  # one token may be a decode step, with other kernels
+        compile_variants(signature, args, training)
+
+
+def compile_variants(signature: OpSignature, args: RuleArgs | MixerArgs, training: bool) -> None:
+    """Compiles the Triton kernels that such a call needs at any length, and starts TileLang's compiler."""
+    heads = (args.g if isinstance(args, RuleArgs) else args.a).shape[2]
     op, device, dtype, key_dim, value_dim, width = signature
     backends = [dispatch.choose(None, op, device, dtype, key_dim, value_dim, False, width)]
     if training and dispatch.explain(signature).backend == "tilelang":

@@ -27,7 +27,7 @@ SUMS = ("cumsum", "group_sum")
 RULE = ("backward", "scan", "replay", "summary", "summary_backward", "chain")  # the slowest to compile first
 
 _COMPILER = "qwen_gdn.kernels.tilelang.compiler"
-_TIMEOUT = 1200  # seconds; a compile takes about 20
+_TIMEOUT = 1200  # seconds; a compile takes about 15
 
 
 class Image(NamedTuple):

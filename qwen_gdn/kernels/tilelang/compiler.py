@@ -18,7 +18,7 @@ from qwen_gdn.kernels.native import cache, nvrtc
 from qwen_gdn.kernels.tilelang import build
 
 _SET_PARENT_DEATH_SIGNAL = 1
-_MOST_WORKERS = 5  # each holds torch and TileLang in memory
+_MOST_WORKERS = 5  # each holds TileLang in memory
 
 
 def compile_text(text: str, element: str) -> nvrtc.Compiled:
@@ -44,10 +44,13 @@ def _die_with_parent() -> None:
 
 
 def _compile_all(names: tuple[str, ...], element: str) -> bytes:
-    """Workers start afresh: importing TileLang initialises the CUDA driver, which does not survive a fork."""
+    """The workers are forked, so that torch is imported once.
+
+    Each imports TileLang by itself, since that initialises the CUDA driver, which does not survive a fork.
+    """
     workers = min(len(names), len(os.sched_getaffinity(0)), _MOST_WORKERS)
     try:
-        with ProcessPoolExecutor(workers, multiprocessing.get_context("spawn"), _die_with_parent) as pool:
+        with ProcessPoolExecutor(workers, multiprocessing.get_context("fork"), _die_with_parent) as pool:
             images = list(pool.map(_compile_kernel, names, [element] * len(names)))
     except BrokenExecutor:  # a worker was killed, perhaps for memory
         images = [_compile_kernel(name, element) for name in names]

@@ -29,6 +29,7 @@ class Launch(NamedTuple):
 
 _log: contextvars.ContextVar[list[Launch] | None] = contextvars.ContextVar("log", default=None)
 _observer: contextvars.ContextVar[Observer | None] = contextvars.ContextVar("observer", default=None)
+_compiles_ahead = contextvars.ContextVar("compiles_ahead", default=False)
 _variants: dict[tuple[Any, ...], Variant] = {}
 
 
@@ -46,8 +47,12 @@ def tracing(observer: Observer = lambda kernel, args, constants: None) -> Iterat
 def compiling_ahead() -> Iterator[None]:
     """Launches inside do not reach the device. Their kernels compile on several threads, and are ready at the end.
 
-    If one fails here, its first real launch compiles it again, and raises the error.
+    Inside another such block, they are ready at the end of that one. If one fails here, its first real launch
+    compiles it again, and raises the error.
     """
+    if _compiles_ahead.get():
+        yield
+        return
     started = set()
 
     def start(kernel: Any, args: tuple[Any, ...], constants: dict[str, Any]) -> None:
@@ -58,8 +63,12 @@ def compiling_ahead() -> Iterator[None]:
             _ = kernel.cache_key  # It depends on which kernels were hashed before, so it must not depend on timing.
             pool.submit(_compile, kernel, index, args, constants)
 
-    with ThreadPoolExecutor(_COMPILERS) as pool, tracing(start):
-        yield
+    token = _compiles_ahead.set(True)
+    try:
+        with ThreadPoolExecutor(_COMPILERS) as pool, tracing(start):
+            yield
+    finally:
+        _compiles_ahead.reset(token)
 
 
 def _compile(kernel: Any, index: int, args: tuple[Any, ...], constants: dict[str, Any]) -> None:

@@ -24,6 +24,11 @@ _PASSES = {
 }
 # These ask a solver about every condition, for over a minute a kernel, and leave nothing that NVRTC would not do.
 _SKIPPED = ("tl.Simplify", "tl.LegalizeNegativeIndex", "tl.IfStmtBinding", "tl.MergeIfStmt", "s_tir.HoistIfThenElse")
+# These take half of the remaining time and change nothing, as the programs have no tile operators and no fragments.
+_IDLE = (
+    "tl.LayoutInference", "tl.LowerTileOp", "tl.ReducerPlanAndMaterialize", "tl.LegalizeVectorizedLoop",
+    "tl.ConfigIndexBitwidth", "tirx.RemoveNoOp",
+)  # fmt: skip
 _KINDS = {"CUtensorMap": "map", "int": "int", "float": "float"}
 
 
@@ -39,7 +44,7 @@ class Source(NamedTuple):
 @tvm.ir.instrument.pass_instrument
 class _Skipping:
     def should_run(self, module: Any, info: Any) -> bool:
-        return info.name not in _SKIPPED
+        return info.name not in _SKIPPED + _IDLE
 
 
 def _program(name: str, element: str) -> Any:
