@@ -225,3 +225,32 @@ def test_the_idle_passes_would_change_no_kernel(tmp_path):
     command = [sys.executable, "-c", restore + LOWER, tmp_path / "lowered.json", "bf16", *without]
     subprocess.run(command, cwd=Path(__file__).parents[2], check=True)
     assert json.loads((tmp_path / "lowered.json").read_text()) == without
+
+
+ORPHAN = """
+import os, sys, time
+from pathlib import Path
+from qwen_gdn.kernels.tilelang import compiler
+parent = os.getpid()
+with compiler._locked(Path(sys.argv[1])):
+    if os.fork():
+        os._exit(0)
+    while os.getppid() == parent:
+        time.sleep(0.01)
+    print("orphaned", flush=True)
+    sys.stdin.read()
+    compiler._die_with_parent(parent)
+    print("still alive", flush=True)
+"""
+
+
+def test_a_worker_that_outlives_the_compiler_holds_no_lock_and_ends(tmp_path):
+    import fcntl
+
+    command, pipe = [sys.executable, "-c", ORPHAN, tmp_path / "lock"], subprocess.PIPE
+    with subprocess.Popen(command, cwd=Path(__file__).parents[2], stdin=pipe, stdout=pipe, text=True) as process:
+        assert process.stdout.readline() == "orphaned\n"
+        for lock in (fcntl.flock, fcntl.lockf):
+            with (tmp_path / "lock").open("a") as file:
+                lock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        assert process.communicate()[0] == ""

@@ -47,12 +47,14 @@ def names(variants):
     return sorted(kernel.fn.__name__ for kernel, _ in variants)
 
 
-@pytest.mark.parametrize("setup", ["inference", "training", "autocast", "frozen norms"])
+@pytest.mark.parametrize("setup", ["inference", "training", "autocast", "frozen norms", "fp32 scalars"])
 def test_a_dense_model_compiles_ahead_what_it_launches(compiled, setup):
     model, ids = make_ours(**LAYERS).train(setup != "inference"), tokens(2, 9)
     model.to(torch.float32 if setup == "autocast" else torch.bfloat16)
     for name, parameter in model.named_parameters():
         parameter.requires_grad_(setup != "frozen norms" or "norm" not in name)
+        if setup == "fp32 scalars" and name.endswith(("A_log", "linear_attn.norm.weight")):  # as released
+            parameter.data = parameter.data.float()
 
     def work():
         with torch.autocast(DEVICE, torch.bfloat16, setup == "autocast"), torch.set_grad_enabled(model.training):
@@ -68,9 +70,26 @@ def test_a_dense_model_compiles_ahead_what_it_launches(compiled, setup):
     assert not compiled
 
 
-@pytest.mark.parametrize("kind, shared", [("moe_text", 32), ("moe_text", 0), ("next", 32)])
-def test_the_configs_of_moe_models_serve_too(compiled, kind, shared):
-    backbone = make_ours(kind, **LAYERS, shared_expert_intermediate_size=shared).model
+def test_a_frozen_backbone_compiles_no_backward_kernel(compiled):
+    backbone = make_ours(**LAYERS).model.requires_grad_(False).train()
+    launched = launched_by(lambda: backbone(tokens(2, 9)))
+    assert launched and compiled == launched
+
+
+@pytest.mark.filterwarnings("ignore:Initializing zero-element")
+@pytest.mark.parametrize(
+    ("kind", "changes"),
+    [
+        ("moe_text", {}),
+        ("moe_text", {"shared_expert_intermediate_size": 0}),
+        ("next", {}),
+        ("next", {"num_experts": 0}),
+        ("text", {"num_experts": 0}),
+        ("text", {"num_experts": 4}),
+    ],
+)
+def test_a_config_may_lack_the_size_of_either_kind_of_mlp(compiled, kind, changes):
+    backbone = make_ours(kind, **LAYERS, **changes).model
     hidden = torch.zeros(1, 9, backbone.config.hidden_size, device=DEVICE)
     warm_up.compile_layers(backbone, hidden, hidden[..., :16], training=True)
     assert {"_gated", "_gated_backward", "_conv"} <= set(names(compiled))

@@ -39,8 +39,10 @@ def _compile_kernel(name: str, element: str) -> build.Image:
     return build.Image(source.parameters, source.threads, source.shared_bytes, compile_text(source.text, element).image)
 
 
-def _die_with_parent() -> None:
+def _die_with_parent(parent: int) -> None:
     ctypes.CDLL(None).prctl(_SET_PARENT_DEATH_SIGNAL, int(signal.SIGKILL))
+    if os.getppid() != parent:  # it died before that call
+        os._exit(1)
 
 
 def _compile_all(names: tuple[str, ...], element: str) -> bytes:
@@ -50,7 +52,9 @@ def _compile_all(names: tuple[str, ...], element: str) -> bytes:
     """
     workers = min(len(names), len(os.sched_getaffinity(0)), _MOST_WORKERS)
     try:
-        with ProcessPoolExecutor(workers, multiprocessing.get_context("fork"), _die_with_parent) as pool:
+        with ProcessPoolExecutor(
+            workers, multiprocessing.get_context("fork"), _die_with_parent, (os.getpid(),)
+        ) as pool:
             images = list(pool.map(_compile_kernel, names, [element] * len(names)))
     except BrokenExecutor:  # a worker was killed, perhaps for memory
         images = [_compile_kernel(name, element) for name in names]
@@ -59,11 +63,14 @@ def _compile_all(names: tuple[str, ...], element: str) -> bytes:
 
 @contextlib.contextmanager
 def _locked(path: Path) -> Iterator[None]:
-    """The system drops the lock when its holder dies. Where there can be none, the work is merely repeated."""
+    """The system drops the lock when its holder dies, and forked workers do not inherit it.
+
+    Where there can be none, the work is merely repeated.
+    """
     with contextlib.ExitStack() as stack:
         with contextlib.suppress(OSError):
             path.parent.mkdir(parents=True, exist_ok=True)
-            fcntl.flock(stack.enter_context(path.open("a")), fcntl.LOCK_EX)
+            fcntl.lockf(stack.enter_context(path.open("a")), fcntl.LOCK_EX)
         yield
 
 
