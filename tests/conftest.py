@@ -5,6 +5,8 @@ import os
 
 import torch
 
+# Some tests read ptxas's log, which NVRTC leaves empty when it finds the kernel in the driver's cache.
+os.environ.setdefault("CUDA_CACHE_DISABLE", "1")
 if not torch.cuda.is_available():
     os.environ.setdefault("TRITON_INTERPRET", "1")
 

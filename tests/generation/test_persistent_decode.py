@@ -141,6 +141,7 @@ def test_decoding_is_as_accurate_as_stock(launches, shape, rows):
 def test_generate_multiplies_by_the_head_itself_unless_it_has_a_hook(shape, rows):
     ours, ids, calls = pair_of(shape, G, A)[0], tokens(rows, 3), []
     options = {"output_logits": True, "return_dict_in_generate": True}
+    greedy(ours, ids, 2, **options)  # a new step also traces `logits`, to compile it
     with mock.patch.object(PersistentStep, "logits", autospec=True, side_effect=PersistentStep.logits) as logits:
         got = greedy(ours, ids, 2, **options)
         assert logits.call_count == 1
@@ -150,7 +151,7 @@ def test_generate_multiplies_by_the_head_itself_unless_it_has_a_hook(shape, rows
             logits.reset_mock()
             with torch.autocast(DEVICE, torch.bfloat16):
                 assert error(greedy(ours, ids, 2, **options).logits[1], got.logits[1]) < 2e-2
-            assert logits.called
+            assert any(call.args[2].is_contiguous() for call in logits.call_args_list)  # the stand-in is not
         ours.lm_head.register_forward_hook(lambda *_: calls.append(1))
         want = greedy(ours, ids, 2, **options)
     assert len(calls) == 2
