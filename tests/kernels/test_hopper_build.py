@@ -223,7 +223,7 @@ def test_the_idle_passes_would_change_no_kernel(tmp_path):
     without = lowered(torch.bfloat16)
     restore = "from qwen_gdn.kernels.tilelang.programs import lowering\nassert lowering._IDLE\nlowering._IDLE = ()\n"
     command = [sys.executable, "-c", restore + LOWER, tmp_path / "lowered.json", "bf16", *without]
-    subprocess.run(command, cwd=Path(__file__).parents[2], check=True)
+    subprocess.run(command, cwd=ROOT, check=True)
     assert json.loads((tmp_path / "lowered.json").read_text()) == without
 
 
@@ -248,7 +248,7 @@ def test_a_worker_that_outlives_the_compiler_holds_no_lock_and_ends(tmp_path):
     import fcntl
 
     command, pipe = [sys.executable, "-c", ORPHAN, tmp_path / "lock"], subprocess.PIPE
-    with subprocess.Popen(command, cwd=Path(__file__).parents[2], stdin=pipe, stdout=pipe, text=True) as process:
+    with subprocess.Popen(command, cwd=ROOT, stdin=pipe, stdout=pipe, text=True) as process:
         assert process.stdout.readline() == "orphaned\n"
         for lock in (fcntl.flock, fcntl.lockf):
             with (tmp_path / "lock").open("a") as file:
